@@ -1,0 +1,196 @@
+"""What was found, as plain facts. Only these cross between processes."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas
+
+MAX_ELEMENTS = 10_000
+MAX_HINT = 400
+
+Number = int | float | str
+
+
+def plain_number(value: float) -> Number:
+    """Strict JSON has no NaN or infinity, so those become "nan", "inf" and "-inf"."""
+    return value if math.isfinite(value) else str(value)
+
+
+def number_text(value: Number | None) -> str:
+    if isinstance(value, float):
+        short = f"{value:.6g}"
+        # 1.0000001 must not read as a legal 1.
+        return f"{value:.9g}" if float(short).is_integer() and not value.is_integer() else short
+    return "NaN" if value == "nan" else str(value)
+
+
+def counted(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+@dataclass
+class Fix:
+    """Code that goes just above `line` of the user's code, or in its place."""
+
+    code: str
+    line: str
+    replaces: bool = False
+
+
+@dataclass
+class Finding:
+    """One fault. docs/usage.md describes each field."""
+
+    kind: str
+    op: str | None = None
+    value: Number | None = None
+    position: list[int] | None = None
+    shape: list[int] | None = None
+    valid: list[Number] | None = None
+    count: int | None = None
+    module: str | None = None
+    line: str | None = None
+    hint: str | None = None
+
+    function: str | None = None
+    argument: str | None = None
+    message: str | None = None
+    file: str | None = None
+    lineno: int | None = None
+    where: str | None = None
+    call: int | None = None
+    forward_line: str | None = None
+
+    variable: str | None = None
+    meaning: str | None = None
+    batch: int | None = None
+    sample: str | None = None
+    origin: dict[str, Any] | None = None
+
+    cause: str | None = None
+    guess: bool = False
+    fix: Fix | None = None
+
+    elements: list[dict[str, Any]] = field(default_factory=list)
+    histogram: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def valid_text(self) -> str:
+        low, high = self.valid or ("", "")
+        return f"finite values from {low} up" if high == "inf" else f"{low} to {high}"
+
+    @property
+    def headline(self) -> str:
+        """One sentence that stands alone. Identifiers are in backticks."""
+        if self.message:
+            return self.message
+        value = number_text(self.value) + (f" (`{self.meaning}`)" if self.meaning else "")
+        place = f" at `{self.position}`" if self.position else ""
+        taker = f"`{self.function or self.op}`"
+        if self.module:
+            looks_up = (self.op or "").startswith("embedding")
+            taker = f"`{self.module}`" if looks_up else f"{taker} in `{self.module}`"
+        return f"{value}{place} went into {taker}, which takes {self.valid_text}"
+
+    @property
+    def notes(self) -> list[str]:
+        """The circumstances, all of them measured."""
+        notes = []
+        if self.count and self.shape:
+            total = counted(math.prod(self.shape), "value")
+            share = f"{self.count:,} of {total} {'is' if self.count == 1 else 'are'} out of range"
+            first = ": " if self.count == 1 else "; the first is "
+            notes.append(share + (f"{first}`{self.variable}`" if self.variable else ""))
+        if self.batch:
+            sample = f", from `{self.sample}`" if self.sample else ""
+            notes.append(f"It came in batch {self.batch:,} (counting from 1){sample}")
+        if self.call and self.call > 1:
+            notes.append(f"This was call {self.call:,} of that operation from this line")
+        if self.forward_line:
+            notes.append(f"It happened in backward; the forward line was `{self.forward_line}`")
+        if self.origin and self.origin["line"]:
+            module = f", in `{self.origin['module']}`" if self.origin["module"] else ""
+            notes.append(f"Traced back to `{self.origin['line']}`{module}")
+        return notes
+
+    def same_fault(self, other: Finding) -> bool:
+        if (self.kind, self.position, self.valid) != (other.kind, other.position, other.valid):
+            return False
+        if isinstance(self.value, float) and isinstance(other.value, float):
+            return math.isclose(self.value, other.value, rel_tol=1e-3)  # devices round differently
+        return self.value == other.value
+
+    def __str__(self) -> str:
+        lines = [self.headline]
+        if self.line:
+            lines.append(f"  {self.where or 'at'}:  {self.line}")
+        lines += [f"  note: {note}" for note in self.notes]
+        if self.hint:
+            lines.append(f"  help: {self.hint}")
+        return "\n".join(lines)
+
+
+@dataclass
+class Report:
+    """The outcome of one replay, one stop by the guard, or one dead context."""
+
+    context: str
+    source: str
+    verdict: str
+    exact: bool = True
+    caveats: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+    summary: str | None = None
+    notes: list[str] = field(default_factory=list)
+    started_from: str | None = None
+    method: str | None = None
+    checked: dict[str, int] = field(default_factory=dict)
+    matches_recorder: bool | None = None
+    error_code: int | None = None
+
+    def add_caveats(self, *caveats: str) -> None:
+        for caveat in caveats:
+            self.exact = False
+            if caveat not in self.caveats:
+                self.caveats.append(caveat)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON data."""
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Report:
+        findings = [Finding(**{**one, "fix": one["fix"] and Fix(**one["fix"])}) for one in data["findings"]]
+        return cls(**{**data, "findings": findings})
+
+    def to_frame(self) -> pandas.DataFrame:
+        """A row per bad element, up to 10,000. `attrs["count"]` has the true count."""
+        import pandas
+
+        rows = [{**element, "valid": one.valid} for one in self.findings for element in one.elements]
+        extra = [key for key in ("variable", "meaning", "batch", "sample") if any(key in row for row in rows)]
+        frame = pandas.DataFrame(rows, columns=["position", "value", "valid", *extra])
+        if any(isinstance(row["value"], str) for row in rows):
+            frame["value"] = frame["value"].astype(float)
+        frame.attrs["count"] = sum(one.count or 0 for one in self.findings)
+        return frame
+
+
+_last: Report | None = None
+
+
+def publish(report: Report) -> None:
+    global _last
+    _last = report
+
+
+def last_report() -> Report | None:
+    """The newest report, or None."""
+    return _last

@@ -1,0 +1,166 @@
+"""Rules for lookups, gathers and scatters. Each docstring is its row in docs/checks.md."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .requirement import Check, Requirement
+from .table import rule
+
+INDEX_TYPES = (torch.int64, torch.int32)
+MASK_TYPES = (torch.bool, torch.uint8)
+
+
+def _within(index: Tensor, size: int, argument: str = "index", negatives: bool = False) -> list[Check]:
+    if index.dtype not in INDEX_TYPES or size <= 0:
+        return []
+    return [(index, Requirement(argument, -size if negatives else 0, size - 1))]
+
+
+def _along(source: Tensor, dim: int, index: Tensor, negatives: bool = False) -> list[Check]:
+    shape = source.shape or (1,)
+    if not -len(shape) <= dim < len(shape) or index.device != source.device:
+        return []
+    return _within(index, shape[dim], negatives=negatives)
+
+
+def _rows(weight: Tensor, indices: Tensor, negatives: bool = False) -> list[Check]:
+    if weight.dim() != 2 or indices.device != weight.device:
+        return []
+    return _within(indices, weight.shape[0], "indices", negatives)
+
+
+def _one_per_slice(dim: int, index: Tensor, source: Tensor) -> bool:
+    shape = source.shape or (1,)
+    return index.dim() <= 1 and -len(shape) <= dim < len(shape) and shape[dim] == index.numel()
+
+
+def broadcast_size(*shapes: Sequence[int]) -> int:
+    """The number of elements after broadcasting, or 0 if the shapes do not broadcast."""
+    size = 1
+    for axis in range(1, max(map(len, shapes)) + 1):
+        lengths = {shape[-axis] for shape in shapes if len(shape) >= axis} - {1}
+        size *= 0 if len(lengths) > 1 else math.prod(lengths)
+    return size
+
+
+@rule("embedding")
+def embedding(weight: Tensor, indices: Tensor) -> list[Check]:
+    """`indices` in `[0, rows)`; `padding_idx` exempts nothing"""
+    return _rows(weight, indices)
+
+
+@rule("embedding_renorm", "embedding_renorm_.default")
+def embedding_renorm(weight: Tensor, indices: Tensor) -> list[Check]:
+    """with `max_norm`: `indices` in `[-rows, rows)`, before the lookup's own check"""
+    return _rows(weight, indices, negatives=True)
+
+
+@rule("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor) -> list[Check]:
+    """`indices` in `[0, rows)`; `offsets` never decrease, and stay within `indices`"""
+    checks = _rows(weight, indices)
+    if checks and offsets.dim() == 1 and offsets.dtype in INDEX_TYPES:
+        checks.append((offsets, Requirement("offsets", 0, indices.numel(), ascending=True)))
+    return checks
+
+
+@rule("index_select")
+def index_select(source: Tensor, dim: int, index: Tensor) -> list[Check]:
+    """`index` in `[0, n)`"""
+    return _along(source, dim, index) if index.dim() <= 1 else []
+
+
+@rule("gather")
+def gather(source: Tensor, dim: int, index: Tensor) -> list[Check]:
+    """`index` in `[0, n)`; also reached by `take_along_dim`, `quantile` and `Categorical.log_prob`"""
+    if max(index.dim(), 1) != max(source.dim(), 1):
+        return []
+    axis = dim % max(source.dim(), 1)
+    if any(used > size for at, (used, size) in enumerate(zip(index.shape, source.shape)) if at != axis):
+        return []
+    return _along(source, dim, index)
+
+
+@rule("scatter", "scatter", "scatter_add", "scatter_reduce")
+def scatter(target: Tensor, dim: int, index: Tensor) -> list[Check]:
+    """`index` in `[0, n)`; also reached by `one_hot`"""
+    return gather(target, dim, index)
+
+
+@rule("index", "index.Tensor", "index.Tensor_out", "index_put", "_index_put_impl_")
+def advanced_index(source: Tensor, indices: Sequence[Tensor | None]) -> list[Check]:
+    """`x[i]` and `x[i] = v`: each integer index in `[-n, n)`"""
+    checks, dim = [], 0
+    for index in indices:
+        if index is None:
+            dim += 1
+        elif index.dtype in MASK_TYPES:
+            dim += index.dim()
+        elif index.dtype in INDEX_TYPES and dim < source.dim() and (index.is_cpu or not source.is_cpu):
+            checks += _within(index, source.shape[dim], negatives=True)
+            dim += 1
+        else:
+            return []
+    # Indices that broadcast to nothing are never read.
+    unread = len(checks) > 1 and not broadcast_size(*(index.shape for index, _ in checks))
+    return [] if unread or dim > source.dim() or not source.numel() else checks
+
+
+@rule("take", "take", "put")
+def take(source: Tensor, index: Tensor) -> list[Check]:
+    """`index` in `[-numel, numel)`"""
+    usable = index.dtype is torch.int64 and index.device == source.device
+    return _within(index, source.numel(), negatives=True) if usable else []
+
+
+@rule("index_add", "index_add", "index_copy")
+def index_add(target: Tensor, dim: int, index: Tensor, source: Tensor) -> list[Check]:
+    """`index` in `[0, n)`, or `[-n, n)` under deterministic algorithms"""
+    negatives = torch.are_deterministic_algorithms_enabled()
+    return _along(target, dim, index, negatives) if _one_per_slice(dim, index, source) else []
+
+
+@rule("index_reduce")
+def index_reduce(target: Tensor, dim: int, index: Tensor, source: Tensor) -> list[Check]:
+    """`index` in `[0, n)`"""
+    return _along(target, dim, index) if _one_per_slice(dim, index, source) else []
+
+
+@rule("index_fill")
+def index_fill(target: Tensor, dim: int, index: Tensor) -> list[Check]:
+    """`index` in `[-n, n)`"""
+    return _along(target, dim, index, negatives=True) if index.dim() <= 1 and index.dtype is torch.int64 else []
+
+
+@rule("masked_scatter")
+def masked_scatter(target: Tensor, mask: Tensor, source: Tensor) -> list[Check]:
+    """the broadcast `mask` has no more true entries than `source` has elements"""
+    size = broadcast_size(target.shape, mask.shape)
+    if mask.dtype is not torch.bool or size <= source.numel():
+        return []
+    message = f"The mask given to `masked_scatter` selects {{value}} places, but `source` has {source.numel()}"
+    return [(mask.sum() * (size // mask.numel()), Requirement("mask", 0, source.numel(), message=message))]
+
+
+@rule("max_unpool", "max_unpool2d", "max_unpool3d")
+def max_unpool(source: Tensor, indices: Tensor, output_size: Sequence[int]) -> list[Check]:
+    """`indices` in `[0, product of the output's spatial sizes)`"""
+    usable = indices.shape == source.shape and indices.dtype is torch.int64
+    return _within(indices, math.prod(output_size), "indices") if usable else []
+
+
+@rule("repeat_interleave", "repeat_interleave.Tensor")
+def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> list[Check]:
+    """with `output_size`: `repeats` are not negative, and add up to it"""
+    if output_size is None or repeats.dim() != 1 or repeats.dtype not in INDEX_TYPES or not repeats.numel():
+        return []
+    message = f"The repeats given to `repeat_interleave` add up to {{value}}, but `output_size` is {output_size}"
+    return [
+        (repeats, Requirement("repeats", 0, math.inf)),
+        (repeats.sum(), Requirement("repeats", output_size, output_size, message=message)),
+    ]

@@ -1,0 +1,111 @@
+"""Where in the user's code an op was called."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import site
+import sys
+import sysconfig
+import weakref
+from collections.abc import Iterator
+from types import CodeType, FrameType, TracebackType
+from typing import NamedTuple
+
+import torch
+
+OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_LIBRARY_FOLDERS = (
+    OUR_FOLDER,
+    *(path + os.sep for path in (sysconfig.get_path("stdlib"), *site.getsitepackages())),
+    "<frozen",
+)
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+@functools.lru_cache(maxsize=8192)
+def is_library(filename: str) -> bool:
+    return filename.startswith(_LIBRARY_FOLDERS) or "site-packages" in filename or "dist-packages" in filename
+
+
+class Line(NamedTuple):
+    code: CodeType
+    number: int
+    timed_source: str | None = None
+    """`%time` compiles its body without keeping the source anywhere that linecache would find it."""
+
+    @property
+    def text(self) -> str | None:
+        if self.timed_source is not None:
+            text = "".join(self.timed_source.splitlines()[self.number - 1 : self.number])
+        else:
+            text = linecache.getline(self.code.co_filename, self.number)
+        return text.strip() or None
+
+
+class Site(NamedTuple):
+    """It keeps no frame or module alive."""
+
+    lines: list[Line]
+    """The user's lines, innermost first."""
+    module: weakref.ref[torch.nn.Module] | None
+
+    @property
+    def line(self) -> str | None:
+        return self.lines[0].text if self.lines else None
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def traceback_frames(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:
+    """Innermost first, each with the line that it was on."""
+    frames = []
+    while traceback is not None:
+        frames.append((traceback.tb_frame, traceback.tb_lineno))
+        traceback = traceback.tb_next
+    return frames[::-1]
+
+
+def line_of(frame: FrameType, number: int | None = None) -> Line:
+    code, source = frame.f_code, None
+    if code.co_filename.startswith("<timed "):
+        magics = (outer for outer in stack(frame) if outer.f_code.co_name == "time")
+        source = next((magic.f_locals.get("expr") for magic in magics), None)
+    return Line(code, number or frame.f_lineno or 0, source)
+
+
+def in_notebook(frame: FrameType) -> bool:
+    return frame.f_globals is sys.modules["__main__"].__dict__ and not is_library(frame.f_code.co_filename)
+
+
+def site_of(innermost: FrameType | None) -> Site:
+    """The recorder calls this for every checked op, so it reads as little of each frame as it can."""
+    notebook = sys.modules["__main__"].__dict__
+    lines, module = [], None
+    frame = innermost
+    while frame is not None:
+        if frame.f_globals is notebook:
+            code = frame.f_code
+            if not is_library(code.co_filename):
+                lines.append(line_of(frame))
+                if code.co_name.startswith(("<module>", "<cell line")):
+                    break
+        elif module is None and frame.f_code is MODULE_CALL:
+            module = weakref.ref(frame.f_locals["self"])
+        frame = frame.f_back
+    if not lines:  # a test or a thread may run no notebook code at all
+        lines = [line_of(one) for one in stack(innermost) if not is_library(one.f_code.co_filename)]
+    return Site(lines, module)
+
+
+def site_of_error(error: BaseException) -> Site:
+    frames = traceback_frames(error.__traceback__)
+    lines = [line_of(frame, number) for frame, number in frames if in_notebook(frame)]
+    modules = (frame.f_locals["self"] for frame, _ in frames if frame.f_code is MODULE_CALL)
+    return Site(lines, next(map(weakref.ref, modules), None))

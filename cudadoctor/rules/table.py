@@ -1,0 +1,64 @@
+"""The table of rules, keyed by aten overload. The replay, the recorder and the guard all read it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .requirement import Check
+
+RULES: dict[Any, Rule] = {}
+
+Demands = Callable[..., list[Check]]
+
+
+class Rule:
+    def __init__(self, name: str, demands: Demands, asserts: bool) -> None:
+        self.name = name
+        self.demands = demands
+        self.asserts = asserts
+        """False where CUDA does not check, and reads or writes out of bounds instead."""
+        parameters = inspect.signature(demands).parameters.values()
+        self._positional = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+        self._keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+
+    def checks(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Check]:
+        """What CUDA requires of these arguments. Nothing, where torch rejects the call on the host."""
+        named = {name: kwargs[name] for name in self._keywords if name in kwargs}
+        return [check for check in self.demands(*args[: self._positional], **named) if check[0].numel()]
+
+
+def rule(name: str, *ops: str, asserts: bool = True) -> Callable[[Demands], Demands]:
+    """Register a function that takes an op's leading arguments and returns its checks.
+
+    An op is "packet.overload", or "packet" for every overload. Its in-place form comes with it.
+    """
+
+    def register(demands: Demands) -> Demands:
+        entry = Rule(name, demands, asserts)
+        for op in ops or (name,):
+            base, _, only = op.partition(".")
+            for packet in (base,) if only else (base, base + "_"):
+                RULES.update(dict.fromkeys(_overloads(packet, only), entry))
+        return demands
+
+    return register
+
+
+def _overloads(packet: str, only: str) -> list[Any]:
+    found = getattr(torch.ops.aten, packet, None)
+    if found is None:
+        return []
+    overloads = [getattr(found, name) for name in ([only] if only else found.overloads())]
+    # TorchScript's builtins have no kernels, and a composite reaches its parts by itself.
+    return [op for op in overloads if torch._C._dispatch_has_kernel(op.name()) and not is_composite(op)]
+
+
+def is_composite(op: Any) -> bool:
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, "CompositeImplicitAutograd"
+    )
