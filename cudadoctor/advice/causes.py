@@ -1,0 +1,30 @@
+"""The list of causes. A cause is one function from Evidence to Advice, or to None if it does not apply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..report import Fix
+from .evidence import Evidence
+
+
+class Advice(NamedTuple):
+    text: str
+    fix: Fix | None = None
+    guess: bool = True
+    """False only where the evidence leaves one explanation. The text of a guess says that it is one."""
+
+    def hint(self, limit: int) -> str:
+        if self.fix and len(full := f"{self.text} Fix: `{self.fix.code}`") <= limit:
+            return full
+        return self.text if len(self.text) <= limit else self.text[: limit - 1] + "…"
+
+
+Cause = Callable[[Evidence], Advice | None]
+CAUSES: list[Cause] = []
+
+
+def cause(function: Cause) -> Cause:
+    CAUSES.append(function)
+    return function

@@ -1,0 +1,141 @@
+"""Causes of a class label that is out of range."""
+
+from __future__ import annotations
+
+import re
+
+import torch.nn.functional as F
+from torch import nn
+
+from ..report import counted
+from .causes import Advice, cause
+from .evidence import Evidence
+from .heads import classes_needed, wider_head
+from .names import instances
+
+_MARKERS = (-100, -1, 255)
+
+
+def _ignore(evidence: Evidence, condition: str) -> str | None:
+    """An expression that turns the labels that meet `condition` into ones that the loss skips."""
+    ignored = evidence.requirement and evidence.requirement.ignore
+    return None if ignored is None else f"{{0}}.long().masked_fill({condition}, {ignored})"
+
+
+@cause
+def detector_without_background(evidence: Evidence) -> Advice | None:
+    is_detector = type(evidence.module).__module__.startswith("torchvision.models.detection")
+    if not (is_detector and evidence.is_label and evidence.bad[0] > 0):
+        return None
+    return Advice(
+        "torchvision's detectors keep class 0 for the background, and `num_classes` includes it. A label of "
+        f"{evidence.bad[-1]} needs a detector built with `num_classes={evidence.bad[-1] + 1}` or more.",
+        guess=False,
+    )
+
+
+@cause
+def interpolated_mask(evidence: Evidence) -> Advice | None:
+    shape = evidence.finding.shape or []
+    if not evidence.is_label or evidence.values is None or len(shape) < 3 or min(shape[-2:]) < 3:
+        return None
+    planes = evidence.values.reshape(-1, 1, *shape[-2:]).float()
+    flat = F.max_pool2d(planes, 3, 1) == -F.max_pool2d(-planes, 3, 1)
+    solid = set(planes[..., 1:-1, 1:-1][flat].long().unique().tolist())
+    blended = [value for value in evidence.bad if value not in solid]
+    if len(solid) < 2 or len(blended) < 3 or not min(solid) < blended[0] <= blended[-1] < max(solid):
+        return None
+    binary = solid == {0, 255} and evidence.size == 2
+    expression = "({0} > 127).long()" if binary else _ignore(evidence, f"{{0}} >= {evidence.size}")
+    return Advice(
+        f"{evidence.name} has {len(blended)} in-between values that occur only along edges, so it was probably "
+        "resized with smoothing, or saved as JPEG. Resize masks with nearest-neighbour interpolation.",
+        evidence.reassign(expression) if expression else None,
+    )
+
+
+@cause
+def mask_of_0_and_255(evidence: Evidence) -> Advice | None:
+    if not (evidence.is_label and evidence.distinct == [0, 255] and evidence.size == 2):
+        return None
+    if "ignore_index=255" in evidence.source.replace(" ", ""):
+        return None
+    return Advice(
+        f"{evidence.name} holds only 0 and 255, never 1, so 255 is probably the foreground of a "
+        "black-and-white mask and should be class 1.",
+        evidence.reassign("({0} == 255).long()"),
+    )
+
+
+@cause
+def labels_shifted_below_zero(evidence: Evidence) -> Advice | None:
+    if not (evidence.is_label and evidence.bad == [-1] and evidence.distinct[-1] < evidence.size - 1):
+        return None
+    statement = evidence.last_assignment().strip()
+    if not re.search(r"(-=|[\w)\]]\s*-)\s*1\b(?!\.)", statement):
+        return None
+    return Advice(
+        f"`{statement}` made a 0 into -1. The labels probably started at 0 already, or that line ran twice. "
+        "Remove it, and load the labels again."
+    )
+
+
+@cause
+def labels_of_plus_and_minus_one(evidence: Evidence) -> Advice | None:
+    if not (evidence.is_label and evidence.distinct == [-1, 1] and evidence.size == 2):
+        return None
+    return Advice(
+        f"{evidence.name} holds only -1 and 1, never 0, so -1 is probably a class, and should be class 0.",
+        evidence.reassign("({0} > 0).long()"),
+    )
+
+
+@cause
+def label_meant_to_be_ignored(evidence: Evidence) -> Advice | None:
+    if not evidence.is_label or len(evidence.bad) != 1 or evidence.bad[0] not in _MARKERS:
+        return None
+    marker = evidence.bad[0]
+    if marker == 255 and evidence.size > 200:
+        return None  # as likely a real class
+    opening = f"{marker} is the only bad value in {evidence.name}, so it probably marks what has no label."
+    if expression := _ignore(evidence, f"{{0}} == {marker}"):
+        assert evidence.requirement
+        text = f"{opening} This loss ignores only {evidence.requirement.ignore} (its `ignore_index`)."
+        return Advice(text, evidence.reassign(expression))
+    return Advice(
+        f"{opening} `{evidence.finding.function}` cannot ignore a value: give those places a legal class, "
+        "and mask them out of the result.",
+        evidence.reassign(f"{{0}}.masked_fill({{0}} == {marker}, 0)"),
+    )
+
+
+@cause
+def labels_counted_from_one(evidence: Evidence) -> Advice | None:
+    if not (evidence.is_label and evidence.bad == [evidence.size] and evidence.distinct[0] >= 1):
+        return None
+    size = evidence.size
+    if evidence.distinct != list(range(1, size + 1)):
+        return Advice(
+            f"The largest label here is {size} and none is 0, but these are too few to tell why. If your labels "
+            f"count from 1, subtract 1. If 0 is a class too, the model needs {size + 1} outputs."
+        )
+    ignored = evidence.requirement and evidence.requirement.ignore
+    padded = ignored is not None and evidence.values is not None and bool((evidence.values == ignored).any())
+    return Advice(
+        f"The labels run from 1 to {size} and none is 0, so they probably count from 1. Classes count from 0: "
+        "subtract 1, once.",
+        evidence.reassign(f"{{0}} - ({{0}} != {ignored}).long()" if padded else "{0} - 1"),
+    )
+
+
+@cause
+def too_few_outputs(evidence: Evidence) -> Advice | None:
+    if not (needed := classes_needed(evidence)):
+        return None
+    models = {id(model): (name, model) for name, model in instances(evidence.namespace, nn.Module, depth=0)}
+    heads = [code for entry in models.values() if (code := wider_head(*entry, evidence.size, needed))]
+    return Advice(
+        f"The labels run from 0 to {needed - 1}, but the model has {counted(evidence.size, 'output')}. Unless "
+        f"the data is wrong, it needs at least {needed}. Create the optimizer again after changing the layer.",
+        evidence.before_cell_line(heads[0]) if len(heads) == 1 else None,
+    )

@@ -1,0 +1,49 @@
+"""What a bad index stands for: a token, a class or a category."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import huggingface
+from .evidence import Evidence
+from .names import instances, members, public
+
+_CLASS_LISTS = ("classes", "class_names", "classes_", "label_names", "names", "id2label")
+
+
+def meanings(evidence: Evidence) -> dict[Any, str]:
+    wanted = {element["value"] for element in evidence.finding.elements}
+    if evidence.is_label:
+        return _class_names(evidence, wanted)
+    if tokenizer := huggingface.tokenizer_for(evidence):
+        known = [value for value in wanted if 0 <= value < len(tokenizer[1])]
+        return dict(zip(known, tokenizer[1].convert_ids_to_tokens(known)))
+    if evidence.is_lookup and (found := vocabulary(evidence)):
+        return {value: str(key) for key, value in found[1].items() if value in wanted}
+    return {}
+
+
+def vocabulary(evidence: Evidence) -> tuple[str, dict[Any, int]] | None:
+    """The one dict that numbers things from 0 and ends where the bad values end."""
+    found = {
+        id(mapping): (name, mapping)
+        for name, mapping in instances(evidence.namespace, dict, depth=0)
+        if len(mapping) == evidence.bad[-1] + 1
+        and all(type(value) is int for value in mapping.values())
+        and set(mapping.values()) == set(range(len(mapping)))
+    }
+    return next(iter(found.values())) if len(found) == 1 else None
+
+
+def _class_names(evidence: Evidence, wanted: set[int]) -> dict[Any, str]:
+    """From a list of class names, if the notebook's lists agree."""
+    variables = list(public(evidence.namespace))
+    candidates = []
+    for name, value in variables + [member for entry in variables for member in members(*entry)]:
+        if name.rpartition(".")[2].lower() not in _CLASS_LISTS:
+            continue
+        if type(value).__name__ in ("list", "tuple", "ndarray", "dict"):
+            names = value if isinstance(value, dict) else dict(enumerate(value))
+            candidates.append({at: str(names[at]) for at in wanted if isinstance(names.get(at), str)})
+    candidates = [names for names in candidates if names]
+    return candidates[0] if candidates and all(names == candidates[0] for names in candidates) else {}

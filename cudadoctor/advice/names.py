@@ -1,0 +1,162 @@
+"""What the user calls a tensor or a module. Nothing here evaluates their code."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import re
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..rules.fault import unravel
+from ..rules.sites import Line
+
+_MOST_ITEMS = 64
+
+
+class Scope(NamedTuple):
+    variables: Mapping[str, Any]
+    line: Line | None
+    """The user's line that is running there; None inside a library."""
+
+
+class Layout(NamedTuple):
+    """Where a tensor's elements lie. It does not keep them alive."""
+
+    storage: weakref.ref[torch.UntypedStorage]
+    offset: int
+    shape: Sequence[int]
+    strides: Sequence[int]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Layout:
+        storage = weakref.ref(tensor.untyped_storage())
+        return cls(storage, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    def address(self, flat: int) -> int:
+        return self.offset + sum(at * step for at, step in zip(unravel(flat, self.shape), self.strides))
+
+    def position(self, address: int) -> list[int] | None:
+        rest, position = address - self.offset, [0] * len(self.shape)
+        for axis in sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]):
+            if self.strides[axis] and self.shape[axis] > 1:
+                position[axis], rest = divmod(rest, self.strides[axis])
+        inside = rest == 0 and all(0 <= at < size for at, size in zip(position, self.shape))
+        return position if inside else None
+
+
+class Holder(NamedTuple):
+    """A variable that holds the bad values."""
+
+    name: str
+    tensor: Tensor
+    line: Line | None
+    locate: Callable[[list[int]], list[int] | None]
+    """From a position in the op's argument to the position in this variable."""
+
+    def element(self, position: list[int]) -> str | None:
+        own = self.locate(position)
+        return None if own is None else self.name + (str(own) if own else "")
+
+
+def public(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in list(variables.items()):
+        if name.isidentifier() and not name.startswith("_") and name not in ("In", "Out"):
+            yield name, value
+
+
+def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The items or attributes of `value`, each with the expression that reaches it."""
+    kind = type(value)
+    if issubclass(kind, collections.UserDict):
+        value, kind = value.data, dict
+    if issubclass(kind, dict):
+        for key, item in itertools.islice(dict.items(value), _MOST_ITEMS):
+            if isinstance(key, (str, int)):
+                yield f"{name}[{key!r}]".replace("'", '"') if str(key).isidentifier() else f"{name}[{key!r}]", item
+    elif issubclass(kind, (list, tuple)):
+        yield from ((f"{name}[{at}]", item) for at, item in enumerate(value[:_MOST_ITEMS]))
+    elif not issubclass(kind, (Tensor, type, ModuleType, FunctionType)) and kind.__dictoffset__:
+        attributes = dict(object.__getattribute__(value, "__dict__"))
+        yield from ((f"{name}.{key}", item) for key, item in public(attributes))
+
+
+def instances(variables: Mapping[str, Any], kind: type, depth: int = 2) -> Iterator[tuple[str, Any]]:
+    """Each `kind` among the variables and their members, the shortest expressions first."""
+    level = list(public(variables))
+    for remaining in range(depth, -1, -1):
+        yield from ((name, value) for name, value in level if issubclass(type(value), kind))
+        if remaining:
+            level = list(itertools.islice((m for entry in level for m in members(*entry)), 20_000))
+
+
+def find_holder(
+    scopes: Iterable[Scope],
+    layout: Layout,
+    shape: Sequence[int],
+    first: list[int],
+    has_same_values: Callable[[Tensor], bool],
+) -> Holder | None:
+    """The variable whose memory the op read, or else one with the very same values.
+
+    A variable that its scope's running line mentions comes first, since a fix can go above that line.
+    """
+    storage = layout.storage()
+
+    def flat(position: list[int]) -> int:
+        return sum(at * math.prod(shape[axis + 1 :]) for axis, at in enumerate(position))
+
+    def holder(name: str, tensor: Tensor, line: Line | None) -> Holder | None:
+        if tensor.layout is not torch.strided or not torch._C._has_storage(tensor):
+            return None
+        if tensor.untyped_storage() is storage:
+            own = Layout.of(tensor)
+            found = Holder(name, tensor, line, lambda position: own.position(layout.address(flat(position))))
+            return found if found.locate(first) is not None else None
+        if has_same_values(tensor):
+            return Holder(name, tensor, line, lambda position: unravel(flat(position), tensor.shape))
+        return None
+
+    ranked = []
+    for scope in scopes:
+        mentioned = set(re.findall(r"\w+", scope.line.text or "")) if scope.line else set()
+        for name, tensor in instances(scope.variables, Tensor):
+            if found := holder(name, tensor, scope.line):
+                unmentioned = re.split(r"\W", name)[0] not in mentioned
+                is_copy = tensor.untyped_storage() is not storage
+                ranked.append(((unmentioned, scope.line is None, is_copy), found))
+    return min(ranked, key=lambda entry: entry[0])[1] if ranked else None
+
+
+class Placement(NamedTuple):
+    """Where a module sits in its model."""
+
+    root: nn.Module
+    root_name: str | None
+    path: str
+
+    @property
+    def expression(self) -> str | None:
+        return module_expression(self.root_name, self.path) if self.root_name else None
+
+
+def module_expression(root_name: str, path: str) -> str:
+    return root_name + "".join(f"[{p}]" if p.isdigit() else f".{p}" for p in path.split(".") if p)
+
+
+def place_module(module: nn.Module, namespace: Mapping[str, Any], running: list[nn.Module]) -> Placement:
+    """Its path from the outermost model that contains it. That model need not be running."""
+    roots = [*instances(namespace, nn.Module, depth=1), *((None, root) for root in running), (None, module)]
+    placements = [
+        Placement(root, name, ".".join(part for part in path.split(".") if part != "_orig_mod"))
+        for name, root in roots
+        for path, member in root.named_modules()
+        if member is module
+    ]
+    return max(placements, key=lambda placement: placement.path.count(".") + bool(placement.path))

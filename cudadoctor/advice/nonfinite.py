@@ -1,0 +1,36 @@
+"""Advice on a NaN or an infinity, from where a replay saw it begin."""
+
+from __future__ import annotations
+
+from .causes import Advice, cause
+from .evidence import Evidence
+
+_TEXTS = {
+    "data": "The data already held {value}, at `{variable}`, before any arithmetic here. Drop or repair it; "
+    "`torch.isfinite` finds the rest.",
+    "weights": "The weights already held {value} before this cell, at `{variable}`. Go back to a checkpoint or "
+    "build the model again; if it recurs, try a lower learning rate.",
+    "float16": "A value too large for float16 (above 65504) became {value} in `{op}`. Scale the inputs down, or "
+    "use bfloat16 or float32 there.",
+    "division": "A division by zero made {value} in `{op}`. Handle the zeros, or add a small number to the "
+    "divisor.",
+    "domain": "`{op}` was given a value for which it has no finite result, and made {value}. Clamp its input.",
+    "overflow": "`{op}` overflowed to {value} from finite inputs. Scale them down, or work with logarithms.",
+    "masked": "Every entry of a row was masked with -inf, so `{op}` made {value}. Leave one entry unmasked in "
+    "each row.",
+    "diverged": "The weights diverged: they had grown {growth:.0e} times over when `{op}` overflowed, at step "
+    "{step} (counting from 1). A lower learning rate, or gradient clipping, will probably help.",
+}
+
+
+@cause
+def nonfinite_origin(evidence: Evidence) -> Advice | None:
+    finding = evidence.finding
+    if finding.kind != "nonfinite":
+        return None
+    if not finding.origin:
+        return Advice("This value began in an earlier calculation, or in the data. `%cudacheck` traces it.", None, False)
+    text = _TEXTS[finding.origin["kind"]].format(**finding.origin)
+    if finding.origin["reached_weights"] and finding.origin["kind"] not in ("diverged", "weights"):
+        text += f" It got into the weights at step {finding.origin['reached_weights']}."
+    return Advice(text, guess=finding.origin["kind"] == "diverged")

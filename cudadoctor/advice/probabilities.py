@@ -1,0 +1,66 @@
+"""Causes of a probability that is out of range. A NaN is never one of these."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from .causes import Advice, cause
+from .evidence import Evidence
+
+_ROUNDING = 1e-3
+
+
+def _finite_values(evidence: Evidence, op: str, argument: str) -> Tensor | None:
+    finding, values = evidence.finding, evidence.values
+    applies = (finding.op, finding.argument) == (op, argument) and not finding.message
+    return values if applies and values is not None and values.isfinite().all() else None
+
+
+@cause
+def probability_rounded_past_its_limit(evidence: Evidence) -> Advice | None:
+    values = _finite_values(evidence, "binary_cross_entropy", evidence.finding.argument or "")
+    if values is None or (values - values.clamp(0, 1)).abs().max() > _ROUNDING:
+        return None
+    text = f"{evidence.name} is outside 0 to 1 by less than {_ROUNDING}, which is probably rounding."
+    return Advice(text, evidence.reassign("{0}.clamp(0, 1)"))
+
+
+@cause
+def logits_given_to_bce(evidence: Evidence) -> Advice | None:
+    values = _finite_values(evidence, "binary_cross_entropy", "input")
+    if values is None:
+        return None
+    span = f"{evidence.name} runs from {values.min():.3g} to {values.max():.3g}"
+    if values.numel() > 1 and bool((values == values.round()).all()):
+        return Advice(f"{span}, all whole numbers. Are the prediction and the target swapped?")
+    if "sigmoid" in evidence.last_assignment().lower() + (evidence.finding.line or "").lower():
+        return None  # something after the sigmoid is at fault
+    return Advice(
+        f"{span}, so these are probably raw scores. `BCELoss` takes probabilities: apply a sigmoid first, or "
+        "use `BCEWithLogitsLoss`.",
+        evidence.reassign("{0}.sigmoid()"),
+    )
+
+
+@cause
+def unscaled_bce_target(evidence: Evidence) -> Advice | None:
+    values = _finite_values(evidence, "binary_cross_entropy", "target")
+    if values is None or not bool((values == values.round()).all()):
+        return None
+    distinct = set(values.unique().tolist())
+    if max(distinct) == 255 and min(distinct) >= 0 and distinct != {0, 1, 255}:
+        text = f"{evidence.name} goes up to 255, so it is probably an image that was not scaled to 0 to 1."
+        return Advice(text, evidence.reassign("{0} / 255"))
+    if distinct == {-1, 1}:
+        text = f"{evidence.name} holds only -1 and 1, so -1 is probably the negative class, which must be 0."
+        return Advice(text, evidence.reassign("({0} + 1) / 2"))
+    return None
+
+
+@cause
+def logits_given_to_multinomial(evidence: Evidence) -> Advice | None:
+    values = _finite_values(evidence, "multinomial", "input")
+    if values is None or values.min() > -_ROUNDING:
+        return None
+    text = f"{evidence.name} has negative values, so these are probably scores or log-probabilities."
+    return Advice(text, evidence.reassign("{0}.softmax(-1)"))

@@ -1,0 +1,90 @@
+"""Whether the CUDA context is alive. The probe decides, never the text of an exception."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+ASSERT = 710
+
+
+class Sticky(NamedTuple):
+    """An error after which NVIDIA requires a new process."""
+
+    code: int | None
+    message: str
+    explanation: str
+
+
+_KERNEL_BUG = "This usually points to a bug in a compiled extension or custom kernel, not to your data."
+_HARDWARE = "This points to the hardware or its driver, not to your code. If it recurs, try another GPU."
+STICKY = [
+    Sticky(ASSERT, "device-side assert triggered", "A GPU operation was given a value that it cannot use."),
+    Sticky(
+        700,
+        "an illegal memory access was encountered",
+        "A GPU operation read or wrote outside its memory. The usual causes are an index that nothing checks "
+        "(as in `ctc_loss` or a sparse tensor), or a bug in a custom kernel.",
+    ),
+    Sticky(
+        702,
+        "the launch timed out and was terminated",
+        "One GPU operation ran so long that the display's watchdog ended it. Smaller batches may avoid that.",
+    ),
+    Sticky(714, "hardware stack error", _KERNEL_BUG),
+    Sticky(715, "an illegal instruction was encountered", _KERNEL_BUG),
+    Sticky(716, "misaligned address", _KERNEL_BUG),
+    Sticky(717, "operation not supported on global/shared address space", _KERNEL_BUG),
+    Sticky(718, "invalid program counter", _KERNEL_BUG),
+    Sticky(
+        719,
+        "unspecified launch failure",
+        "A GPU operation crashed. That may be a bug in a kernel; on AMD GPUs, a bad index looks like this too.",
+    ),
+    Sticky(721, "tensor memory not completely freed", _KERNEL_BUG),
+    Sticky(226, "Invalid access of peer GPU memory over nvlink or a hardware error", _HARDWARE),
+    Sticky(214, "uncorrectable ECC error encountered", _HARDWARE),
+    Sticky(220, "uncorrectable NVLink error detected during the execution", _HARDWARE),
+    Sticky(810, "the MPS client has been terminated by the server", "The GPU's sharing service ended this job."),
+    Sticky(911, "an async error has occured in external entity outside of CUDA", _HARDWARE),
+]
+
+
+def devices_in_use() -> list[int]:
+    """Those with a context. Touching any other would create one, at the cost of its memory."""
+    if not torch.cuda.is_initialized():
+        return []
+    return [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+
+
+def probe() -> Sticky | None:
+    """Wait for every device in use, and return the error that killed the context, if one has."""
+    for device in devices_in_use():
+        # An error that is not sticky is reported once, so only the second in a row counts.
+        if _synchronize(device) and (error := _synchronize(device)):
+            first_line = str(error).partition("\n")[0].removeprefix("CUDA error: ")
+            unknown = Sticky(getattr(error, "error_code", None), first_line, "Every call to the GPU now fails.")
+            return sticky_in(error) or unknown
+    return None
+
+
+def _synchronize(device: int) -> RuntimeError | None:
+    try:
+        if not torch.cuda.is_current_stream_capturing():  # a wait would spoil the capture
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return None if "captur" in str(error) else error
+    return None
+
+
+def sticky_in(error: BaseException) -> Sticky | None:
+    code, text = getattr(error, "error_code", None), str(error)
+    return next((sticky for sticky in STICKY if sticky.code == code or sticky.message in text), None)
+
+
+def is_cuda_error(error: BaseException | None) -> bool:
+    if not isinstance(error, RuntimeError):
+        return False
+    starts = ("CUDA error: ", "CUDA out of memory", "cuDNN error: ", "CUDA driver error: ", "cuFFT error: ")
+    return isinstance(error, torch.AcceleratorError) or str(error).startswith(starts)

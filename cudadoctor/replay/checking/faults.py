@@ -1,0 +1,95 @@
+"""Applies the rules in a replay, and turns a violation into the pass's finding."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ...advice import Evidence, Layout, explain
+from ...report import Finding
+from ...rules.calls import call_of
+from ...rules.fault import describe
+from ...rules.sites import OUR_FOLDER, TORCH_FOLDER, site_of, stack
+from ..cuda import marks
+from ..job import SCAN, TRACE
+from ..outcome import OUTCOME
+from . import batches, training
+from .operators import Operator
+from .origins import ORIGINS
+from .placeholders import ASSUMED_FINITE, is_real
+
+_INDEX_ARGUMENTS = ("index", "indices", "target")
+_calls: collections.Counter[Any] = collections.Counter()
+
+
+class Fault(NamedTuple):
+    finding: Finding
+    drawn_by: str | None
+
+
+def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | None:
+    """Ends the pass at a fault. One on the host is returned instead: the CPU raises, and the cell may catch that."""
+    assert info.rule
+    frame = sys._getframe(1)
+    checks = info.rule.checks(args, kwargs)
+    if not checks:
+        return None
+    site = site_of(frame)
+    caller = next(one for one in stack(frame) if not one.f_code.co_filename.startswith((OUR_FOLDER, TORCH_FOLDER)))
+    route = info.rule, site.route, caller.f_lasti
+    _calls[route] += 1
+    checked = False
+    for tensor, requirement in checks:
+        own = _marks_of(tensor, info, args, requirement.argument)
+        if own.unknown is not None:
+            OUTCOME.unchecked |= own.unknown
+            if OUTCOME.method == SCAN and not tensor.is_floating_point():
+                OUTCOME.inconclusive("A placeholder became an index.")
+            continue
+        checked = True
+        if requirement.holds(tensor):
+            continue
+        if own.drawn_by == ASSUMED_FINITE:
+            OUTCOME.inconclusive("A bad value came from a test of a placeholder.")
+        values = tensor.detach()
+        finding = describe(call_of(info.op, info.rule, args, (tensor, requirement), frame), requirement, site, values)
+        finding.call, finding.forward_line = _calls[route], training.forward_line()
+        evidence = Evidence(finding, site, list(stack(frame)), requirement, Layout.of(tensor), values, readable=is_real)
+        batches.locate(evidence)
+        if OUTCOME.method == TRACE and finding.kind == "nonfinite":
+            finding.origin = ORIGINS.describe(tensor)
+        explain(evidence)
+        fault = Fault(finding, own.drawn_by)
+        if is_fatal or not info.rule.asserts or requirement.ascending:
+            OUTCOME.found(*fault)
+        return fault
+    OUTCOME.checked[info.rule.name] += checked
+    return None
+
+
+def _marks_of(tensor: Tensor, info: Operator, args: Any, argument: str) -> marks.Marks:
+    """What a rule computes for itself has no marks, so it takes those of the argument that it came from."""
+    if not any(tensor is one for one in marks.tensors_in(args)):
+        tensor = args[info.arguments.index(argument) if argument in info.arguments else 0]
+    return marks.of(tensor)
+
+
+def attach(error: Any, info: Operator, args: Any, fault: Fault | None) -> None:
+    """Keep with an op's error what is needed to explain it, should the cell not catch it."""
+    floats = [
+        tensor
+        for name, arg in zip(info.arguments, args)
+        if info.rule and name in _INDEX_ARGUMENTS and info.rule.name != "binary_cross_entropy"
+        for tensor in marks.tensors_in([arg])
+        if tensor.is_floating_point()
+    ]
+    error.cudadoctor = Raised(info.name.strip("_"), fault, floats[0] if floats else None)
+
+
+class Raised(NamedTuple):
+    op: str | None = None
+    fault: Fault | None = None
+    float_index: Tensor | None = None

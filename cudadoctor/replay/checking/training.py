@@ -1,0 +1,135 @@
+"""Backward passes and optimizer steps: counted, traced to their forward lines, and skipped on placeholders."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...rules.sites import Line, in_notebook, line_of, stack
+from ..cuda import marks
+from ..job import TRACE
+from ..outcome import OUTCOME
+from ..patching import around
+from .origins import ORIGINS
+from .placeholders import PLACEHOLDERS, is_real
+
+_FUNCTION_APPLY = torch.autograd.Function.apply.__code__
+# The number of the newest autograd node after each line, oldest first.
+_lines: collections.deque[tuple[int, Line | None]] = collections.deque([(0, None)], maxlen=100_000)
+_running_node: int | None = None
+
+
+def install() -> None:
+    around(torch.optim.Optimizer, "profile_hook_step", lambda hook, step: hook(_skippable(step)))
+
+
+def note_line(innermost: FrameType) -> None:
+    """Called for each op. Autograd has made the op's node by then."""
+    global _running_node
+    if (node := torch._C._current_autograd_node()) is not None:
+        _running_node = node._sequence_nr()
+    elif (newest := torch.autograd._get_sequence_nr() - 1) != _lines[-1][0] or _lines[-1][1] is None:
+        frames = list(stack(innermost))
+        # A custom Function's node is made by the line that applies it, and not by its forward().
+        start = max((at for at, frame in enumerate(frames) if frame.f_code is _FUNCTION_APPLY), default=0)
+        _lines.append((newest, next((line_of(frame) for frame in frames[start:] if in_notebook(frame)), None)))
+
+
+def forward_line() -> str | None:
+    """The line that made the node which backward is now running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else _line_of_node(node._sequence_nr())
+
+
+def forward_line_of(error: BaseException) -> str | None:
+    return getattr(error, "cudadoctor_forward_line", None)
+
+
+def _line_of_node(number: int | None) -> str | None:
+    if number is None or (len(_lines) == _lines.maxlen and number < _lines[0][0]):
+        return None
+    line = next((line for newest, line in _lines if newest >= number and line), None)
+    return line.text if line else None
+
+
+def backward(run: Callable[[], Any], outputs: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Around the autograd engine, for both `backward()` and `grad()`."""
+    global _running_node
+    accumulates = kwargs.get("accumulate_grad", False)
+    OUTCOME.steps += accumulates and torch._C._current_autograd_node() is None
+    roots = marks.tensors_in(outputs)
+    unknown = [marks.of(root) for root in roots if not is_real(root)]
+    if unknown and accumulates and all(root.requires_grad for root in roots):
+        with torch._C._DisableTorchDispatch():
+            for leaf in _leaves(roots):
+                _give_placeholder_grad(leaf, unknown[0])
+        return ()
+    if OUTCOME.method == TRACE and accumulates:
+        ORIGINS.note_weights(_leaves(roots))
+    _running_node = None
+    try:
+        return run()
+    except Exception as error:
+        error.cudadoctor_forward_line = _line_of_node(_node_that_raised(error))  # type: ignore[attr-defined]
+        raise
+
+
+def _node_that_raised(error: Exception) -> int | None:
+    traceback = error.__traceback__
+    while traceback:  # a custom backward may raise before it has run any op
+        node = traceback.tb_frame.f_locals.get("self")
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            return node._sequence_nr()  # type: ignore[attr-defined]
+        traceback = traceback.tb_next
+    return _running_node
+
+
+def _leaves(roots: Iterable[Tensor]) -> list[Tensor]:
+    leaves = [root for root in roots if root.grad_fn is None]
+    pending = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        following = node.next_functions
+        if not following and hasattr(node, "variable"):
+            leaves.append(node.variable)
+        for earlier, _ in following:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
+    return leaves
+
+
+def _give_placeholder_grad(leaf: Tensor, like: marks.Marks) -> None:
+    if leaf.grad is None:
+        leaf.grad = torch.empty_like(leaf)
+    marks.put(leaf.grad, marks.Marks(marks.of(leaf).gpu, like.unknown))
+
+
+def _skippable(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def maybe_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        closure = args[0] if args else kwargs.get("closure")
+        losses = []
+        if callable(closure):  # Lightning's forward and backward passes are in here
+            with torch.enable_grad():
+                losses.append(closure())
+            again = lambda: losses.pop() if losses else closure()  # noqa: E731
+            args, kwargs = ((again, *args[1:]), kwargs) if args else (args, {**kwargs, "closure": again})
+        with torch._C.DisableTorchFunction():
+            weights = [one for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
+            unknown = next((marks.of(one.grad) for one in weights if not is_real(one.grad)), None)
+            if unknown:
+                for weight in filter(is_real, weights):
+                    marks.home(weight)["_weight"] = True
+                    PLACEHOLDERS.overwrite(weight, unknown)
+                return losses[0] if losses else None
+        return step(optimizer, *args, **kwargs)
+
+    return maybe_step

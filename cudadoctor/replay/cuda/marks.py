@@ -1,0 +1,63 @@
+"""What is known about a tensor besides its values. Marks sit on the storage, so views share them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Marks(NamedTuple):
+    gpu: torch.device | None = None
+    """Where it would have been."""
+    unknown: frozenset[str] | None = None
+    """Not None for a placeholder, whose values mean nothing. Names the stand-ins that it came from."""
+    drawn_by: str | None = None
+    """A GPU random op that its values depend on."""
+
+
+PLAIN = Marks()
+
+
+def home(tensor: Tensor) -> dict[str, Any]:
+    """Call with torch's function modes off, as they are inside a handler."""
+    try:
+        return tensor.untyped_storage().__dict__
+    except (RuntimeError, NotImplementedError, ValueError):
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            return home(torch._C._functorch.get_unwrapped(tensor))
+        return tensor.__dict__  # a sparse or lazy tensor
+
+
+def of(tensor: Tensor) -> Marks:
+    return home(tensor).get("_marks", PLAIN)
+
+
+def put(tensor: Tensor, marks: Marks) -> None:
+    home(tensor)["_marks"] = marks
+
+
+def on(storage: torch.UntypedStorage) -> Marks:
+    return storage.__dict__.get("_marks", PLAIN)
+
+
+def set_on(storage: torch.UntypedStorage, marks: Marks) -> None:
+    storage.__dict__["_marks"] = marks
+
+
+def gpu_named(device: Any) -> torch.device | None:
+    """The GPU that a `device` argument means, or None if it means something else."""
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else None
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) in (list, tuple):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found

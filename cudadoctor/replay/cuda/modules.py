@@ -1,0 +1,47 @@
+"""The parts of torch that would reach for a real GPU by themselves."""
+
+from __future__ import annotations
+
+import multiprocessing
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ..outcome import OUTCOME
+from ..patching import around
+
+
+def install() -> None:
+    torch.nn.DataParallel.forward = _on_one_device  # type: ignore[method-assign]
+    around(_BaseDataLoaderIter, "__init__", _unpinned)
+    around(DataLoader, "_get_iterator", _with_forked_workers)
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork", force=True)
+
+
+def _on_one_device(parallel: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(parallel.device_ids) > 1:
+        OUTCOME.caveat("`DataParallel` ran each batch whole, where the GPUs each had a part of it.")
+    if parallel.device_ids:
+        args, kwargs = tree_map_only(torch.Tensor, lambda one: one.cuda(parallel.device_ids[0]), (args, kwargs))
+    return parallel.module(*args, **kwargs)
+
+
+def _unpinned(initialize: Callable[..., None], iterator: Any, loader: Any) -> None:
+    initialize(iterator, loader)
+    iterator._pin_memory = False
+
+
+def _with_forked_workers(get_iterator: Callable[..., Any], loader: Any) -> Any:
+    """Their number stays as it is, which keeps the shuffle. A spawned one would escape the file overlay."""
+    if loader.num_workers and sys.platform != "linux":
+        OUTCOME.caveat("A `DataLoader` ran without its workers, so random transforms and the order may differ.")
+        vars(loader).update(num_workers=0, timeout=0)
+    elif loader.num_workers:
+        loader.multiprocessing_context = None
+    return get_iterator(loader)

@@ -1,0 +1,95 @@
+"""The worker process, as the kernel sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import IO, Any
+
+import psutil
+
+from ..snapshot import scratch
+
+_BOOT = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from cudadoctor.replay.worker import main; main()"
+
+
+class Worker:
+    """Spawned with CUDA hidden. It exits by itself if the kernel does."""
+
+    def __init__(self) -> None:
+        self.folder = scratch.new_folder()
+        self.events: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        path = json.dumps([str(entry) for entry in sys.path])
+        self._process = subprocess.Popen(
+            [sys.executable, "-B", "-c", _BOOT, path, str(os.getpid()), str(self.folder)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=self.folder,
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""},
+            start_new_session=True,  # an interrupt is for the kernel, which then stops the worker
+        )
+        for reader in (self._read_events, self._read_native_output):
+            self._in_background(reader)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, **request: Any) -> None:
+        stdin = self._pipe(self._process.stdin)
+        with contextlib.suppress(OSError, ValueError):  # it has died, which its events will say
+            stdin.write(json.dumps(request).encode() + b"\n")
+            stdin.flush()
+
+    def memory(self) -> int:
+        """Bytes that the largest of its processes holds, apart from the mapped files they share."""
+        sizes = [0]
+        for member in self._family():
+            with contextlib.suppress(psutil.Error):
+                usage = member.memory_info()
+                sizes.append(usage.rss - getattr(usage, "shared", 0))
+        return max(sizes)
+
+    def stop(self) -> None:
+        for member in self._family():
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        self._process.wait()
+        with contextlib.suppress(OSError):
+            self._pipe(self._process.stdin).close()
+        scratch.remove(self.folder)
+
+    def _family(self) -> list[psutil.Process]:
+        try:
+            worker = psutil.Process(self._process.pid)
+            return [worker, *worker.children(recursive=True)] if self.is_alive else []
+        except psutil.Error:
+            return []
+
+    def _read_events(self) -> None:
+        with self._pipe(self._process.stdout) as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError):  # cut short by a crash
+                    self.events.put(json.loads(line))
+        self.events.put({"event": "ended", "status": self._process.wait(), "worker_too": True})
+
+    def _read_native_output(self) -> None:
+        with self._pipe(self._process.stderr) as pipe:
+            while data := os.read(pipe.fileno(), 1 << 16):
+                self.events.put({"event": "stream", "name": "stderr", "text": data.decode(errors="replace")})
+
+    @staticmethod
+    def _in_background(target: Callable[[], None]) -> None:
+        threading.Thread(target=target, name="cudadoctor", daemon=True).start()
+
+    @staticmethod
+    def _pipe(pipe: IO[bytes] | None) -> IO[bytes]:
+        assert pipe
+        return pipe

@@ -1,0 +1,1 @@
+"""Keeps a replay away from the user's files and accounts."""

@@ -1,0 +1,53 @@
+"""How much memory is free, in a container too."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+import psutil
+
+_ROOT = Path("/sys/fs/cgroup")
+_FILES = [  # version 2, then version 1: limit, usage, and the reclaimable part of that usage
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+]
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    free = psutil.virtual_memory().available
+    for folder, (limit, usage, cache) in _limited_groups(root):
+        try:
+            stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            used = int((folder / usage).read_text()) - int(stats.get(cache, 0))
+            free = min(free, int((folder / limit).read_text()) - used)
+        except (OSError, ValueError):
+            continue
+    return max(free, 0)
+
+
+@functools.cache
+def _limited_groups(root: Path) -> list[tuple[Path, tuple[str, str, str]]]:
+    """This process's control group and its ancestors, where they set a limit."""
+    try:
+        own = [line.split(":", 2)[2] for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        own = []
+    groups = {group for path in [*own, "/"] for group in (Path(path), *Path(path).parents)}
+    folders = [base / str(group).lstrip("/\\") for group in groups for base in (root, root / "memory")]
+    return [(folder, files) for folder in folders for files in _FILES if _is_limit(folder / files[0])]
+
+
+def _is_limit(path: Path) -> bool:
+    try:
+        return int(path.read_text()) < 1 << 60
+    except (OSError, ValueError):  # absent, or "max"
+        return False
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.1f} GB"
