@@ -12,8 +12,7 @@ _TEXTS = {
     "build the model again; if it recurs, try a lower learning rate.",
     "float16": "A value too large for float16 (above 65504) became {value} in `{op}`. Scale the inputs down, or "
     "use bfloat16 or float32 there.",
-    "division": "A division by zero made {value} in `{op}`. Handle the zeros, or add a small number to the "
-    "divisor.",
+    "division": "A division by zero made {value} in `{op}`. Handle the zeros, or add a small number to the divisor.",
     "domain": "`{op}` was given a value for which it has no finite result, and made {value}. Clamp its input.",
     "overflow": "`{op}` overflowed to {value} from finite inputs. Scale them down, or work with logarithms.",
     "masked": "Every entry of a row was masked with -inf, so `{op}` made {value}. Leave one entry unmasked in "
@@ -29,7 +28,9 @@ def nonfinite_origin(evidence: Evidence) -> Advice | None:
     if finding.kind != "nonfinite":
         return None
     if not finding.origin:
-        return Advice("This value began in an earlier calculation, or in the data. `%cudacheck` traces it.", None, False)
+        return Advice(
+            "This value began in an earlier calculation, or in the data. `%cudacheck` traces it.", None, False
+        )
     text = _TEXTS[finding.origin["kind"]].format(**finding.origin)
     if finding.origin["reached_weights"] and finding.origin["kind"] not in ("diverged", "weights"):
         text += f" It got into the weights at step {finding.origin['reached_weights']}."

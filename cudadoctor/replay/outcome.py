@@ -6,18 +6,11 @@ import collections
 import os
 import threading
 import time
-from collections.abc import Iterable
 from typing import NoReturn
 
-from ..report import Finding, Report
+from ..report import Finding, Report, listed
 from .channel import Channel
 from .job import FULL, SCAN, SCAN_CAVEAT, Job
-
-
-def listed(names: Iterable[str], most: int = 8) -> str:
-    ordered = sorted(names)
-    more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
-    return ", ".join(f"`{name}`" for name in ordered[:most]) + more
 
 
 class Outcome:

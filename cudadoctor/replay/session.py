@@ -38,7 +38,9 @@ class Request(NamedTuple):
     timeout: float | None = None
     full: bool = False
     recorded: Finding | None = None
-    """What the recorder saw when this same cell ran on the GPU."""
+    """What the recorder saw on the GPU."""
+    is_rerun: bool = False
+    """Whether this is the very cell that the recorder watched."""
 
 
 @dataclasses.dataclass
@@ -119,7 +121,7 @@ class _Session:
         request = self._request
         self._listener.progress(self.progress)
         job = self._prepare()
-        expects_nan = request.recorded is not None and request.recorded.kind == "nonfinite"
+        expects_nan = request.is_rerun and request.recorded and request.recorded.kind == "nonfinite"
         if not (request.full or expects_nan) and self._may_have_weights() and (report := self._scan(job)):
             return report
         outcome = self._pass(job, TRACE if expects_nan else FULL, "Full replay", show_output=True)
@@ -138,12 +140,15 @@ class _Session:
         """Without any, a scan would only do the full replay's work twice."""
         snapshot = self._request.snapshot
         reaches_code = snapshot.files or any(map(is_users_module, snapshot.modules))
-        reaches_weights = any(name.startswith("torch.nn.") and name != "torch.nn.functional" for name in snapshot.modules)
+        reaches_weights = any(
+            name.startswith("torch.nn.") and name != "torch.nn.functional" for name in snapshot.modules
+        )
         return bool(reaches_code or reaches_weights or _SIGNS_OF_WEIGHTS.search(self._request.source))
 
     def _scan(self, job: Job) -> Report | None:
         """The scan can only find. Whatever else it meets is left to the full replay."""
-        outcome, recorded = self._pass(job, SCAN, "Fast scan"), self._request.recorded
+        outcome = self._pass(job, SCAN, "Fast scan")
+        recorded = self._request.recorded if self._request.is_rerun else None
         finding = outcome.finding
         if finding is None or finding.kind not in ("index", "range"):
             return None
@@ -162,7 +167,9 @@ class _Session:
         if not outcome.read_placeholders:
             return True
         first, second = outcome.finding, self._pass(job, method, "Confirming", opposite=True).finding
-        return bool(first and second and first.same_fault(second) and (first.line, first.call) == (second.line, second.call))
+        return bool(
+            first and second and first.same_fault(second) and (first.line, first.call) == (second.line, second.call)
+        )
 
     def _prepare(self) -> Job:
         snapshot, namespace = self._request.snapshot, sys.modules["__main__"].__dict__

@@ -16,7 +16,16 @@ from .channel import Channel
 from .checking.errors import report_error
 from .outcome import OUTCOME
 
-_HARMLESS_MAGICS = {"autoreload", "aimport", "config", "load_ext", "reload_ext", "matplotlib", "cudadoctor", "tensorboard"}
+_HARMLESS_MAGICS = {
+    "autoreload",
+    "aimport",
+    "config",
+    "load_ext",
+    "reload_ext",
+    "matplotlib",
+    "cudadoctor",
+    "tensorboard",
+}
 _SHELL_MAGICS = {"pip", "conda", "mamba", "micromamba", "uv", "sx", "system", "!", "sc", "script", "bash", "sh", "cmd"}
 
 
@@ -54,7 +63,9 @@ class Shell(InteractiveShell):
     @classmethod
     def create(cls, channel: Channel, folder: str) -> Shell:
         config = Config({"HistoryManager": {"enabled": False}})
-        shell = cls.instance(config=config, ipython_dir=folder, display_pub_class=_Publisher, displayhook_class=_LastValue)
+        shell = cls.instance(
+            config=config, ipython_dir=folder, display_pub_class=_Publisher, displayhook_class=_LastValue
+        )
         shell.channel = channel
         return shell
 

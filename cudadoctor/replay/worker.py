@@ -89,6 +89,8 @@ def _library_imports(python: str) -> Iterator[ast.stmt]:
     with contextlib.suppress(SyntaxError, ValueError):
         for statement in ast.parse(python).body:
             if isinstance(statement, (ast.Import, ast.ImportFrom)):
-                names = [statement.module] if isinstance(statement, ast.ImportFrom) else [a.name for a in statement.names]
+                names = (
+                    [statement.module] if isinstance(statement, ast.ImportFrom) else [a.name for a in statement.names]
+                )
                 if all(str(name).partition(".")[0] in heavy for name in names):
                     yield statement

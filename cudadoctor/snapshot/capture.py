@@ -7,7 +7,7 @@ import math
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +42,7 @@ class Snapshot:
 
     def __init__(self, mirror: Mirror, device_alive: bool) -> None:
         self.mirror = mirror
+        self._values: Mapping[str, Any] = _namespace()
         self.settings = settings.read(device_alive)
         self.layers: list[Layer] = []
         self.spans: list[Span] = []
@@ -77,14 +78,18 @@ class Snapshot:
             snapshot._keep_data(room - mirror.size, cell_will_run, may_hold=not reach.deletes)
         return snapshot
 
-    def completed(self, untouched: Iterable[str] = (), rebound: Iterable[str] = ()) -> Snapshot:
+    def completed(
+        self, untouched: Iterable[str] = (), rebound: Iterable[str] = (), values: Mapping[str, Any] | None = None
+    ) -> Snapshot:
         """A copy that is ready to write, with these variables added as they are now. Reads no GPU memory.
 
         `untouched` names have had the same values since the snapshot; `rebound` ones replace what it has.
+        Both are read from `values`, or else from the notebook.
         """
         whole = copy.copy(self)
         vars(whole).update({key: copy.copy(value) for key, value in vars(self).items() if key != "mirror"})
-        namespace, rebound = _namespace(), set(rebound)
+        whole._values = namespace = values or _namespace()
+        rebound = set(rebound)
         late = {name for name, key in self.postponed.items() if id(namespace.get(name)) == key}
         whole.reached -= late | rebound
         with torch._C.DisableTorchFunction():
@@ -124,14 +129,14 @@ class Snapshot:
                 break
             self.failed[seen.variable] = f"`{seen.variable}` cannot be copied ({type(failure).__name__})"
             if not older:  # within one capture, no value can have changed
-                done = [value for name, value in _namespace().items() if name in seen.names]
+                done = [value for name, value in self._values.items() if name in seen.names]
         self.reached |= seen.names
         self.modules |= seen.modules
         self.files |= seen.files
 
     def _pending(self, seen: Seen) -> Iterator[tuple[str, Any]]:
         """Pickling a notebook function reaches its globals, so the list grows while it is worked through."""
-        namespace = _namespace()
+        namespace = self._values
         while True:
             names = [name for name in Reach(frozenset(seen.names)).among(namespace) if name not in self.reached]
             modules = [MODULE + name for name in seen.modules if isinstance(name, str) and is_users_module(name)]
@@ -144,7 +149,7 @@ class Snapshot:
                 yield name, data_globals(module) if module else namespace.get(name)
 
     def _postpone(self, names: list[str]) -> None:
-        namespace = _namespace()
+        namespace = self._values
         self.postponed.update({name: id(namespace[name]) for name in names if name in namespace})
 
     def _add_bulk(self) -> set[str]:

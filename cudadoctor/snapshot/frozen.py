@@ -28,6 +28,13 @@ class Frozen:
         self.touched: set[str] = set()
         """Names that cells have used since the failure."""
 
+    @property
+    def values(self) -> dict[str, Any]:
+        return self._namespace | self._at_failure
+
+    def new_names(self) -> list[str]:
+        return variables(self._namespace.keys() - self._at_failure.keys(), self._namespace)
+
     def _is_rebound(self, name: str) -> bool:
         return name not in self._at_failure or self._at_failure[name] is not self._namespace[name]
 
@@ -55,13 +62,15 @@ class Frozen:
     def for_saving(self) -> tuple[Snapshot, dict[str, str], list[str]]:
         """Every variable; a note on each that is newer than the rest; and those that the failed cell made."""
         base = self._snapshot
-        names = variables(self._namespace, self._namespace)
-        rebound = [name for name in names if self._is_rebound(name)]
+        # Running a setup cell again after the failure must not replace the trained model with a fresh one.
+        names, new = variables(self.values, self.values), self.new_names()
         unreached = self._unreached(names)
-        whole = base.completed(unreached, rebound)
+        whole = base.completed(unreached, new, self.values)
         notes = dict(base.doubts())
         notes |= {name: "newer: a cell used it after the failure" for name in unreached if name in self.touched}
-        notes |= dict.fromkeys(rebound, "newer: it was bound after the failure")
+        rebound = filter(self._is_rebound, variables(self._namespace, self._namespace))
+        notes |= dict.fromkeys(rebound, "this is its value from before the failure; the newer one was not kept")
+        notes |= dict.fromkeys(new, "newer: it was bound after the failure")
         saved = {*whole.names, *whole.failed}
         return whole, notes, [name for name in names if name not in saved]
 

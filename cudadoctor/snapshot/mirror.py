@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,9 +49,10 @@ class Mirror:
     def size(self) -> int:
         return sum(copy.block.size for copy in self._copies.values() if not copy.block.missing)
 
-    @property
-    def left_out(self) -> list[Block]:
-        return [copy.block for key, copy in self._copies.items() if copy.block.missing and not key.expired()]
+    def left_out(self) -> Counter[str]:
+        """How many storages have no copy, for each reason."""
+        reasons = (copy.block.missing for key, copy in self._copies.items() if not key.expired())
+        return Counter(filter(None, reasons))
 
     def block_of(self, tensor: Tensor) -> Block:
         """Never touches the device."""

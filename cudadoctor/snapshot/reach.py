@@ -25,6 +25,9 @@ class Reach(NamedTuple):
         return variables(namespace if EVERYTHING in self.names else sorted(self.names), namespace)
 
 
+ALL = Reach(frozenset([EVERYTHING]))
+
+
 def variables(names: Iterable[str], namespace: Mapping[str, Any]) -> list[str]:
     """Those names that are the user's variables, and not IPython's."""
     return [

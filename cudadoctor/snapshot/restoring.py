@@ -104,7 +104,9 @@ def restore(archive: Archive, overwrite: bool) -> Restored:
             namespace[name] = value
         exhausted &= not (why and name in manifest["safe"] and type(value) is not Inert)
         outcomes.append(Outcome(name, not why, kind, why or manifest["notes"].get(name, "")))
-    outcomes += [Outcome(name, False, "", "only the failed cell had bound it") for name in manifest["unfinished"]]
+    outcomes += [
+        Outcome(name, False, "", "newer: only the failed cell had bound it") for name in manifest["unfinished"]
+    ]
     _apply_settings(restorer)
     return Restored(outcomes, restorer.notes, exhausted)
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +27,7 @@ class Saved(NamedTuple):
 
 def save(frozen: Frozen, store: Store, replace: bool) -> Saved:
     snapshot, notes, unfinished = frozen.for_saving()
-    lost = _lost(snapshot)
+    lost = _lost(snapshot, frozen.values)
     safe = [name for name in snapshot.names if name not in lost]
     details = {
         "saved_at": time.time(),
@@ -42,7 +41,7 @@ def save(frozen: Frozen, store: Store, replace: bool) -> Saved:
     return Saved(safe, store.newest.stat().st_size, lost, unfinished)
 
 
-def _lost(snapshot: Snapshot) -> dict[str, str]:
+def _lost(snapshot: Snapshot, namespace: dict[str, Any]) -> dict[str, str]:
     """The variables that need something which is not in the snapshot."""
     by_id = dict(snapshot.lost)
     lost = dict(snapshot.lost.values())
@@ -51,7 +50,6 @@ def _lost(snapshot: Snapshot) -> dict[str, str]:
             lost.setdefault(span.variable, f"it holds a tensor or array that is gone: {why}")
             if (owner := span.owner()) is not None:
                 by_id[id(owner)] = span.variable, lost[span.variable]
-    namespace = sys.modules["__main__"].__dict__
     with torch._C.DisableTorchFunction():
         # An object is pickled once, so the variables that share it have to be searched for.
         for name in set(snapshot.names) - set(lost) if by_id else ():

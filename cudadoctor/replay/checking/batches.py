@@ -121,7 +121,9 @@ def _dataset_name(evidence: Evidence, dataset: Any) -> str:
 def _same_rows(full: Any, reduced: Any) -> bool:
     columns = reduced.column_names
     same_order = (full._indices and full._indices.table) == (reduced._indices and reduced._indices.table)
-    return same_order and set(columns) <= set(full.column_names) and full.data.select(columns).table == reduced.data.table
+    return (
+        same_order and set(columns) <= set(full.column_names) and full.data.select(columns).table == reduced.data.table
+    )
 
 
 def _whole_field(batch: _Batch, field: Tensor, evidence: Evidence) -> Tensor | None:

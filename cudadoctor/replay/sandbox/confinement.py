@@ -70,4 +70,6 @@ def _require_free(path: Any) -> None:
 
 def _called_by_the_user() -> bool:
     files = (frame.f_code.co_filename for frame in stack(sys._getframe(2)))
-    return not is_library(next((file for file in files if not file.endswith(("subprocess.py", "os.py", "<frozen os>"))), ""))
+    return not is_library(
+        next((file for file in files if not file.endswith(("subprocess.py", "os.py", "<frozen os>"))), "")
+    )

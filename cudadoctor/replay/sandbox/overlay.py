@@ -30,7 +30,9 @@ def _open(original: _Function, file: Any, mode: str = "r", *args: Any, **kwargs:
         with LAYERS.direct(False):
             return original(file, mode, *args, **kwargs)
     writing = bool(set(mode) & set("wax+"))
-    return original(LAYERS.for_writing(file, "w" not in mode) if writing else LAYERS.for_reading(file), mode, *args, **kwargs)
+    return original(
+        LAYERS.for_writing(file, "w" not in mode) if writing else LAYERS.for_reading(file), mode, *args, **kwargs
+    )
 
 
 def _os_open(original: _Function, path: Any, flags: int, mode: int = 0o777) -> int:
@@ -69,7 +71,9 @@ def _link(original: _Function, src: Any, dst: Any, *_: Any, **__: Any) -> None:
     """A link to a real file would let a write through, so it points at a copy."""
     if LAYERS.exists(dst):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), dst)
-    source = os.path.join(os.path.dirname(os.fsdecode(dst)), os.fsdecode(src)) if original.__name__ == "symlink" else src
+    source = (
+        os.path.join(os.path.dirname(os.fsdecode(dst)), os.fsdecode(src)) if original.__name__ == "symlink" else src
+    )
     original(LAYERS.bring_up(source), LAYERS.for_writing(dst, keep=False, follow=False))
 
 

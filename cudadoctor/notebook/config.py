@@ -1,0 +1,45 @@
+"""The budgets and switches behind `%config CudaDoctor`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from traitlets import Bool, Float, Unicode
+from traitlets.config import Configurable
+
+from ..snapshot.capture import Limits
+from ..snapshot.memory import available_memory
+from ..snapshot.store import default_folder
+
+_MB = 1_000_000
+
+
+class CudaDoctor(Configurable):
+    recorder = Bool(True, help="Name the bad value at once when the GPU fails.").tag(config=True)
+    guard = Bool(False, help="Raise at a bad value before the GPU sees it.").tag(config=True)
+    autosave = Bool(True, help="Save the variables as soon as the GPU has failed.").tag(config=True)
+    state_folder = Unicode(
+        "", help="Saved variables go in a `cudadoctor` folder inside this one. The default is your cache folder."
+    ).tag(config=True)
+    snapshot_memory_mb = Float(
+        None, min=0, allow_none=True, help="The most that is copied. The default is a quarter of the free memory."
+    ).tag(config=True)
+    snapshot_seconds = Float(
+        10, min=0, help="The longest that copying may take, before a cell and again after it."
+    ).tag(config=True)
+    worker_memory_mb = Float(
+        None, min=0, allow_none=True, help="The most that a replay may use. The default is 80% of the free memory."
+    ).tag(config=True)
+
+    def snapshot_limits(self, patient: bool = False) -> Limits:
+        """`patient` is for a copy that the user has asked for, and can interrupt."""
+        given = self.snapshot_memory_mb
+        memory = available_memory() // 4 if given is None else int(given * _MB)
+        return Limits(memory) if patient else Limits(memory, self.snapshot_seconds)
+
+    def worker_memory(self) -> int:
+        given = self.worker_memory_mb
+        return int(available_memory() * 0.8 if given is None else given * _MB)
+
+    def state_path(self) -> Path:
+        return Path(self.state_folder).expanduser().absolute() / "cudadoctor" if self.state_folder else default_folder()

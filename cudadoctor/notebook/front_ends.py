@@ -1,0 +1,70 @@
+"""Which program shows the notebook, and so how its kernel can be restarted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import threading
+from typing import Any, NamedTuple
+
+import psutil
+
+_BATCH = re.compile(r"nbconvert|papermill|jupyter[- ](execute|run)\b|nbclient")
+
+
+class FrontEnd(NamedTuple):
+    restart: str
+    """The user's own way to restart, since a kernel cannot be sure which client is attached."""
+    relaunches: bool = False
+    """Something starts a new kernel when this one exits."""
+    runs_commands: bool = False
+    has_buttons: bool = True
+    can_update: bool = True
+    """It shows widgets, and can replace an output."""
+
+
+TERMINAL = FrontEnd("quit IPython and start it again in the same folder", has_buttons=False, can_update=False)
+VS_CODE = FrontEnd("press Restart in the notebook's toolbar")
+KAGGLE = FrontEnd("choose Run > Restart & clear cell outputs", relaunches=True)
+COLAB = FrontEnd("choose Runtime > Restart session", relaunches=True)
+JUPYTER = FrontEnd("choose Kernel > Restart Kernel", relaunches=True, runs_commands=True)
+BATCH = FrontEnd("run the notebook again", has_buttons=False)
+UNKNOWN = FrontEnd("restart the kernel from your notebook's menu")
+
+
+def detect(shell: Any) -> FrontEnd:
+    if not hasattr(shell, "kernel"):
+        return TERMINAL
+    if "__vsc_ipynb_file__" in shell.user_ns:
+        return VS_CODE
+    if _has_batch_parent():  # which may have inherited any of the variables below
+        return BATCH
+    if run_type := os.environ.get("KAGGLE_KERNEL_RUN_TYPE"):  # ahead of Colab, whose image it extends
+        return KAGGLE if run_type == "Interactive" else BATCH
+    if type(shell).__module__.startswith("google.colab"):
+        return COLAB
+    return JUPYTER if "JPY_SESSION_NAME" in os.environ else UNKNOWN
+
+
+def _has_batch_parent() -> bool:
+    with contextlib.suppress(psutil.Error):
+        return bool(_BATCH.search(" ".join(psutil.Process(os.getppid()).cmdline()[:3])))
+    return False
+
+
+def notebook_key(shell: Any) -> str:
+    """What tells this notebook from others, and survives a restart."""
+    if not hasattr(shell, "kernel"):
+        return f"terminal in {shell.starting_dir}"
+    session = None if _has_batch_parent() else os.environ.get("JPY_SESSION_NAME")
+    connection = getattr(shell.kernel.parent, "connection_file", None)
+    return str(shell.user_ns.get("__vsc_ipynb_file__") or session or connection or shell.starting_dir)
+
+
+def exit_kernel(shell: Any) -> None:
+    # `do_shutdown` alone never finishes while a non-daemon thread lives.
+    timer = threading.Timer(2, os._exit, (0,))
+    timer.daemon = True
+    timer.start()
+    shell.kernel.do_shutdown(True)

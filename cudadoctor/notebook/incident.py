@@ -1,0 +1,116 @@
+"""A dead context: the report on it, the state from before it, and the card that says what to do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..device.probe import ASSERT, Sticky
+from ..device.recorder import RECORDER
+from ..report import Report, counted
+from ..snapshot.frozen import Frozen
+from ..snapshot.saving import Saved, save
+from ..snapshot.store import Store
+from . import cards, cells, keeping, page
+from .cells import Cell
+from .front_ends import FrontEnd
+from .page import NOTHING, Block
+
+AFTER_RESTART = "run `%load_ext cudadoctor` and `%cudadoctor restore`"
+
+
+class Incident:
+    def __init__(self, shell: Any, death: Sticky, cell: Cell | None, frozen: Frozen, asserts: dict[str, str]) -> None:
+        self.death, self.cell, self.frozen, self._asserts = death, cell, frozen, asserts
+        self.report = self._diagnose()
+        cells.name_places(shell, self.report)
+        self.saved: Saved | None = None
+        self.save_error: BaseException | None = None
+
+    def _diagnose(self) -> Report:
+        findings = RECORDER.culprits(self.death)
+        source, verdict = ("recorder", "found") if findings else ("probe", "inconclusive")
+        report = Report("corrupted", source, verdict, findings=findings, error_code=self.death.code)
+        report.summary = f"{self.death.message}. {self.death.explanation}"
+        report.notes += [f"The GPU's own message points to {family}." for family in self._asserts if not findings]
+        if len(findings) > 1:
+            report.add_caveats("Several streams had bad values, and which of them failed first is a guess.")
+        if RECORDER.skipped:
+            skipped = counted(RECORDER.skipped, "check")
+            report.add_caveats(f"The recorder had no room for {skipped}, so it may have missed an earlier fault.")
+        if not findings:
+            report.add_caveats(self._why_nothing_was_seen())
+        return report
+
+    def _why_nothing_was_seen(self) -> str:
+        if not RECORDER.is_on:
+            return "The recorder was not running at the time, so the bad value is not known."
+        return "The recorder saw no bad value. It cannot see inside compiled code or custom kernels."
+
+    def save(self, store: Store) -> bool:
+        """Whether the variables are now safe. A second call writes again only if there are new ones."""
+        if (
+            self.saved
+            and store.newest.exists()
+            and set(self.frozen.new_names()) <= {*self.saved.safe, *self.saved.lost}
+        ):
+            return True
+        try:
+            self.saved, self.save_error = save(self.frozen, store, replace=self.saved is not None), None
+        except (Exception, KeyboardInterrupt) as error:
+            self.save_error = error
+        return self.save_error is None
+
+    def card(self, front_end: FrontEnd, saving: bool = False) -> Block:
+        report = self.report
+        if report.findings:
+            answer = page.stack(*map(cards.diagnosis, report.findings), page.bullets(report.caveats))
+        else:
+            answer = page.stack(
+                page.heading(f"The GPU has stopped: {self.death.message}"),
+                page.sentence(" ".join([self.death.explanation, *report.notes])),
+                page.sentence(" ".join([*report.caveats, self._how_to_find_it()])),
+            )
+        lines = [page.code(line) for line in self._asserts.values()]
+        return page.box(
+            page.BAD,
+            answer,
+            page.folded("The GPU's own message", *lines) if lines else NOTHING,
+            page.divider(),
+            page.sentence(
+                "Nothing short of a restart brings the GPU back. It reports errors late, so the line in a "
+                "traceback is probably innocent.",
+                lead="The CUDA context is corrupted.",
+            ),
+            page.sentence("Saving your variables…") if saving else self.next_step(front_end),
+        )
+
+    def _how_to_find_it(self) -> str:
+        aim = "find it" if self.death.code == ASSERT else "look for a bad index"
+        shortcut = f" `%cudacheck` does that for {self.cell.name}." if self.cell else ""
+        return f"To {aim}, put `%%cudacheck` at the top of the cell that failed, and run it again.{shortcut}"
+
+    def next_step(self, front_end: FrontEnd) -> Block:
+        if self.save_error:
+            return page.sentence(keeping.why_not_saved(self.save_error), lead="Your variables are not saved.")
+        if not self.saved:
+            return page.sentence("`%cudadoctor restart` saves them first.", lead="Your variables are not saved yet.")
+        return page.stack(
+            self.what_is_safe(),
+            page.sentence(f"{front_end.restart}, then {AFTER_RESTART}.", lead="Next:"),
+            page.command_button("Restart the kernel", "kernelmenu:restart") if front_end.runs_commands else NOTHING,
+        )
+
+    def what_is_safe(self) -> Block:
+        assert self.saved
+        if self.frozen.is_late:
+            moment = "as they are now. Nothing was copied before the failure, so what was on the GPU is lost."
+        else:
+            moment = (
+                "from before the failed cell. That cell's own work is not kept; next time, "
+                "`%cudadoctor guard on` would keep it."
+            )
+        return keeping.what_is_safe(self.saved, moment)
+
+    def reminder(self) -> Block:
+        how = "`%cudadoctor restart` keeps your variables"
+        return page.notice(f"The CUDA context is still corrupted, so the GPU needs a restart. {how}.", page.BAD)

@@ -1,0 +1,77 @@
+"""What is said about saved variables: that they are safe, that they are waiting, and what came back."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from ..report import counted, listed
+from ..snapshot.archive import Unreadable
+from ..snapshot.memory import size_text
+from ..snapshot.restoring import Outcome, Restored
+from ..snapshot.saving import Saved
+from ..snapshot.store import KEPT_DAYS, Store
+from . import page
+from .page import NOTHING, Block
+
+_MOST_OPEN_ROWS = 12
+
+
+def what_is_safe(saved: Saved, moment: str) -> Block:
+    count = len(saved.safe)
+    lead = f"{counted(count, 'variable')} ({size_text(saved.size)}) {'is' if count == 1 else 'are'} saved,"
+    reasons = page.grid(["variable", "why"], sorted(saved.lost.items()), prose=True)
+    lost = page.folded(f"Not saved: {listed(saved.lost)}", reasons) if saved.lost else NOTHING
+    return page.stack(page.sentence(moment, lead=lead), lost)
+
+
+def why_not_saved(error: BaseException) -> str:
+    reason = "you interrupted it" if isinstance(error, KeyboardInterrupt) else getattr(error, "strerror", None) or error
+    return (
+        f"Saving failed: {reason}. Free some space, or set `%config CudaDoctor.state_folder`, and run "
+        "`%cudadoctor restart` to try again. `%cudadoctor restart --discard` restarts without saving."
+    )
+
+
+def _contents(store: Store, path: Path) -> str:
+    try:
+        manifest = store.open(path).manifest
+    except (Unreadable, OSError) as error:
+        return f"a file that cannot be used ({error})"
+    when = time.strftime("%d %b at %H:%M", time.localtime(manifest["saved_at"]))
+    return f"{counted(len(manifest['safe']), 'variable')} ({size_text(path.stat().st_size)}), saved on {when}"
+
+
+def waiting(store: Store) -> Block:
+    contents = _contents(store, store.newest)
+    return page.notice(f"Saved variables are waiting: {contents}. `%cudadoctor restore` brings them back.", page.GOOD)
+
+
+def stored(store: Store) -> str:
+    if not store.files:
+        return "nothing"
+    files = [
+        f"{_contents(store, path)}, in `{path}`" + (" (`restore --previous`)" if path == store.previous else "")
+        for path in store.files
+    ]
+    return f"{'; '.join(files)}. `%cudadoctor delete` removes it now; otherwise it goes within {KEPT_DAYS} days."
+
+
+def restored_card(result: Restored) -> Block:
+    back = [one for one in result.outcomes if one.restored]
+    missing = [one for one in result.outcomes if not one.restored]
+    # What needs attention comes first, and a long tail is folded away.
+    rows = missing + sorted(back, key=lambda one: (not one.note, one.kind == "module"))
+    shown = max(_MOST_OPEN_ROWS, sum(bool(one.note) for one in rows))
+    return page.box(
+        page.GOOD if result.exhausted else page.UNSURE,
+        page.heading(f"{counted(len(back), 'variable')} came back" + f"; {len(missing)} did not" * bool(missing)),
+        *(page.sentence(note) for note in result.notes),
+        _outcomes(rows[:shown]) if rows else NOTHING,
+        page.folded(f"{len(rows) - shown} more came back", _outcomes(rows[shown:])) if rows[shown:] else NOTHING,
+    )
+
+
+def _outcomes(outcomes: list[Outcome]) -> Block:
+    rows = [[one.name, one.kind, "yes" if one.restored else "no", one.note] for one in outcomes]
+    return page.grid(["variable", "type", "restored", "note"], rows, prose=True)

@@ -1,0 +1,138 @@
+"""Runs a replay from the right state, and shows its progress and its verdict."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+import uuid
+from typing import Any
+
+from IPython.display import publish_display_data
+
+from ..device.probe import ASSERT, devices_in_use
+from ..replay.session import Listener, Progress, Replayer, Request
+from ..report import Report, publish
+from ..snapshot.capture import Snapshot
+from ..snapshot.mirror import Mirror
+from . import cells, page
+from .cells import Cell
+from .config import CudaDoctor
+from .incident import Incident
+
+
+class Replays:
+    def __init__(self, shell: Any, config: CudaDoctor, mirror: Mirror) -> None:
+        self._shell, self._config, self._mirror = shell, config, mirror
+        self.replayer = Replayer()
+        self.busy = threading.Lock()
+
+    def run(
+        self, cell: Cell, incident: Incident | None, listener: Listener, timeout: float | None, full: bool
+    ) -> Report:
+        reach = cells.reach_in(self._shell, cell.source)
+        is_rerun = bool(incident and incident.cell and _code(incident.cell.source) == _code(cell.source))
+        recorded = next(iter(incident.report.findings), None) if incident else None
+        with self.busy:
+            self.replayer.warm_up(())  # it imports torch while the state is copied
+            try:
+                if incident:
+                    snapshot, caveats = incident.frozen.for_replay(reach)
+                else:
+                    limits = self._config.snapshot_limits(patient=True)
+                    snapshot, caveats = Snapshot.take(reach, self._mirror, limits, cell_will_run=False).completed(), []
+                request = Request(
+                    cell.source, snapshot, self._config.worker_memory(), timeout, full, recorded, is_rerun
+                )
+                report = self.replayer.replay(request, listener)
+            finally:
+                if not incident:  # a healthy notebook has no idle worker
+                    self.replayer.stop()
+        report.add_caveats(*caveats)
+        report.context = "corrupted" if incident else "healthy" if devices_in_use() else "absent"
+        report.started_from = _starting_point(incident)
+        if recorded and (report.findings or (is_rerun and report.verdict == "clean")):
+            report.matches_recorder = any(finding.same_fault(recorded) for finding in report.findings)
+        if report.verdict == "clean":
+            _explain_clean(report, incident, is_rerun)
+        cells.name_places(self._shell, report, cell)
+        publish(report)
+        return report
+
+
+def _code(source: str) -> list[str]:
+    return [line.rstrip() for line in source.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+
+
+def _starting_point(incident: Incident | None) -> str:
+    if not incident:
+        return "your variables as they are now"
+    if incident.frozen.is_late:
+        return "what could still be read after the failure"
+    return f"your variables as they were before {incident.cell.name if incident.cell else 'the failed cell'}"
+
+
+def _explain_clean(report: Report, incident: Incident | None, is_rerun: bool) -> None:
+    report.summary = "No bad value found"
+    if not incident:
+        return
+    if not is_rerun and not incident.frozen.is_late:
+        report.notes.append("This is not the code that failed. If it is your fix, restart and run it on the GPU.")
+        return
+    report.summary = "The GPU's failure was not reproduced"
+    report.add_caveats("The GPU run failed and this one did not, so something differed between them.")
+    why = (
+        "The bad value may exist only on the GPU, from its random numbers or rounding, or inside a custom kernel."
+        if incident.death.code == ASSERT
+        else f"The GPU's error ({incident.death.message}) need not come from a bad value at all."
+    )
+    report.notes.append(f"{why} Restart, run `%cudadoctor guard on`, and run the cell on the GPU again.")
+
+
+def _progress_line(progress: Progress) -> page.Block:
+    return page.notice(f"Replaying on the CPU. {progress}")
+
+
+class InCell:
+    """Shows the replayed cell's output as it comes, below a line of progress."""
+
+    def __init__(self, can_update: bool) -> None:
+        self._line = page.Outlet() if can_update else None
+        self._stage, self._prefix = "", uuid.uuid4().hex
+
+    def progress(self, progress: Progress) -> None:
+        if self._line:
+            self._line.show(_progress_line(progress))
+        elif progress.stage != self._stage:
+            print(f"cudadoctor: {progress.stage}…")
+        self._stage = progress.stage
+
+    def output(self, event: dict[str, Any]) -> None:
+        if event["event"] == "stream":
+            getattr(sys, event["name"]).write(event["text"])
+        else:
+            transient = {"display_id": self._prefix + event["id"]} if event["id"] else None
+            publish_display_data(event["data"], event["metadata"], transient=transient, update=event["update"])
+
+    def finish(self) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if self._line:
+            self._line.show(page.NOTHING)
+
+
+class InOutlet:
+    """For a button, whose handler has no cell to print in."""
+
+    def __init__(self, outlet: page.Outlet) -> None:
+        self._outlet, self._printed = outlet, ""
+        self.stopping = False
+
+    def progress(self, progress: Progress) -> None:
+        if self.stopping:
+            raise KeyboardInterrupt
+        lines = [line for line in re.split(r"[\r\n]", self._printed) if line.strip()][-3:]
+        self._outlet.show(page.stack(_progress_line(progress), page.code("\n".join(lines)) if lines else page.NOTHING))
+
+    def output(self, event: dict[str, Any]) -> None:
+        self._printed = (self._printed + event.get("text", ""))[-1000:]
