@@ -65,6 +65,7 @@ class Finding:
     line: str | None = None
     hint: str | None = None
 
+    layer: str | None = None
     function: str | None = None
     argument: str | None = None
     message: str | None = None
@@ -102,7 +103,9 @@ class Finding:
         taker = f"`{self.function or self.op}`"
         if self.module:
             looks_up = (self.op or "").startswith("embedding")
-            taker = f"`{self.module}`" if looks_up else f"{taker} in `{self.module}`"
+            # A place in a Sequential means nothing without its owner.
+            module = self.layer if self.layer and self.module[0].isdigit() else self.module
+            taker = f"`{module}`" if looks_up else f"{taker} in `{module}`"
         return f"{value}{place} went into {taker}, which takes {self.valid_text}"
 
     @property

@@ -41,6 +41,7 @@ def explain(evidence: Evidence) -> None:
 def _name_module(evidence: Evidence) -> None:
     if evidence.placement:
         evidence.finding.module = evidence.placement.path or evidence.placement.root_name
+        evidence.finding.layer = evidence.placement.expression
 
 
 def _name_variable(evidence: Evidence) -> None:

@@ -30,7 +30,7 @@ KAGGLE = FrontEnd("choose Run > Restart & clear cell outputs", relaunches=True)
 COLAB = FrontEnd("choose Runtime > Restart session", relaunches=True)
 JUPYTER = FrontEnd("choose Kernel > Restart Kernel", relaunches=True, runs_commands=True)
 BATCH = FrontEnd("run the notebook again", has_buttons=False)
-UNKNOWN = FrontEnd("restart the kernel from your notebook's menu")
+UNKNOWN = FrontEnd("choose Restart in your notebook's menu")
 
 
 def detect(shell: Any) -> FrontEnd:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from ...rules.sites import Line, in_notebook, line_of, stack
 from ..cuda import marks
@@ -19,7 +20,6 @@ from ..patching import around
 from .origins import ORIGINS
 from .placeholders import PLACEHOLDERS, is_real
 
-_FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 # The number of the newest autograd node after each line, oldest first.
 _lines: collections.deque[tuple[int, Line | None]] = collections.deque([(0, None)], maxlen=100_000)
 _running_node: int | None = None
@@ -37,8 +37,14 @@ def note_line(innermost: FrameType) -> None:
     elif (newest := torch.autograd._get_sequence_nr() - 1) != _lines[-1][0] or _lines[-1][1] is None:
         frames = list(stack(innermost))
         # A custom Function's node is made by the line that applies it, and not by its forward().
-        start = max((at for at, frame in enumerate(frames) if frame.f_code is _FUNCTION_APPLY), default=0)
+        start = 0 if torch.is_grad_enabled() else max(at + 1 if _has_node(one) else 0 for at, one in enumerate(frames))
         _lines.append((newest, next((line_of(frame) for frame in frames[start:] if in_notebook(frame)), None)))
+
+
+def _has_node(frame: FrameType) -> bool:
+    code = frame.f_code
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_name == "forward" and code.co_argcount else None
+    return isinstance(first, BackwardCFunction)
 
 
 def forward_line() -> str | None:
@@ -84,7 +90,7 @@ def _node_that_raised(error: Exception) -> int | None:
     traceback = error.__traceback__
     while traceback:  # a custom backward may raise before it has run any op
         node = traceback.tb_frame.f_locals.get("self")
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
+        if isinstance(node, BackwardCFunction):
             return node._sequence_nr()  # type: ignore[attr-defined]
         traceback = traceback.tb_next
     return _running_node
