@@ -10,10 +10,10 @@ from ..report import MAX_HINT
 from . import nonfinite, huggingface, labels, lookups, probabilities  # noqa: F401  # isort: skip
 from .causes import CAUSES
 from .evidence import Evidence
-from .meanings import meanings
+from .meanings import meanings, witnesses
 from .names import Layout
 
-__all__ = ["Evidence", "Layout", "explain"]
+__all__ = ["Evidence", "Layout", "explain", "witnesses"]
 
 _log = logging.getLogger("cudadoctor")
 

@@ -30,6 +30,15 @@ def _model(evidence: Evidence) -> tuple[str | None, Any]:
     return None, None
 
 
+def is_in_model(evidence: Evidence) -> bool:
+    return _model(evidence)[1] is not None
+
+
+def is_tokenizer(value: Any) -> bool:
+    base = _class("tokenization_utils_base", "PreTrainedTokenizerBase")
+    return bool(base) and issubclass(type(value), base)
+
+
 def _running(evidence: Evidence, *names: str) -> bool:
     return evidence.finding.kind == "index" and (evidence.finding.module or "").endswith(names)
 

@@ -9,6 +9,7 @@ import torch
 from ..report import counted
 from .causes import Advice, cause
 from .evidence import Evidence
+from .huggingface import is_in_model
 from .meanings import vocabulary
 from .positions import first_position, truncation
 
@@ -99,6 +100,8 @@ def raw_ids_as_rows(evidence: Evidence) -> Advice | None:
 def unseen_category(evidence: Evidence) -> Advice | None:
     if not evidence.is_lookup or evidence.bad[0] < evidence.size or evidence.bad[-1] >= 2 * evidence.size:
         return None
+    if is_in_model(evidence):
+        return None  # its rows are tokens or positions
     needed = evidence.bad[-1] + 1
     if found := vocabulary(evidence):
         text = f"`{found[0]}` has {needed} entries and the table {evidence.size}, so it probably grew afterwards."
@@ -115,7 +118,7 @@ def unseen_category(evidence: Evidence) -> Advice | None:
 
 @cause
 def table_one_row_short(evidence: Evidence) -> Advice | None:
-    if not (evidence.is_lookup and evidence.bad == [evidence.size]):
+    if not (evidence.is_lookup and evidence.bad == [evidence.size]) or is_in_model(evidence):
         return None
     code = more_rows(evidence, evidence.size + 1)
     return Advice(

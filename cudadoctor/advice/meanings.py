@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Any
 
 from . import huggingface
@@ -9,6 +10,7 @@ from .evidence import Evidence
 from .names import instances, members, public
 
 _CLASS_LISTS = ("classes", "class_names", "classes_", "label_names", "names", "id2label")
+_LARGEST_WITNESS = 500_000
 
 
 def meanings(evidence: Evidence) -> dict[Any, str]:
@@ -21,6 +23,18 @@ def meanings(evidence: Evidence) -> dict[Any, str]:
     if evidence.is_lookup and (found := vocabulary(evidence)):
         return {value: str(key) for key, value in found[1].items() if value in wanted}
     return {}
+
+
+def witnesses(namespace: dict[str, Any]) -> list[str]:
+    """Variables that advice reads, though a failing cell seldom does: tokenizers, vocabularies, class names."""
+
+    def is_witness(name: str, value: Any) -> bool:
+        if type(value) in (dict, list, tuple):
+            is_vocabulary = type(value) is dict and all(type(one) is int for one in islice(value.values(), 8))
+            return 0 < len(value) <= _LARGEST_WITNESS and (is_vocabulary or name.lower() in _CLASS_LISTS)
+        return type(value).__name__ == "LabelEncoder" or huggingface.is_tokenizer(value)
+
+    return [name for name, value in public(namespace) if is_witness(name, value)]
 
 
 def vocabulary(evidence: Evidence) -> tuple[str, dict[Any, int]] | None:

@@ -104,7 +104,7 @@ class Recorder:
         checks = rule.checks(args, kwargs)
         if not checks:
             return None
-        frame = sys._getframe(3).f_back
+        frame = sys._getframe(2).f_back
         site = running_site(frame)
         device = next(tensor for tensor in (checks[0][0], *args) if getattr(tensor, "is_cuda", False)).get_device()
         stream = device, torch._C._cuda_getCurrentRawStream(device)

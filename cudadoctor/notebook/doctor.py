@@ -211,7 +211,7 @@ class Doctor:
             incident.save(self.store)
             self.prompt.redraw()
         self.prompt.offer(self.replays, self.restart)
-        self.replays.replayer.warm_up(snapshot.modules if snapshot else ())
+        self.replays.warm_up(snapshot.modules if snapshot else set())
 
     def restart(self, show: Callable[[page.Block], Any], discard: bool = False) -> None:
         front_end = self.front_end

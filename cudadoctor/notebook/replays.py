@@ -10,7 +10,9 @@ from typing import Any
 
 from IPython.display import publish_display_data
 
-from ..device.probe import ASSERT, devices_in_use
+from ..advice import witnesses
+from ..device.gpus import visible_gpus
+from ..device.probe import ASSERT
 from ..replay.session import Listener, Progress, Replayer, Request
 from ..report import Report, publish
 from ..snapshot.capture import Snapshot
@@ -27,29 +29,34 @@ class Replays:
         self.replayer = Replayer()
         self.busy = threading.Lock()
 
+    def warm_up(self, modules: set[str]) -> None:
+        namespace = self._shell.user_ns
+        self.replayer.warm_up(modules | {type(namespace[name]).__module__ for name in witnesses(namespace)})
+
     def run(
         self, cell: Cell, incident: Incident | None, listener: Listener, timeout: float | None, full: bool
     ) -> Report:
         reach = cells.reach_in(self._shell, cell.source)
+        extras = witnesses(self._shell.user_ns)
         is_rerun = bool(incident and incident.cell and _code(incident.cell.source) == _code(cell.source))
         recorded = next(iter(incident.report.findings), None) if incident else None
         with self.busy:
             self.replayer.warm_up(())  # it imports torch while the state is copied
             try:
                 if incident:
-                    snapshot, caveats = incident.frozen.for_replay(reach)
+                    snapshot, caveats = incident.frozen.for_replay(reach, extras)
                 else:
                     limits = self._config.snapshot_limits(patient=True)
-                    snapshot, caveats = Snapshot.take(reach, self._mirror, limits, cell_will_run=False).completed(), []
-                request = Request(
-                    cell.source, snapshot, self._config.worker_memory(), timeout, full, recorded, is_rerun
-                )
+                    snapshot, caveats = Snapshot.take(reach, self._mirror, limits, cell_will_run=False), []
+                    snapshot = snapshot.completed().with_extras(extras)
+                gpus, memory = visible_gpus(), self._config.worker_memory()
+                request = Request(cell.source, snapshot, gpus, memory, timeout, full, recorded, is_rerun)
                 report = self.replayer.replay(request, listener)
             finally:
                 if not incident:  # a healthy notebook has no idle worker
                     self.replayer.stop()
         report.add_caveats(*caveats)
-        report.context = "corrupted" if incident else "healthy" if devices_in_use() else "absent"
+        report.context = "corrupted" if incident else "healthy" if gpus else "absent"
         report.started_from = _starting_point(incident)
         if recorded and (report.findings or (is_rerun and report.verdict == "clean")):
             report.matches_recorder = any(finding.same_fault(recorded) for finding in report.findings)

@@ -16,8 +16,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
 from ..report import Finding, Report, counted
 from ..snapshot import archive, scratch
 from ..snapshot.capture import Snapshot
@@ -34,6 +32,7 @@ _SIGNS_OF_WEIGHTS = re.compile(r"\bnn\b|import|pretrained|[Mm]odel|Trainer|load\
 class Request(NamedTuple):
     source: str
     snapshot: Snapshot
+    gpus: list[dict[str, Any]]
     memory_limit: int
     timeout: float | None = None
     full: bool = False
@@ -176,7 +175,7 @@ class _Session:
         path = self._folder / "state"
         with path.open("wb") as file:
             archive.write(snapshot, file, {}, for_worker=True)
-        gpus = _gpus()
+        gpus = self._request.gpus
         return Job(
             source=self._request.source,
             archive=str(path),
@@ -239,15 +238,3 @@ def _crash(status: int) -> str:
 def _libraries(modules: Iterable[str]) -> list[str]:
     """Not the user's own modules, whose top-level code belongs inside the sandbox."""
     return sorted(name for name in modules if name in sys.modules and name != "__main__" and not is_users_module(name))
-
-
-def _gpus() -> list[dict[str, Any]]:
-    """What torch has cached, so it works on a dead context, and starts none."""
-    if not torch.cuda.is_initialized():
-        return []
-    keys = "name", "major", "minor", "total_memory", "multi_processor_count"
-    try:
-        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        return [{key: getattr(card, key) for key in keys} for card in cards]
-    except RuntimeError:
-        return [{}]

@@ -55,6 +55,7 @@ class Snapshot:
         self.lost: dict[int, tuple[str, str]] = {}
         self.modules: set[str] = set()
         self.files: set[str] = set()
+        self._is_complete = False
         self._span_numbers: dict[int, int] = {}
         self._bulk_numbers: dict[int, int] = {}
         self._originals: list[Any] = []  # alive while pickling, so that no other object takes their ids
@@ -90,18 +91,29 @@ class Snapshot:
         vars(whole).update({key: copy.copy(value) for key, value in vars(self).items() if key != "mirror"})
         whole._values = namespace = values or _namespace()
         rebound = set(rebound)
-        late = {name for name, key in self.postponed.items() if id(namespace.get(name)) == key}
+        late = {name for name, key in self.postponed.items() if id(namespace.get(name)) == key} - set(self.names)
         whole.reached -= late | rebound
         with torch._C.DisableTorchFunction():
-            names = whole._add_bulk() | set(untouched) | late
+            names = (set() if self._is_complete else whole._add_bulk()) | set(untouched) | late
             older = [namespace[name] for name in Reach(frozenset(names - whole.reached - rebound)).among(namespace)]
             whole._add_variables(names | rebound, older, False, math.inf, math.inf)
             whole._keep_data(sys.maxsize, will_change=False, may_hold=True)
+        whole._is_complete = True
         return whole
 
     @property
     def names(self) -> list[str]:
         return list({name: 0 for layer in self.layers for name in layer.names if ":" not in name})
+
+    def with_extras(self, names: list[str]) -> Snapshot:
+        """Also those variables whose objects it holds anyway, as `train_set` is held by its loader."""
+        aliases = [
+            name
+            for name, value in list(self._values.items())
+            if name not in self.reached
+            and any(id(value) in layer.identities and layer.identities[id(value)]() is value for layer in self.layers)
+        ]
+        return self.completed([*names, *aliases])
 
     def doubts(self) -> Iterator[tuple[str, str]]:
         """Variables that may no longer be as they were at that moment, and why."""

@@ -38,12 +38,16 @@ class Frozen:
     def _is_rebound(self, name: str) -> bool:
         return name not in self._at_failure or self._at_failure[name] is not self._namespace[name]
 
-    def for_replay(self, reach: Reach) -> tuple[Snapshot, list[str]]:
-        """The snapshot with whatever else `reach` needs, and a caveat for each difference."""
+    def for_replay(self, reach: Reach, extras: list[str]) -> tuple[Snapshot, list[str]]:
+        """The snapshot with whatever else `reach` needs, and a caveat for each difference.
+
+        `extras` go along for advice alone, so they earn no caveat.
+        """
         base = self._snapshot
         wanted = Reach(reach.names | (base.reached - {EVERYTHING})).among(self._namespace)
         rebound = [name for name in wanted if self._is_rebound(name)]
-        whole = base.completed(self._unreached(reach.among(self._namespace)), rebound)
+        needed = base.completed(self._unreached(reach.among(self._namespace)), rebound)
+        whole = needed.with_extras(extras)
         if self.is_late:
             return whole, [
                 "Nothing was copied before the failure. Host data and random state are as the failed cell left "
@@ -54,7 +58,7 @@ class Frozen:
         known = {*base.names, *rebound, *base.postponed}
         caveats += [
             f"`{name}` was not used by the failed cell, so it was read after the failure."
-            for name in whole.names
+            for name in needed.names
             if name not in known and not isinstance(self._namespace.get(name), type(sys))
         ]
         return whole, list(dict.fromkeys(caveats))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import marshal
 import os
 import sqlite3
 import sys
@@ -157,6 +158,7 @@ def is_importable(item: Any) -> bool:
 
 _EXACT: dict[Any, Reducer] = {
     types.CellType: _cell,
+    types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code),)),  # cloudpickle drops the file's name
     type(functools.cache(len)): _cached,
     type(threading.Lock()): lambda _: (threading.Lock, ()),
     type(threading.RLock()): lambda _: (threading.RLock, ()),

@@ -1,0 +1,39 @@
+"""Which GPUs this process can see, found without initializing CUDA in it."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+import torch
+
+_KEYS = "name", "major", "minor", "total_memory", "multi_processor_count"
+_ASK = (
+    "import json, torch; cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count())); "
+    f"print(json.dumps([{{key: getattr(card, key) for key in {_KEYS}}} for card in cards]))"
+)
+
+
+def visible_gpus() -> list[dict[str, Any]]:
+    if not torch.cuda.is_initialized():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return _seen_by_another_process(visible) if torch.backends.cuda.is_built() and visible != "" else []
+    try:  # torch has cached these, so they can be read on a dead context
+        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        return [{key: getattr(card, key) for key in _KEYS} for card in cards]
+    except RuntimeError:
+        return [{}]
+
+
+@functools.cache
+def _seen_by_another_process(visible: str | None) -> list[dict[str, Any]]:
+    """Even `is_available()` would fix CUDA_VISIBLE_DEVICES here, and break forking."""
+    try:
+        answer = subprocess.run([sys.executable, "-c", _ASK], capture_output=True, timeout=120, stdin=subprocess.DEVNULL)
+        return json.loads(answer.stdout.splitlines()[-1])
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        return []

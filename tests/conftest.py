@@ -1,0 +1,45 @@
+import os
+
+import pytest
+from kernels import LOAD, Kernel, has_hardware, started, why_no_simulator
+
+IMPORTS = """
+import os, sys, random, numpy as np, torch, torch.nn as nn, torch.nn.functional as F
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+torch.manual_seed(0)
+"""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_hardware() and (reason := why_no_simulator()):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"there is no GPU, and {reason}")
+    if item.get_closest_marker("simulated") and has_hardware():
+        pytest.skip("it uses a control that only the simulated GPU has")
+
+
+@pytest.fixture
+def new_kernel(tmp_path):
+    """For a test that kills the context or the kernel."""
+    kernels = []
+
+    def start(*cells, load=True, **options):
+        kernels.append(kernel := Kernel(tmp_path, **options))
+        kernel.must(*[LOAD] * load, IMPORTS, *cells)
+        return kernel
+
+    yield start
+    for kernel in kernels:
+        kernel.close()
+
+
+@pytest.fixture(scope="module")
+def _healthy_kernel(tmp_path_factory):
+    with started(tmp_path_factory.mktemp("kernel"), LOAD, IMPORTS, "torch.ones(1).cuda()") as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def kernel(_healthy_kernel):
+    """Shared by the tests of a file, which must leave its context alive."""
+    _healthy_kernel.must("%reset -f", "del In[1:]; del get_ipython().history_manager.input_hist_raw[1:]", IMPORTS)
+    return _healthy_kernel
