@@ -35,11 +35,13 @@ def new_kernel(tmp_path):
 @pytest.fixture(scope="module")
 def _healthy_kernel(tmp_path_factory):
     with started(tmp_path_factory.mktemp("kernel"), LOAD, IMPORTS, "torch.ones(1).cuda()") as kernel:
+        # Each pass is a fork of its own, so keeping the worker changes nothing but the time.
+        kernel.must("import cudadoctor.notebook.replays as replays; replays.Replays.dismiss_worker = lambda _: None")
         yield kernel
 
 
 @pytest.fixture
 def kernel(_healthy_kernel):
     """Shared by the tests of a file, which must leave its context alive."""
-    _healthy_kernel.must("%reset -f", "del In[1:]; del get_ipython().history_manager.input_hist_raw[1:]", IMPORTS)
+    _healthy_kernel.must("%reset -f", "%reset -f in", IMPORTS)
     return _healthy_kernel

@@ -113,7 +113,9 @@ class Kernel:
         while (reply := self.client.get_shell_msg(timeout=60))["parent_header"]["msg_id"] != request:
             pass
         content = reply["content"]
-        result.error = None if content["status"] == "ok" else f"{content.get('ename', 'aborted')}: {content.get('evalue')}"
+        result.error = (
+            None if content["status"] == "ok" else f"{content.get('ename', 'aborted')}: {content.get('evalue')}"
+        )
         return result
 
     def _receive(self, result, request, deadline):

@@ -33,7 +33,9 @@ def visible_gpus() -> list[dict[str, Any]]:
 def _seen_by_another_process(visible: str | None) -> list[dict[str, Any]]:
     """Even `is_available()` would fix CUDA_VISIBLE_DEVICES here, and break forking."""
     try:
-        answer = subprocess.run([sys.executable, "-c", _ASK], capture_output=True, timeout=120, stdin=subprocess.DEVNULL)
+        answer = subprocess.run(
+            [sys.executable, "-c", _ASK], capture_output=True, timeout=120, stdin=subprocess.DEVNULL
+        )
         return json.loads(answer.stdout.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
         return []

@@ -99,7 +99,7 @@ class Doctor:
         self.shell.events.unregister("post_run_cell", self._after)
         self._folder.stop()
         self.apply_switches()
-        self.replays.replayer.stop()
+        self.replays.dismiss_worker()
         if not self.incident:  # after a failure these copies are all that is left of the tensors
             self.mirror.close()
 
@@ -112,7 +112,7 @@ class Doctor:
 
     def _release(self, owner: int) -> None:
         if os.getpid() == owner:  # and not a forked child
-            self.replays.replayer.stop()
+            self.replays.dismiss_worker()
             self.mirror.close()
 
     @contextlib.contextmanager

@@ -26,12 +26,16 @@ from .incident import Incident
 class Replays:
     def __init__(self, shell: Any, config: CudaDoctor, mirror: Mirror) -> None:
         self._shell, self._config, self._mirror = shell, config, mirror
-        self.replayer = Replayer()
-        self.busy = threading.Lock()
+        self._replayer = Replayer()
+        self._busy = threading.Lock()
 
     def warm_up(self, modules: set[str]) -> None:
         namespace = self._shell.user_ns
-        self.replayer.warm_up(modules | {type(namespace[name]).__module__ for name in witnesses(namespace)})
+        self._replayer.warm_up(modules | {type(namespace[name]).__module__ for name in witnesses(namespace)})
+
+    def dismiss_worker(self) -> None:
+        """A healthy notebook has no idle worker."""
+        self._replayer.stop()
 
     def run(
         self, cell: Cell, incident: Incident | None, listener: Listener, timeout: float | None, full: bool
@@ -40,8 +44,8 @@ class Replays:
         extras = witnesses(self._shell.user_ns)
         is_rerun = bool(incident and incident.cell and _code(incident.cell.source) == _code(cell.source))
         recorded = next(iter(incident.report.findings), None) if incident else None
-        with self.busy:
-            self.replayer.warm_up(())  # it imports torch while the state is copied
+        with self._busy:
+            self._replayer.warm_up(())  # it imports torch while the state is copied
             try:
                 if incident:
                     snapshot, caveats = incident.frozen.for_replay(reach, extras)
@@ -51,10 +55,10 @@ class Replays:
                     snapshot = snapshot.completed().with_extras(extras)
                 gpus, memory = visible_gpus(), self._config.worker_memory()
                 request = Request(cell.source, snapshot, gpus, memory, timeout, full, recorded, is_rerun)
-                report = self.replayer.replay(request, listener)
+                report = self._replayer.replay(request, listener)
             finally:
-                if not incident:  # a healthy notebook has no idle worker
-                    self.replayer.stop()
+                if not incident:
+                    self.dismiss_worker()
         report.add_caveats(*caveats)
         report.context = "corrupted" if incident else "healthy" if gpus else "absent"
         report.started_from = _starting_point(incident)

@@ -20,6 +20,7 @@ from collections.abc import Iterator
 
 import psutil
 
+from . import host
 from .channel import Channel
 from .job import Job
 
@@ -42,7 +43,7 @@ def main() -> None:
             continue
         job = Job(**request["job"])
         _import(job.modules, shell.transform_cell(job.source))
-        if not can_fork():
+        if not host.IS_LINUX:
             execution.run(job, shell, channel)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the thread above, which holds no lock that a pass needs
@@ -54,10 +55,6 @@ def main() -> None:
         with contextlib.suppress(OSError):
             os.killpg(child, signal.SIGKILL)  # its DataLoader workers
         channel.send("ended", status=status)
-
-
-def can_fork() -> bool:
-    return sys.platform == "linux"
 
 
 def _exit_with(kernel_id: int, folder: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import multiprocessing
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from .. import host
 from ..outcome import OUTCOME
 from ..patching import around
 
@@ -20,7 +20,7 @@ def install() -> None:
     torch.nn.DataParallel.forward = _on_one_device  # type: ignore[method-assign]
     around(_BaseDataLoaderIter, "__init__", _unpinned)
     around(DataLoader, "_get_iterator", _with_forked_workers)
-    if sys.platform == "linux":
+    if host.IS_LINUX:
         multiprocessing.set_start_method("fork", force=True)
 
 
@@ -39,7 +39,7 @@ def _unpinned(initialize: Callable[..., None], iterator: Any, loader: Any) -> No
 
 def _with_forked_workers(get_iterator: Callable[..., Any], loader: Any) -> Any:
     """Their number stays as it is, which keeps the shuffle. A spawned one would escape the file overlay."""
-    if loader.num_workers and sys.platform != "linux":
+    if loader.num_workers and not host.IS_LINUX:
         OUTCOME.caveat("A `DataLoader` ran without its workers, so random transforms and the order may differ.")
         vars(loader).update(num_workers=0, timeout=0)
     elif loader.num_workers:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
-import sys
+
+from .. import host
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _NO_NEW_PRIVILEGES = 38
@@ -18,7 +19,7 @@ def _call(*arguments: int | bytes | None) -> int:
 
 def version() -> int:
     """0 where there is no Landlock."""
-    return max(_call(_CREATE_RULESET, None, 0, 1), 0) if sys.platform == "linux" else 0
+    return max(_call(_CREATE_RULESET, None, 0, 1), 0) if host.IS_LINUX else 0
 
 
 def allow_writes_only_in(*folders: str) -> bool:

@@ -23,7 +23,7 @@ _ENVIRONMENT = {
 }
 _HUB_WRITES = ("create_", "upload_", "preupload_", "delete_", "update_", "move_", "merge_", "super_squash", "batch_")
 _SKIPPED = {
-    "wandb": ["init", "login", "log", "watch", "save", "finish", "alert", "log_artifact", "define_metric"],
+    "wandb": ["login", "log", "watch", "save", "finish", "alert", "log_artifact", "define_metric"],
     "trackio": ["init", "log", "finish"],
     "mlflow": ["set_tracking_uri", "set_registry_uri"],
     "transformers.utils.hub": ["PushToHubMixin.push_to_hub"],
@@ -58,7 +58,7 @@ def _skip_all(functions: list[str], module: Any) -> None:
 
 def _start_inert_run(wandb: Any, init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Cells read their settings back from `wandb.config`."""
-    init()
+    _skipped(init)
     given = kwargs.get("config") or {}
     wandb.config = _Config(given if isinstance(given, dict) else vars(given))
     wandb.summary = Inert()
