@@ -25,7 +25,7 @@ x, bad = torch.rand(5, 4).cuda(), on_gpu(0, 77)
 FAULTS = [
     ("F.embedding(bad[None], x)", "embedding", 77, [0, 1], [0, 4]),
     ("F.embedding(-bad, x.clone(), max_norm=1.0)", "embedding_renorm", -77, [1], [-5, 4]),
-    ("F.embedding_bag(bad.repeat(3, 1).flip(1), x)", "embedding_bag", 77, [0, 0], [0, 4]),
+    ("nn.EmbeddingBag(5, 2).cuda()(bad.repeat(3, 1).flip(1))", "embedding_bag", 77, [0, 0], [0, 4]),
     ("F.embedding_bag(on_gpu(0, 1, 2), x, on_gpu(0, 2, 1))", "embedding_bag", 1, [2], [2, 3]),
     ("x.index_select(1, bad)", "index_select", 77, [1], [0, 3]),
     ("x.gather(1, bad[None])", "gather", 77, [0, 1], [0, 3]),

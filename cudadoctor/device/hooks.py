@@ -57,6 +57,9 @@ def _wrap(op: Any, rule: Rule) -> Callable[..., Any]:
             if undo:
                 undo(error)
             if "SafeKernelFunction has been invalidated" not in str(error):
+                # Our frames are dropped, so that `%debug` opens where it would for torch's own error.
+                assert error.__traceback__
+                error.__traceback__ = None if hasattr(error, "report") else error.__traceback__.tb_next
                 raise
         finally:
             _thread.inside = outer

@@ -18,7 +18,7 @@ from ..outcome import OUTCOME
 from . import faults, training
 from .operators import Operator, operator
 from .origins import ORIGINS
-from .placeholders import PLACEHOLDERS
+from .placeholders import ASSUMED_FINITE, PLACEHOLDERS
 
 _NO_STAND_INS: frozenset[str] = frozenset()
 
@@ -74,7 +74,7 @@ def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         result, drew = _run(info, args, kwargs, inputs, gpu is not None, fault)
         if drew:
             OUTCOME.draws.add(drawn_by := getattr(CALL.function, "__name__", info.name))
-        if drawn_by and info.gives_python_value and not isinstance(result, float):
+        if drawn_by and drawn_by != ASSUMED_FINITE and info.gives_python_value and not isinstance(result, float):
             OUTCOME.steering_draws.add(drawn_by)
         if watch:
             watch([*marks.tensors_in((result,)), *info.written(args, kwargs)])

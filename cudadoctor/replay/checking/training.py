@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -22,7 +22,6 @@ from .placeholders import PLACEHOLDERS, is_real
 
 # The number of the newest autograd node after each line, oldest first.
 _lines: collections.deque[tuple[int, Line | None]] = collections.deque([(0, None)], maxlen=100_000)
-_running_node: int | None = None
 
 
 def install() -> None:
@@ -31,10 +30,8 @@ def install() -> None:
 
 def note_line(innermost: FrameType) -> None:
     """Called for each op. Autograd has made the op's node by then."""
-    global _running_node
-    if (node := torch._C._current_autograd_node()) is not None:
-        _running_node = node._sequence_nr()
-    elif (newest := torch.autograd._get_sequence_nr() - 1) != _lines[-1][0] or _lines[-1][1] is None:
+    newest = torch.autograd._get_sequence_nr() - 1
+    if (newest != _lines[-1][0] or _lines[-1][1] is None) and torch._C._current_autograd_node() is None:
         frames = list(stack(innermost))
         # A custom Function's node is made by the line that applies it, and not by its forward().
         start = 0 if torch.is_grad_enabled() else max(at + 1 if _has_node(one) else 0 for at, one in enumerate(frames))
@@ -66,7 +63,6 @@ def _line_of_node(number: int | None) -> str | None:
 
 def backward(run: Callable[[], Any], outputs: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Around the autograd engine, for both `backward()` and `grad()`."""
-    global _running_node
     accumulates = kwargs.get("accumulate_grad", False)
     OUTCOME.steps += accumulates and torch._C._current_autograd_node() is None
     roots = marks.tensors_in(outputs)
@@ -78,38 +74,37 @@ def backward(run: Callable[[], Any], outputs: tuple[Any, ...], args: tuple[Any, 
         return ()
     if OUTCOME.method == TRACE and accumulates:
         ORIGINS.note_weights(_leaves(roots))
-    _running_node = None
+    # A node can raise before it has run any op, so each says when it starts.
+    started: list[int] = []
+    hooks = [
+        node.register_prehook(lambda _, number=node._sequence_nr(): started.append(number))
+        for node in _nodes(roots)
+        if not hasattr(node, "variable")
+    ]
     try:
         return run()
     except Exception as error:
-        error.cudadoctor_forward_line = _line_of_node(_node_that_raised(error))  # type: ignore[attr-defined]
+        error.cudadoctor_forward_line = _line_of_node(started[-1] if started else None)  # type: ignore[attr-defined]
         raise
+    finally:
+        for hook in hooks:
+            hook.remove()
 
 
-def _node_that_raised(error: Exception) -> int | None:
-    traceback = error.__traceback__
-    while traceback:  # a custom backward may raise before it has run any op
-        node = traceback.tb_frame.f_locals.get("self")
-        if isinstance(node, BackwardCFunction):
-            return node._sequence_nr()  # type: ignore[attr-defined]
-        traceback = traceback.tb_next
-    return _running_node
-
-
-def _leaves(roots: Iterable[Tensor]) -> list[Tensor]:
-    leaves = [root for root in roots if root.grad_fn is None]
+def _nodes(roots: list[Tensor]) -> set[Any]:
     pending = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(pending)
     while pending:
-        node = pending.pop()
-        following = node.next_functions
-        if not following and hasattr(node, "variable"):
-            leaves.append(node.variable)
-        for earlier, _ in following:
+        for earlier, _ in pending.pop().next_functions:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 pending.append(earlier)
-    return leaves
+    return seen
+
+
+def _leaves(roots: list[Tensor]) -> list[Tensor]:
+    ends = [node.variable for node in _nodes(roots) if hasattr(node, "variable")]
+    return [root for root in roots if root.grad_fn is None] + ends
 
 
 def _give_placeholder_grad(leaf: Tensor, like: marks.Marks) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -179,7 +180,9 @@ def to_numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def describe(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     with torch._C._DisableTorchDispatch():
         text, gpu = func(*args, **kwargs), marks.of(args[0]).gpu
-    return f"{text[:-1]}, device='{gpu}')" if gpu and text.endswith(")") else text
+    return (
+        re.sub(r"(?=,\s+(size|dtype|grad_fn|requires_grad)=|\)$)", f", device='{gpu}'", text, count=1) if gpu else text
+    )
 
 
 @handles(torch._pack_padded_sequence, torch._pad_packed_sequence)

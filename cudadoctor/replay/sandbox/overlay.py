@@ -12,6 +12,7 @@ import os
 import shutil
 import stat
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -166,6 +167,9 @@ def install() -> None:
         for name, value in list(getattr(owner, "__dict__", {}).items()):
             if replacement := replacements.get(id(value.__func__ if type(value) is staticmethod else value)):
                 setattr(owner, name, replacement)
+    for method in vars(tempfile._TemporaryFileCloser).values():  # type: ignore[attr-defined]
+        if defaults := getattr(method, "__defaults__", None):
+            method.__defaults__ = tuple(replacements.get(id(value), value) for value in defaults)
     if os.name == "nt":  # native shortcuts that would go around `os`
         vars(os.path).update({name: getattr(genericpath, name) for name in ("exists", "isdir", "isfile")})
         vars(sys.modules["_winapi"]).pop("CopyFile2", None)
