@@ -130,7 +130,7 @@ def main():
     print()
     table("Host time added to", "recorder", "guard")
     for name, microseconds in plain["host"].items():
-        row(name, *(f"{other['host'][name] - microseconds:.0f} µs" for other in others[:2]))
+        row(name, *(f"{round(other['host'][name] - microseconds)} µs" for other in others[:2]))
 
 
 if __name__ == "__main__":

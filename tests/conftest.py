@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from kernels import LOAD, Kernel, has_hardware, started, why_no_simulator
+from .kernels import LOAD, Kernel, has_hardware, started, why_no_simulator
 
 IMPORTS = """
 import os, sys, random, numpy as np, torch, torch.nn as nn, torch.nn.functional as F

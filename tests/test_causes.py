@@ -4,7 +4,7 @@ import textwrap
 from typing import NamedTuple
 
 import pytest
-from programs import CLASSIFIER, TRAIN, facts
+from .programs import CLASSIFIER, TRAIN, facts
 
 from cudadoctor.advice.causes import CAUSES
 

@@ -2,8 +2,8 @@ import subprocess
 import sys
 
 import pytest
-from kernels import environment, on_gpu
-from programs import CLASSIFIER, FAULT_SETUP, FAULTS, LOOKUP, TABLE, TRAIN, facts
+from .kernels import environment, on_gpu
+from .programs import CLASSIFIER, FAULT_SETUP, FAULTS, LOOKUP, TABLE, TRAIN, facts
 
 pytestmark = pytest.mark.gpu
 

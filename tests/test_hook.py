@@ -2,8 +2,8 @@
 
 import psutil
 import pytest
-from kernels import LOAD, eventually
-from programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
+from .kernels import LOAD, eventually
+from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
 
 pytestmark = pytest.mark.gpu
 

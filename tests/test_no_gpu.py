@@ -1,9 +1,9 @@
 """With no GPU at all. These also run on a CPU-only build of torch."""
 
 import pytest
-from conftest import IMPORTS
-from kernels import LOAD, started
-from programs import CLASSIFIER, LOOKUP, TABLE, TRAIN, facts
+from .conftest import IMPORTS
+from .kernels import LOAD, started
+from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN, facts
 
 
 @pytest.fixture(scope="module")

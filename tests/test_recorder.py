@@ -1,5 +1,5 @@
 import pytest
-from programs import CLASSIFIER, LOOKUP, TABLE, TRAIN, facts
+from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN, facts
 
 pytestmark = pytest.mark.gpu
 WAIT = "\ntorch.cuda.synchronize()"

@@ -2,8 +2,8 @@
 
 import psutil
 import pytest
-from kernels import LOAD, eventually, started
-from programs import CLASSIFIER, FAULT_SETUP, FAULTS, LOOKUP, TABLE, TRAIN, facts
+from .kernels import LOAD, eventually, started
+from .programs import CLASSIFIER, FAULT_SETUP, FAULTS, LOOKUP, TABLE, TRAIN, facts
 
 pytestmark = pytest.mark.gpu
 

@@ -5,8 +5,8 @@ import sys
 import nbformat
 import pexpect
 import pytest
-from kernels import LOAD, environment, eventually, on_gpu
-from programs import LOOKUP, TABLE
+from .kernels import LOAD, environment, eventually, on_gpu
+from .programs import LOOKUP, TABLE
 
 pytestmark = pytest.mark.gpu
 

@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import IMPORTS
-from kernels import LOAD
-from programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
+from .conftest import IMPORTS
+from .kernels import LOAD
+from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
 
 from cudadoctor.snapshot.archive import FORMAT, Archive
 from cudadoctor.snapshot.store import KEPT_DAYS, Store

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from programs import CLASSIFIER, TRAIN, facts
+from .programs import CLASSIFIER, TRAIN, facts
 
 pytestmark = pytest.mark.gpu
 

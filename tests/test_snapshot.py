@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
+from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
 
 from cudadoctor.snapshot.checksum import checksums
 from cudadoctor.snapshot.memory import available_memory

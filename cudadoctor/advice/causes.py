@@ -1,4 +1,7 @@
-"""The list of causes. A cause is one function from Evidence to Advice, or to None if it does not apply."""
+"""The list of causes. A cause is one function from Evidence to Advice, or to None if it does not apply.
+
+Its docstring is its row in docs/checks.md.
+"""
 
 from __future__ import annotations
 

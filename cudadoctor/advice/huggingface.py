@@ -64,6 +64,7 @@ def tokenizer_for(evidence: Evidence) -> tuple[str, Any] | None:
 
 @cause
 def another_models_tokenizer(evidence: Evidence) -> Advice | None:
+    """A tokenizer with a larger vocabulary than the model's"""
     found = tokenizer_for(evidence)
     if not found or found[1].vocab_size <= evidence.size:
         return None
@@ -92,6 +93,7 @@ def _resize(evidence: Evidence, tokenizer_name: str) -> Fix | None:
 
 @cause
 def resized_to_vocab_size(evidence: Evidence) -> Advice | None:
+    """Embeddings resized to `vocab_size`, which leaves out added tokens"""
     found = tokenizer_for(evidence)
     resizes = re.findall(r"resize_token_embeddings\((.*)\)", evidence.source)
     if not (found and resizes and "vocab_size" in resizes[-1] and found[1].vocab_size == evidence.size):
@@ -107,6 +109,7 @@ def resized_to_vocab_size(evidence: Evidence) -> Advice | None:
 
 @cause
 def tokens_added_without_resize(evidence: Evidence) -> Advice | None:
+    """Tokens added to the tokenizer, but not to the model"""
     found = tokenizer_for(evidence)
     if not found or evidence.finding.value not in found[1].added_tokens_decoder:
         return None
@@ -122,6 +125,7 @@ def tokens_added_without_resize(evidence: Evidence) -> Advice | None:
 
 @cause
 def token_types_not_in_model(evidence: Evidence) -> Advice | None:
+    """`token_type_ids` beyond `type_vocab_size`"""
     if not (_running(evidence, "token_type_embeddings") and evidence.bad and 0 < evidence.bad[-1] < 10):
         return None
     return Advice(
@@ -134,6 +138,7 @@ def token_types_not_in_model(evidence: Evidence) -> Advice | None:
 
 @cause
 def layout_boxes(evidence: Evidence) -> Advice | None:
+    """LayoutLM boxes in pixels, or inside out"""
     if not _running(evidence, *(f"{axis}_position_embeddings" for axis in "xyhw")) or not evidence.bad:
         return None
     if evidence.bad[0] < 0:
@@ -148,6 +153,7 @@ def layout_boxes(evidence: Evidence) -> Advice | None:
 
 @cause
 def past_the_last_position(evidence: Evidence) -> Advice | None:
+    """A sequence or generation longer than a transformers model's position table"""
     model = _model(evidence)[1]
     if model is None or not evidence.bad or evidence.bad[0] != evidence.size:
         return None
@@ -185,6 +191,7 @@ def _shorter_generation(line: str, limit: int) -> Fix | None:
 
 @cause
 def too_few_num_labels(evidence: Evidence) -> Advice | None:
+    """More classes than `num_labels`"""
     needed, pretrained = classes_needed(evidence), _class("modeling_utils", "PreTrainedModel")
     if not (needed and pretrained):
         return None

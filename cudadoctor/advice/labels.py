@@ -24,6 +24,7 @@ def _ignore(evidence: Evidence, condition: str) -> str | None:
 
 @cause
 def detector_without_background(evidence: Evidence) -> Advice | None:
+    """A torchvision detector whose `num_classes` leaves out the background"""
     is_detector = type(evidence.module).__module__.startswith("torchvision.models.detection")
     if not (is_detector and evidence.is_label and evidence.bad[0] > 0):
         return None
@@ -36,6 +37,7 @@ def detector_without_background(evidence: Evidence) -> Advice | None:
 
 @cause
 def interpolated_mask(evidence: Evidence) -> Advice | None:
+    """A mask that was resized with smoothing"""
     shape = evidence.finding.shape or []
     if not evidence.is_label or evidence.values is None or len(shape) < 3 or min(shape[-2:]) < 3:
         return None
@@ -56,6 +58,7 @@ def interpolated_mask(evidence: Evidence) -> Advice | None:
 
 @cause
 def mask_of_0_and_255(evidence: Evidence) -> Advice | None:
+    """A black-and-white mask, with 255 as its foreground"""
     if not (evidence.is_label and evidence.distinct == [0, 255] and evidence.size == 2):
         return None
     if "ignore_index=255" in evidence.source.replace(" ", ""):
@@ -69,6 +72,7 @@ def mask_of_0_and_255(evidence: Evidence) -> Advice | None:
 
 @cause
 def labels_shifted_below_zero(evidence: Evidence) -> Advice | None:
+    """1 subtracted from labels that already started at 0"""
     if not (evidence.is_label and evidence.bad == [-1] and evidence.distinct[-1] < evidence.size - 1):
         return None
     statement = evidence.last_assignment().strip()
@@ -82,6 +86,7 @@ def labels_shifted_below_zero(evidence: Evidence) -> Advice | None:
 
 @cause
 def labels_of_plus_and_minus_one(evidence: Evidence) -> Advice | None:
+    """Two classes, labelled -1 and 1"""
     if not (evidence.is_label and evidence.distinct == [-1, 1] and evidence.size == 2):
         return None
     return Advice(
@@ -92,6 +97,7 @@ def labels_of_plus_and_minus_one(evidence: Evidence) -> Advice | None:
 
 @cause
 def label_meant_to_be_ignored(evidence: Evidence) -> Advice | None:
+    """-1, -100 or 255 as a mark for no label"""
     if not evidence.is_label or len(evidence.bad) != 1 or evidence.bad[0] not in _MARKERS:
         return None
     marker = evidence.bad[0]
@@ -111,6 +117,7 @@ def label_meant_to_be_ignored(evidence: Evidence) -> Advice | None:
 
 @cause
 def labels_counted_from_one(evidence: Evidence) -> Advice | None:
+    """Labels that count from 1"""
     if not (evidence.is_label and evidence.bad == [evidence.size] and evidence.distinct[0] >= 1):
         return None
     size = evidence.size
@@ -130,6 +137,7 @@ def labels_counted_from_one(evidence: Evidence) -> Advice | None:
 
 @cause
 def too_few_outputs(evidence: Evidence) -> Advice | None:
+    """A last layer with fewer outputs than there are classes"""
     if not (needed := classes_needed(evidence)):
         return None
     models = {id(model): (name, model) for name, model in instances(evidence.namespace, nn.Module, depth=0)}

@@ -28,6 +28,7 @@ def more_rows(evidence: Evidence, rows: int | str) -> str | None:
 
 @cause
 def sequence_too_long(evidence: Evidence) -> Advice | None:
+    """A sequence longer than a hand-made position table"""
     name = (evidence.finding.module or "").lower()
     if not evidence.is_lookup or first_position(evidence) is None:
         return None
@@ -47,6 +48,7 @@ def sequence_too_long(evidence: Evidence) -> Advice | None:
 
 @cause
 def padding_as_index(evidence: Evidence) -> Advice | None:
+    """-1 or -100 padding given to `gather` or an embedding"""
     marker = evidence.bad[0] if len(evidence.bad) == 1 and not evidence.is_label else None
     if marker not in (-1, -100) or evidence.finding.argument not in ("index", "indices"):
         return None
@@ -60,6 +62,7 @@ def padding_as_index(evidence: Evidence) -> Advice | None:
 
 @cause
 def float_rounded_up(evidence: Evidence) -> Advice | None:
+    """A float that became an index equal to the size"""
     if evidence.is_label or not evidence.bad or evidence.bad != [evidence.size]:
         return None
     statement = evidence.last_assignment().strip()
@@ -74,6 +77,7 @@ def float_rounded_up(evidence: Evidence) -> Advice | None:
 
 @cause
 def nan_as_index(evidence: Evidence) -> Advice | None:
+    """NaN or inf cast to an integer"""
     if evidence.finding.value != torch.iinfo(torch.int64).min:
         return None
     return Advice("This is what NaN or inf becomes when cast to an integer. Look for a missing value upstream.")
@@ -81,6 +85,7 @@ def nan_as_index(evidence: Evidence) -> Advice | None:
 
 @cause
 def raw_ids_as_rows(evidence: Evidence) -> Advice | None:
+    """Raw ids used as row numbers"""
     if not evidence.is_lookup or evidence.distinct[0] < 0 or evidence.bad[-1] < 2 * evidence.size:
         return None
     if len(evidence.distinct) > evidence.size:
@@ -98,6 +103,7 @@ def raw_ids_as_rows(evidence: Evidence) -> Advice | None:
 
 @cause
 def unseen_category(evidence: Evidence) -> Advice | None:
+    """A category that the table was not built for"""
     if not evidence.is_lookup or evidence.bad[0] < evidence.size or evidence.bad[-1] >= 2 * evidence.size:
         return None
     if is_in_model(evidence):
@@ -118,6 +124,7 @@ def unseen_category(evidence: Evidence) -> Advice | None:
 
 @cause
 def table_one_row_short(evidence: Evidence) -> Advice | None:
+    """A table sized by its largest id"""
     if not (evidence.is_lookup and evidence.bad == [evidence.size]) or is_in_model(evidence):
         return None
     code = more_rows(evidence, evidence.size + 1)
@@ -130,6 +137,7 @@ def table_one_row_short(evidence: Evidence) -> Advice | None:
 
 @cause
 def index_became_float(evidence: Evidence) -> Advice | None:
+    """An index tensor that became float"""
     # A finding of this kind has a layout only if its index argument is a float.
     if evidence.finding.kind != "dtype" or evidence.layout is None or evidence.values is None:
         return None

@@ -24,6 +24,7 @@ _TEXTS = {
 
 @cause
 def nonfinite_origin(evidence: Evidence) -> Advice | None:
+    """NaN or inf: already in the data or the weights, float16 overflow, division by zero, divergence, and others"""
     finding = evidence.finding
     if finding.kind != "nonfinite":
         return None

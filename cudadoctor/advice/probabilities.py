@@ -18,6 +18,7 @@ def _finite_values(evidence: Evidence, op: str, argument: str) -> Tensor | None:
 
 @cause
 def probability_rounded_past_its_limit(evidence: Evidence) -> Advice | None:
+    """A probability just outside 0 to 1"""
     values = _finite_values(evidence, "binary_cross_entropy", evidence.finding.argument or "")
     if values is None or (values - values.clamp(0, 1)).abs().max() > _ROUNDING:
         return None
@@ -27,6 +28,7 @@ def probability_rounded_past_its_limit(evidence: Evidence) -> Advice | None:
 
 @cause
 def logits_given_to_bce(evidence: Evidence) -> Advice | None:
+    """Raw scores given to `BCELoss`"""
     values = _finite_values(evidence, "binary_cross_entropy", "input")
     if values is None:
         return None
@@ -44,6 +46,7 @@ def logits_given_to_bce(evidence: Evidence) -> Advice | None:
 
 @cause
 def unscaled_bce_target(evidence: Evidence) -> Advice | None:
+    """Targets of 0 to 255, or -1 and 1, given to `BCELoss`"""
     values = _finite_values(evidence, "binary_cross_entropy", "target")
     if values is None or not bool((values == values.round()).all()):
         return None
@@ -59,6 +62,7 @@ def unscaled_bce_target(evidence: Evidence) -> Advice | None:
 
 @cause
 def logits_given_to_multinomial(evidence: Evidence) -> Advice | None:
+    """Raw scores given to `multinomial`"""
     values = _finite_values(evidence, "multinomial", "input")
     if values is None or values.min() > -_ROUNDING:
         return None

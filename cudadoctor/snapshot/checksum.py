@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 _WORDS = 768 << 10  # the weights and one product of this length are 12 MB of scratch
+_MOST_DOWNLOADED = 32 << 10  # so few bytes cost less to fetch than to launch kernels for
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
@@ -20,7 +21,7 @@ def checksums(storages: Sequence[UntypedStorage]) -> list[int | None]:
     for device in {storage.device for storage in storages}:
         places = [at for at, storage in enumerate(storages) if storage.device == device]
         try:
-            sums = _on_device([_pieces(storages[at]) for at in places], device)
+            sums = _sums([as_bytes(storages[at]) for at in places])
         except torch.OutOfMemoryError:
             continue
         for at, value in zip(places, sums):
@@ -28,15 +29,19 @@ def checksums(storages: Sequence[UntypedStorage]) -> list[int | None]:
     return results
 
 
-def _pieces(storage: UntypedStorage) -> list[Tensor]:
+def _pieces(data: Tensor) -> list[Tensor]:
     # 32-bit words: in 64-bit ones, two flipped sign bits would cancel.
-    data = as_bytes(storage)
     whole = len(data) // 4 * 4
     pieces = list(data[:whole].view(torch.int32).split(_WORDS)) if whole else []
     return [*pieces, data[whole:]] if whole < len(data) else pieces
 
 
-def _on_device(storages: list[list[Tensor]], device: torch.device) -> list[int]:
+def _sums(contents: list[Tensor]) -> list[int]:
+    sizes = [len(data) for data in contents]
+    if sum(sizes) <= _MOST_DOWNLOADED:
+        whole = torch.cat(contents) if len(contents) > 1 else contents[0]
+        contents = [data.clone() for data in whole.cpu().split(sizes)]
+    storages, device = [_pieces(data) for data in contents], contents[0].device
     pieces = [piece for storage in storages for piece in storage]
     weights = _weights(max(map(len, pieces), default=0), device)
     product = torch.empty_like(weights)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import shutil
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,25 +14,35 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from . import scratch
 from .blocks import CHUNK, Block
 from .checksum import as_bytes, checksums
 
 _SMALLEST_FILE = 256 << 10
-NEVER_COPIED = "it was not copied before the GPU failed"
+_NEVER_COPIED = "it was not copied before the GPU failed"
+_NO_ROOM = "it did not fit in the snapshot's memory budget"
+
+_Key = weakref.ref[UntypedStorage]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Copy:
     block: Block
     checksum: int | None = None
     version: int = 0
 
+    @property
+    def size(self) -> int:
+        return 0 if self.block.missing else self.block.size
+
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def _absent(storage: UntypedStorage, reason: str) -> Block:
+    return Block(str(storage.device), storage.nbytes(), missing=reason if storage.nbytes() else None)
 
 
 class Mirror:
@@ -40,86 +52,86 @@ class Mirror:
     """
 
     def __init__(self) -> None:
-        self._copies: dict[StorageWeakRef, _Copy] = {}
+        self._copies: dict[_Key, _Copy] = {}
+        self._freed: list[_Key] = []  # their copies stay until the next refresh, since a snapshot may need them
         self._folder: Path | None = None
         self._numbers = itertools.count()
-        self.downloads = 0
-
-    @property
-    def size(self) -> int:
-        return sum(copy.block.size for copy in self._copies.values() if not copy.block.missing)
+        self.size = self.downloads = 0
 
     def left_out(self) -> Counter[str]:
         """How many storages have no copy, for each reason."""
-        reasons = (copy.block.missing for key, copy in self._copies.items() if not key.expired())
-        return Counter(filter(None, reasons))
+        return Counter(filter(None, (copy.block.missing for key, copy in self._copies.items() if key() is not None)))
 
     def block_of(self, tensor: Tensor) -> Block:
         """Never touches the device."""
         storage = tensor.untyped_storage()
-        copy = self._copies.get(StorageWeakRef(storage))
+        copy = self._copies.get(weakref.ref(storage))
         if copy and _version(tensor) <= copy.version and copy.block.size == storage.nbytes():
             return copy.block
-        missing = "it changed after it was last copied" if copy else NEVER_COPIED
-        return Block(str(storage.device), storage.nbytes(), missing=missing if storage.nbytes() else None)
+        return _absent(storage, "it changed after it was last copied" if copy else _NEVER_COPIED)
 
     def refresh(self, tensors: Iterable[Tensor], budget: int, deadline: float) -> None:
         """Copy what has changed, integers and small tensors first. Older copies make room for these."""
-        for key in [key for key in self._copies if key.expired()]:
-            self._discard(self._copies.pop(key))
-        wanted: dict[StorageWeakRef, Tensor] = {}
+        while self._freed:
+            if copy := self._copies.pop(self._freed.pop(), None):
+                self._replace(copy, Block("", 0))
+        wanted: dict[_Copy, UntypedStorage] = {}
         for tensor in sorted(tensors, key=lambda one: (one.is_floating_point(), one.untyped_storage().nbytes())):
-            key = StorageWeakRef(tensor.untyped_storage())
-            wanted.setdefault(key, tensor)
-            copy = self._copies.setdefault(key, _Copy(Block("", 0, missing=NEVER_COPIED)))
+            storage = tensor.untyped_storage()
+            key = weakref.ref(storage, self._freed.append)
+            copy = self._copies.get(key) or self._copies.setdefault(key, _Copy(_absent(storage, _NEVER_COPIED)))
             copy.version = max(copy.version, _version(tensor))
-        fitting = []
-        for key, tensor in wanted.items():
-            storage, copy = tensor.untyped_storage(), self._copies[key]
+            wanted[copy] = storage
+        for copy, storage in list(wanted.items()):
             if storage.nbytes() <= budget:
                 budget -= storage.nbytes()
-                fitting.append((copy, storage))
             else:
-                self._leave_out(copy, storage, "it did not fit in the snapshot's memory budget")
+                self._replace(copy, _absent(wanted.pop(copy), _NO_ROOM))
         self._evict(wanted, budget)
-        self._update(fitting, deadline)
+        self._update(wanted, deadline)
 
     def close(self) -> None:
         self._copies.clear()
         if self._folder:
             scratch.remove(self._folder)
-        self._folder = None
+        self._folder, self.size = None, 0
 
-    def _evict(self, wanted: dict[StorageWeakRef, Tensor], room: int) -> None:
-        if len(wanted) == len(self._copies):
+    def _evict(self, wanted: dict[_Copy, UntypedStorage], room: int) -> None:
+        """The largest of the others go first."""
+        most = room + sum(copy.size for copy in wanted)
+        if self.size <= most:
             return
-        others = [copy for key, copy in self._copies.items() if not copy.block.missing and key not in wanted]
-        for copy in sorted(others, key=lambda copy: copy.block.size):
-            room -= copy.block.size
-            if room < 0:
-                self._discard(copy, "it did not fit in the snapshot's memory budget")
+        for copy in sorted(self._copies.values(), key=lambda copy: -copy.size):
+            if self.size > most and copy not in wanted:
+                self._replace(copy, Block(copy.block.device, copy.block.size, missing=_NO_ROOM))
 
-    def _update(self, pairs: list[tuple[_Copy, UntypedStorage]], deadline: float) -> None:
-        sums = checksums([storage for _, storage in pairs])
-        stale = [(*pair, value) for pair, value in zip(pairs, sums) if value is None or value != pair[0].checksum]
-        for copy, storage, _ in stale:  # first, so that an interrupt leaves no stale copy behind
-            self._leave_out(copy, storage, "there was no time to copy it")
-        for copy, storage, value in stale:
+    def _update(self, wanted: dict[_Copy, UntypedStorage], deadline: float) -> None:
+        try:
+            sums = dict(zip(wanted, checksums(list(wanted.values()))))
+        except KeyboardInterrupt:  # these copies can no longer be vouched for
+            self._drop(wanted, "you interrupted its copying")
+            raise
+        stale = {copy: wanted[copy] for copy, value in sums.items() if value is None or value != copy.checksum}
+        self._drop(stale, "there was no time to copy it")  # first, so that an interrupt leaves no stale copy behind
+        for copy, storage in stale.items():
             try:
-                copy.block, copy.checksum = self._download(storage, deadline), value
+                self._replace(copy, self._download(storage, deadline), sums[copy])
             except TimeoutError:
                 return
             except OSError as error:
-                copy.block.missing = f"it could not be copied ({error.strerror or error})"
+                self._replace(copy, _absent(storage, f"it could not be copied ({error.strerror or error})"))
 
-    def _leave_out(self, copy: _Copy, storage: UntypedStorage, reason: str) -> None:
-        self._discard(copy)
-        copy.block = Block(str(storage.device), storage.nbytes(), missing=reason)
+    def _drop(self, copies: dict[_Copy, UntypedStorage], reason: str) -> None:
+        for copy, storage in copies.items():
+            self._replace(copy, _absent(storage, reason))
 
-    def _discard(self, copy: _Copy, reason: str = NEVER_COPIED) -> None:
+    def _replace(self, copy: _Copy, block: Block, checksum: int | None = None) -> None:
         if copy.block.path:
-            copy.block.path.unlink(missing_ok=True)
-        copy.block, copy.checksum = Block(copy.block.device, copy.block.size, missing=reason), None
+            with contextlib.suppress(OSError):  # on Windows, a worker may still have it mapped
+                copy.block.path.unlink()
+        self.size -= copy.size
+        copy.block, copy.checksum = block, checksum
+        self.size += copy.size
 
     def _download(self, storage: UntypedStorage, deadline: float) -> Block:
         if time.monotonic() > deadline:

@@ -1,0 +1,46 @@
+"""python docs/generate.py: writes checks.md from the table of rules and the list of causes."""
+
+from pathlib import Path
+
+from cudadoctor.advice.causes import CAUSES
+from cudadoctor.rules import RULES
+
+PAGE = """\
+# What is checked
+
+<!-- Written by generate.py. -->
+
+## Rules
+
+`n` is the size of the indexed dimension. In-place and `out=` forms are covered too. Where CUDA does not assert, a
+bad value corrupts memory or the result instead. Sparse and nested tensors, `segment_reduce` and `_grouped_mm` are
+not checked.
+
+| Rule | aten ops | Requirement | CUDA asserts |
+| --- | --- | --- | --- |
+{rules}
+
+## Causes
+
+They are tried in this order. The name is the report's `cause`.
+
+| Cause | Recognises |
+| --- | --- |
+{causes}
+"""
+
+
+def page():
+    ops = {}
+    for op, rule in RULES.items():
+        ops.setdefault(rule, set()).add(f"`{op.overloadpacket.__name__.rstrip('_')}`")
+    rules = [
+        f"| `{rule.name}` | {', '.join(sorted(names))} | {rule.demands.__doc__} | {'yes' if rule.asserts else 'no'} |"
+        for rule, names in ops.items()
+    ]
+    causes = [f"| `{cause.__name__}` | {cause.__doc__} |" for cause in CAUSES]
+    return PAGE.format(rules="\n".join(rules), causes="\n".join(causes))
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("checks.md").write_text(page())

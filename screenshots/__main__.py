@@ -1,0 +1,84 @@
+"""python -m screenshots: takes every picture here afresh, from the notebooks, in a real JupyterLab."""
+
+import base64
+import tempfile
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import expect
+
+from tests.kernels import ROOT, has_hardware
+from tests.lab import serving
+
+HERE = Path(__file__).parent
+CAPTION = "JupyterLab, on a real GPU" if has_hardware() else "JupyterLab, on the simulated GPU"
+WIDTH = 960
+
+
+def notebook(name):
+    return nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
+
+
+def picture(tab, first, last=None, most=10_000):
+    """From the top of `first` to the bottom of `last`."""
+    first.evaluate("element => element.scrollIntoView()")
+    tab.page.mouse.move(0, 0)
+    tab.page.wait_for_timeout(500)
+    top, bottom = first.bounding_box(), (last or first).bounding_box()
+    height = min(bottom["y"] + bottom["height"] - top["y"], most)
+    return tab.page.screenshot(clip={**top, "height": height})
+
+
+def save(tab, name, panels, dark=False):
+    """Side by side, each under its title, with the caption below."""
+    page = tab.page.context.browser.new_page(device_scale_factor=1.5, viewport={"width": 2400, "height": 800})
+    figures = "".join(
+        f'<div style="padding:0 8px"><h3 style="margin:{6 * bool(title)}px 0">{title}</h3>'
+        f'<img srcset="data:image/png;base64,{base64.b64encode(image).decode()} 1.5x"></div>'
+        for title, image in panels.items()
+    )
+    colours = "background:#111;color:#ccc" if dark else "background:#fff;color:#444"
+    page.set_content(
+        f'<main style="display:inline-block;font:14px sans-serif;padding:8px 0;{colours}">'
+        f'<div style="display:flex">{figures}</div><div style="padding:4px 12px;text-align:right">{CAPTION}</div></main>'
+    )
+    page.locator("main").screenshot(path=HERE / f"{name}.png")
+    page.close()
+
+
+def card_in(cell):
+    expect(cell.get_by_role("button", name="Replay on the CPU")).to_be_visible()
+    outputs = cell.locator(".jp-OutputArea-output")
+    return outputs.filter(has_text="context is corrupted"), outputs.filter(has_text="Replay on the CPU")
+
+
+def added_token(lab):
+    with lab.open(notebook("added_token"), width=WIDTH, scale=1.5) as tab:
+        bare = picture(tab, tab.run(1, 2).locator(".jp-OutputArea-output").first, tab.cell(2), most=520)
+    with lab.open(notebook("added_token"), width=WIDTH, scale=1.5) as tab:
+        card = card_in(tab.run(0, 1, 2))
+        save(tab, "card", {"": picture(tab, *card)})
+        save(tab, "before-and-after", {"Without cudadoctor": bare, "With cudadoctor": picture(tab, *card)})
+        tab.command("apputils:change-theme", theme="JupyterLab Dark")
+        tab.page.set_viewport_size({"width": 480, "height": 1500})
+        tab.page.wait_for_timeout(3000)
+        save(tab, "card-dark-narrow", {"": picture(tab, *card)}, dark=True)
+        tab.command("apputils:change-theme", theme="JupyterLab Light")
+
+
+def table(lab):
+    with lab.open(notebook("quickstart"), width=WIDTH, scale=1.5) as tab:
+        expect(tab.run(0, 1, 2)).to_contain_text("Rows 1 to")
+        save(tab, "table", {"": picture(tab, tab.cell(2))})
+
+
+def restore(lab):
+    with lab.open(notebook("restart"), width=WIDTH, scale=1.5) as tab:
+        tab.restart_from(tab.run(0, 1, 2, 3))
+        tab.run(5, 6, 7)
+        save(tab, "restore", {"": picture(tab, tab.cell(5), tab.cell(7))})
+
+
+with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as lab:
+    for scene in (added_token, table, restore):
+        scene(lab)

@@ -1,0 +1,123 @@
+"""A real Jupyter server on localhost, and Chromium looking at it."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+
+import nbformat
+from playwright.sync_api import expect, sync_playwright
+
+from .kernels import environment, eventually, on_gpu
+
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+_SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false"},
+    "notebook-extension/tracker": {"windowingMode": "none"},
+}
+expect.set_options(timeout=120_000)
+
+
+def chromium():
+    names = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def notebook_of(*cells):
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    code = [nbformat.v4.new_code_cell(textwrap.dedent(cell).strip()) for cell in cells]
+    return nbformat.v4.new_notebook(cells=code, metadata=kernel)
+
+
+class Tab:
+    def __init__(self, page):
+        self.page = page
+        self.wait_until_ready()
+
+    def wait_until_ready(self):
+        expect(self.page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_attached()
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def command(self, name, **arguments):
+        self.page.evaluate("([name, args]) => window.jupyterapp.commands.execute(name, args)", [name, arguments])
+
+    def cell(self, number):
+        return self.page.locator(".jp-CodeCell").nth(number)
+
+    def run(self, *numbers):
+        for number in numbers:
+            self.cell(number).locator(".jp-InputPrompt").click()
+            self.command("notebook:run-cell")
+        return self.cell(number)
+
+    def restart_from(self, cell):
+        cell.get_by_role("button", name="Restart the kernel").click()
+        with self.page.expect_response(lambda response: "/restart" in response.url):
+            self.page.locator(".jp-Dialog").get_by_role("button", name="Restart").click()
+        self.wait_until_ready()
+
+    def save_and_reload(self):
+        self.command("docmanager:save")
+        self.page.reload()
+        self.wait_until_ready()
+
+
+class Lab:
+    def __init__(self, folder, address, token, browser):
+        self._folder, self._address, self._token, self._browser = folder, address, token, browser
+
+    @contextlib.contextmanager
+    def open(self, notebook, app="lab", width=1000, height=1500, scale=1):
+        name = secrets.token_hex(4)
+        nbformat.write(notebook, self._folder / f"{name}.ipynb")
+        page = self._browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
+        route = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
+        page.goto(f"{self._address}/{route}/{name}.ipynb?token={self._token}")
+        try:
+            tab = Tab(page)
+            if app == "lab":
+                tab.command("application:toggle-left-area")
+            yield tab
+        finally:
+            signed = {"Authorization": f"token {self._token}"}
+            for session in page.request.get(f"{self._address}/api/sessions", headers=signed).json():
+                page.request.delete(f"{self._address}/api/sessions/{session['id']}", headers=signed)
+            page.close()
+
+
+@contextlib.contextmanager
+def serving(folder):
+    for name, settings in _SETTINGS.items():
+        path = folder / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(settings))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    token = secrets.token_hex(16)
+    options = [
+        *("--no-browser", "--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1", f"--port={port}"),
+        *("--JupyterNotebookApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"),
+    ]
+    places = {"CONFIG_DIR": "config", "DATA_DIR": "data", "RUNTIME_DIR": "runtime"}
+    env = environment(
+        folder,
+        JUPYTER_TOKEN=token,
+        JUPYTERLAB_SETTINGS_DIR=str(folder / "settings"),
+        **{f"JUPYTER_{key}": str(folder / name) for key, name in places.items()},
+    )
+    with (folder / "server.log").open("w") as log:
+        command = on_gpu(sys.executable, "-m", "jupyterlab", *options)
+        server = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
+    try:
+        assert eventually(lambda: "is running at" in (folder / "server.log").read_text(), seconds=120)
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=chromium(), args=_QUIET)
+            yield Lab(folder, f"http://127.0.0.1:{port}", token, browser)
+    finally:
+        server.terminate()
+        server.wait()

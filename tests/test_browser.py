@@ -1,0 +1,76 @@
+"""The product as a newcomer meets it."""
+
+import os
+
+import pytest
+from playwright.sync_api import expect
+
+from .conftest import IMPORTS
+from .kernels import LOAD
+from .lab import chromium, notebook_of, serving
+from .programs import LOOKUP, TABLE
+
+pytestmark = [pytest.mark.gpu, pytest.mark.browser]
+RESTORE = f"{LOAD}\n%cudadoctor restore"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    if not chromium():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH, nor named by $CHROMIUM")
+    with serving(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+def test_from_the_failure_to_the_restore(lab):
+    setup = f"{IMPORTS}{TABLE}\nids = (torch.arange(25) * 7 % 25 + 10).cuda()"
+    with lab.open(notebook_of(LOAD, setup, LOOKUP, RESTORE, "print(ids.device, ids[:3].tolist())")) as tab:
+        failed = tab.run(0, 1, 2)
+        headline = "10 at [0] went into table, which takes 0 to 9"
+        expect(failed).to_contain_text(headline)
+        expect(failed).to_contain_text("The CUDA context is corrupted")
+
+        failed.get_by_role("button", name="Replay on the CPU").click()
+        table = failed.locator(".cudadoctor-table")
+        first_row = table.locator("tr").nth(1).locator("td")
+        expect(table).to_contain_text("Rows 1 to 10 of 25")
+        table.get_by_role("button", name="Next").click()
+        expect(first_row).to_have_text(["[10]", "30", "0 to 9", "ids[10]"])
+        table.locator("select").select_option(label="Sort by value")
+        table.get_by_role("button", name="Descending").click()
+        expect(first_row).to_have_text(["[7]", "34", "0 to 9", "ids[7]"])
+
+        tab.restart_from(failed)
+        expect(tab.run(3)).to_contain_text("variables came back")
+        expect(tab.run(4)).to_contain_text("cuda:0 [10, 17, 24]")
+
+        tab.save_and_reload()
+        expect(failed.locator(".cudadoctor", has_text=headline)).to_have_count(2)
+        failed.get_by_text("Bad values (10 of 25)").last.click()
+        expect(failed.get_by_role("cell", name="ids[9]")).to_be_visible()
+
+
+def test_the_button_and_the_magic_restart_notebook_7(lab):
+    cells = LOAD, IMPORTS + TABLE, LOOKUP, RESTORE, "%cudadoctor restart", "print('ids' in globals())"
+    with lab.open(notebook_of(*cells), app="notebook") as tab:
+        tab.restart_from(tab.run(0, 1, 2))
+        expect(tab.run(3)).to_contain_text("variables came back")
+        expect(tab.run(4)).to_contain_text("Restarting.")
+        tab.page.locator(".jp-Dialog", has_text="restart automatically").get_by_role("button").last.click()
+        tab.wait_until_ready()
+        expect(tab.run(5).locator(".jp-OutputArea-output")).to_have_text("False")
+
+
+def test_the_users_text_stays_text(lab):
+    markup = "<script>window.ran = 1</script><img src=x onerror=window.ran=1> $a$"
+    line = f"table(batch[{markup!r}]).sum().item()"
+    setup = f"{IMPORTS}{TABLE}\nbatch = {{{markup!r}: torch.tensor([10]).cuda()}}; del ids\n"
+    setup += f"words = {{word: at for at, word in enumerate([*'0123456789', {markup!r}])}}"
+    with lab.open(notebook_of(LOAD, setup, line, "%cudacheck")) as tab:
+        for output in (tab.run(0, 1, 2), tab.run(3)):
+            card = output.locator(".cudadoctor").first
+            expect(card).to_contain_text(f"10 ({markup}) at [0]")
+            expect(card.locator("pre").first).to_have_text(line)
+        expect(output.locator(".cudadoctor-table td")).to_contain_text([f"batch[{markup!r}][0]", markup])
+        expect(tab.page.locator(".cudadoctor :is(script, img, mjx-container)")).to_have_count(0)
+        assert tab.page.evaluate("window.ran") is None
