@@ -20,13 +20,13 @@ def notebook(name):
 
 
 def picture(tab, first, last=None, most=10_000):
-    """From the top of `first` to the bottom of `last`."""
-    first.evaluate("element => element.scrollIntoView()")
+    """From the top of `first` to the bottom of `last`, or the last `most` pixels of that."""
+    (last or first).evaluate("element => element.scrollIntoView({block: 'end'})")
     tab.page.mouse.move(0, 0)
     tab.page.wait_for_timeout(500)
     top, bottom = first.bounding_box(), (last or first).bounding_box()
     height = min(bottom["y"] + bottom["height"] - top["y"], most)
-    return tab.page.screenshot(clip={**top, "height": height})
+    return tab.page.screenshot(clip={**top, "y": bottom["y"] + bottom["height"] - height, "height": height})
 
 
 def save(tab, name, panels, dark=False):
@@ -40,7 +40,8 @@ def save(tab, name, panels, dark=False):
     colours = "background:#111;color:#ccc" if dark else "background:#fff;color:#444"
     page.set_content(
         f'<main style="display:inline-block;font:14px sans-serif;padding:8px 0;{colours}">'
-        f'<div style="display:flex">{figures}</div><div style="padding:4px 12px;text-align:right">{CAPTION}</div></main>'
+        f'<div style="display:flex">{figures}</div>'
+        f'<div style="padding:4px 12px;text-align:right">{CAPTION}</div></main>'
     )
     page.locator("main").screenshot(path=HERE / f"{name}.png")
     page.close()
@@ -54,7 +55,7 @@ def card_in(cell):
 
 def added_token(lab):
     with lab.open(notebook("added_token"), width=WIDTH, scale=1.5) as tab:
-        bare = picture(tab, tab.run(1, 2).locator(".jp-OutputArea-output").first, tab.cell(2), most=520)
+        bare = picture(tab, tab.run(1, 2).locator(".jp-OutputArea-output").last, most=520)
     with lab.open(notebook("added_token"), width=WIDTH, scale=1.5) as tab:
         card = card_in(tab.run(0, 1, 2))
         save(tab, "card", {"": picture(tab, *card)})

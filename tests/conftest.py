@@ -1,6 +1,7 @@
 import os
 
 import pytest
+
 from .kernels import LOAD, Kernel, has_hardware, started, why_no_simulator
 
 IMPORTS = """

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -20,7 +21,11 @@ _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false"},
     "notebook-extension/tracker": {"windowingMode": "none"},
 }
-expect.set_options(timeout=120_000)
+_KERNEL_IS_IDLE = """() => {
+    const context = window.jupyterapp?.shell.currentWidget?.sessionContext;
+    return context?.isReady && !context.pendingInput && context.kernelDisplayStatus === "idle";
+}"""
+expect.set_options(timeout=60_000)
 
 
 def chromium():
@@ -40,7 +45,7 @@ class Tab:
         self.wait_until_ready()
 
     def wait_until_ready(self):
-        expect(self.page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_attached()
+        self.page.wait_for_function(_KERNEL_IS_IDLE, timeout=120_000)
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
     def command(self, name, **arguments):
@@ -53,12 +58,13 @@ class Tab:
         for number in numbers:
             self.cell(number).locator(".jp-InputPrompt").click()
             self.command("notebook:run-cell")
+            expect(self.cell(number).locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]"))
         return self.cell(number)
 
     def restart_from(self, cell):
         cell.get_by_role("button", name="Restart the kernel").click()
         with self.page.expect_response(lambda response: "/restart" in response.url):
-            self.page.locator(".jp-Dialog").get_by_role("button", name="Restart").click()
+            self.page.locator(".jp-Dialog").get_by_role("button", name="Confirm Kernel Restart").click()
         self.wait_until_ready()
 
     def save_and_reload(self):

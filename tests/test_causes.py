@@ -4,9 +4,10 @@ import textwrap
 from typing import NamedTuple
 
 import pytest
-from .programs import CLASSIFIER, TRAIN, facts
 
 from cudadoctor.advice.causes import CAUSES
+
+from .programs import CLASSIFIER, TRAIN, facts
 
 pytestmark = pytest.mark.gpu
 
@@ -164,6 +165,8 @@ def test_cause(kernel, name):
     finding = kernel.finding(story.cell)
     assert finding["cause"] == cause and len(finding["hint"]) <= 400
     assert ("A guess at why" in kernel.shown.text) == finding["guess"]
+    scanned = facts(finding, "kind value position line cause")
+    assert facts(kernel.finding(story.cell, "--full"), "kind value position line cause") == scanned
     kernel.clean(f"{story.remedy}\n{story.cell}" if story.remedy else fixed(story.cell, finding["fix"]))
     kernel.must(story.look_alike)
     assert kernel.finding(story.cell)["cause"] != cause

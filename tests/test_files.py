@@ -29,7 +29,8 @@ WRITES = {
     "rmtree": "shutil.rmtree('runs'); assert not os.path.exists('runs/old'); os.mkdir('runs'); "
     "assert not os.listdir('runs')",
     "rotation": "os.makedirs('runs/new'); os.rename('runs/old', 'runs/older'); "
-    "assert sorted(glob.glob('runs/*')) == ['runs/new', 'runs/older'] and open('runs/older/weights.pt').read() == 'mine'",
+    "assert sorted(glob.glob('runs/*')) == ['runs/new', 'runs/older']; "
+    "assert open('runs/older/weights.pt').read() == 'mine'",
     "pathlib": "p = pathlib.Path('log.txt'); p.unlink(); p.touch(); assert p.stat().st_size == 0; "
     "assert 'log.txt' in [one.name for one in pathlib.Path().rglob('*.txt')]",
     "copy": "shutil.copytree('runs', 'copy'); shutil.move('data.bin', 'copy'); assert len(list(os.walk('copy'))) == 2",

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+
 from .kernels import environment, on_gpu
 from .programs import CLASSIFIER, FAULT_SETUP, FAULTS, LOOKUP, TABLE, TRAIN, facts
 

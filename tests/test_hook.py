@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+
 from .kernels import LOAD, eventually
 from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
 

@@ -1,6 +1,7 @@
 """Real training code, replayed unedited after it has failed on the GPU."""
 
 import pytest
+
 from .programs import CLASSIFIER, facts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.libraries]

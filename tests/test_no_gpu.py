@@ -1,6 +1,7 @@
 """With no GPU at all. These also run on a CPU-only build of torch."""
 
 import pytest
+
 from .conftest import IMPORTS
 from .kernels import LOAD, started
 from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN, facts

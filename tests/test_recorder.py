@@ -1,4 +1,5 @@
 import pytest
+
 from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN, facts
 
 pytestmark = pytest.mark.gpu

@@ -2,7 +2,8 @@
 
 import psutil
 import pytest
-from .kernels import LOAD, eventually, started
+
+from .kernels import LOAD, eventually
 from .programs import CLASSIFIER, FAULT_SETUP, FAULTS, LOOKUP, TABLE, TRAIN, facts
 
 pytestmark = pytest.mark.gpu
@@ -31,7 +32,8 @@ def same_output(kernel, code):
         "print(torch.ones(2, device='cuda').device, torch.ones(2).to(saved).is_cuda, torch.ones(2).type_as(x).is_cuda)",
         "print((x + 1).device, x.new_zeros(1).device, torch.zeros_like(x).device, x.sum().device, x.to('cpu').is_cuda)",
         "host = torch.zeros(2); moved = host.cuda(); moved += 9; print(host)",
-        "print(torch.cuda.LongTensor([1]).device, x.type(torch.cuda.DoubleTensor).dtype, torch.as_tensor([1], device=0))",
+        "print(torch.cuda.LongTensor([1]).device, x.type(torch.cuda.DoubleTensor).dtype)",
+        "print(torch.as_tensor([1], device=0), torch.tensor(x.tolist(), device=x.device))",
         "with torch.device('cuda'):\n    print(nn.Linear(1, 1).weight.device)",
         "torch.set_default_device('cuda'); print(torch.arange(2)); torch.set_default_device(None)",
         "with torch.cuda.device(0), torch.cuda.stream(torch.cuda.Stream()):\n    print(torch.cuda.get_device_name())",
@@ -42,6 +44,8 @@ def same_output(kernel, code):
         "with torch.autocast('cuda'):\n    print(x[None] @ x[:, None] * 1e4, (x[None] @ x[:, None]).softmax(0).dtype)",
         "print(torch.compile(lambda t: t * 2, backend='aot_eager', fullgraph=True)(x))",
         "print(nn.DataParallel(nn.Identity())(x.cpu()).device)",
+        "from torch.utils.checkpoint import checkpoint; x.requires_grad_()\n"
+        "for flag in (True, False): checkpoint(torch.exp, x, use_reentrant=flag).sum().backward(); print(x.grad)",
         "import copy; print(copy.deepcopy(x).device, f'{x.sum():.1f}', x.tolist())",
         "w = torch.ones(2, requires_grad=True); (w.cuda() * x).sum().backward(); print(w.grad)",
         "rnn = nn.LSTM(2, 2).cuda(); packed = nn.utils.rnn.pack_padded_sequence(x[None, None], [1]); "
@@ -257,7 +261,8 @@ def test_where_the_worker_cannot_fork(new_kernel, tmp_path):
     kernel = new_kernel(CLASSIFIER, "labels[21] = 7; loader = DataLoader(train_set, 8, num_workers=2)")
     kernel.must("""
         from cudadoctor.replay import process
-        process._BOOT = process._BOOT.replace("main()", "import cudadoctor.replay.host as h; h.IS_LINUX = False; main()")
+        elsewhere = "import cudadoctor.replay.host as host; host.IS_LINUX = False; main()"
+        process._BOOT = process._BOOT.replace("main()", elsewhere)
     """)
     report = kernel.check(f"open('log', 'w').close(){TRAIN}    print(loss.item())")
     assert report["findings"][0]["sample"] == "train_set[21]" and "without its workers" in " ".join(report["caveats"])

@@ -5,6 +5,7 @@ import sys
 import nbformat
 import pexpect
 import pytest
+
 from .kernels import LOAD, environment, eventually, on_gpu
 from .programs import LOOKUP, TABLE
 

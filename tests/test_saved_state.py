@@ -9,12 +9,13 @@ import time
 from pathlib import Path
 
 import pytest
-from .conftest import IMPORTS
-from .kernels import LOAD
-from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
 
 from cudadoctor.snapshot.archive import FORMAT, Archive
 from cudadoctor.snapshot.store import KEPT_DAYS, Store
+
+from .conftest import IMPORTS
+from .kernels import LOAD
+from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
 
 gpu = pytest.mark.gpu
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -87,7 +88,8 @@ def test_the_whole_namespace_comes_back(new_kernel):
         [1, 2],
     ]
     kernel.must("""
-        assert tied.weight is table.weight and shared["array"] is array and view.data_ptr() == table.weight[2].data_ptr()
+        assert tied.weight is table.weight and shared["array"] is array
+        assert view.data_ptr() == table.weight[2].data_ptr()
         assert optimizer.param_groups[0]["params"][0] is model[0].weight and model[0].weight in optimizer.state
         settings = dataclasses.replace(settings, scale=3)
         assert double(1) == 3 and isinstance(settings, Settings) and xml.dom.minidom

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+
 from .programs import CLASSIFIER, TRAIN, facts
 
 pytestmark = pytest.mark.gpu
@@ -45,7 +46,8 @@ TRAPS = [
 def program(rng):
     body = [
         "x, y = x.cuda(), y.cuda()",
-        f"with torch.autocast('cuda', enabled={rng.random() < 0.3}): scores = net(x); loss = F.cross_entropy(scores, y)",
+        f"with torch.autocast('cuda', enabled={rng.random() < 0.3}):",
+        "    scores = net(x); loss = F.cross_entropy(scores, y)",
         *rng.sample(BOOKKEEPING, 2),
         *rng.sample(TRAPS, rng.random() < 0.6),
         rng.choice(UPDATES),

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
 
 from cudadoctor.snapshot.checksum import checksums
 from cudadoctor.snapshot.memory import available_memory
 from cudadoctor.snapshot.reach import EVERYTHING, reach_of
+
+from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
 
 gpu = pytest.mark.gpu
 MIRROR = "sys.modules['cudadoctor.notebook']._loaded.doctor.mirror"
@@ -62,7 +63,8 @@ def test_only_what_changed_is_copied_again(kernel):
 def test_an_unchanged_model_costs_one_wait(kernel):
     kernel.must(CLASSIFIER, TRAIN, "import gpusim")
     kernel.must(
-        "get_ipython().events.callbacks['pre_run_cell'].insert(0, mark := lambda _: marks.append(gpusim.syncs())); marks = []"
+        "marks = []; mark = lambda _: marks.append(gpusim.syncs())",
+        "get_ipython().events.callbacks['pre_run_cell'].insert(0, mark)",
     )
     waits = kernel.must("assert model and optimizer; print(gpusim.syncs() - marks[-1])").stdout
     kernel.must("get_ipython().events.unregister('pre_run_cell', mark)")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 
@@ -42,10 +43,14 @@ def interpolated_mask(evidence: Evidence) -> Advice | None:
     if not evidence.is_label or evidence.values is None or len(shape) < 3 or min(shape[-2:]) < 3:
         return None
     planes = evidence.values.reshape(-1, 1, *shape[-2:]).float()
-    flat = F.max_pool2d(planes, 3, 1) == -F.max_pool2d(-planes, 3, 1)
-    solid = set(planes[..., 1:-1, 1:-1][flat].long().unique().tolist())
+    highest, lowest, inner = F.max_pool2d(planes, 3, 1), -F.max_pool2d(-planes, 3, 1), planes[..., 1:-1, 1:-1]
+    solid = set(inner[highest == lowest].long().unique().tolist())
     blended = [value for value in evidence.bad if value not in solid]
-    if len(solid) < 2 or len(blended) < 3 or not min(solid) < blended[0] <= blended[-1] < max(solid):
+    if len(solid) < 2 or len(blended) < 2 or not min(solid) < blended[0] <= blended[-1] < max(solid):
+        return None
+    # A thin line of some class stands out from its neighbours, where a blend lies between them.
+    between = ((lowest < inner) & (inner < highest))[torch.isin(inner, inner.new_tensor(blended))]
+    if not between.float().mean() > 0.5:
         return None
     binary = solid == {0, 255} and evidence.size == 2
     expression = "({0} > 127).long()" if binary else _ignore(evidence, f"{{0}} >= {evidence.size}")

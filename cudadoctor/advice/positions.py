@@ -18,7 +18,7 @@ def first_position(evidence: Evidence) -> int | None:
         return None
     values = values.reshape(evidence.finding.shape or ())
     for axis in reversed(range(len(position))):
-        run = values[(*position[:axis], slice(position[axis] + 1), *position[axis + 1 :])]
+        run = values.movedim(axis, -1)[(*position[:axis], *position[axis + 1 :])][: position[axis] + 1]
         start = int(run[0])
         if len(run) > 2 and 0 <= start <= 2 and run.tolist() == list(range(start, evidence.size + 1)):
             return start

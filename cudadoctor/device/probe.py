@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-ASSERT = 710
+ASSERT, ILLEGAL_ADDRESS, LAUNCH_FAILURE = 710, 700, 719
 
 
 class Sticky(NamedTuple):
@@ -22,7 +22,7 @@ _HARDWARE = "This points to the hardware or its driver, not to your code. If it 
 STICKY = [
     Sticky(ASSERT, "device-side assert triggered", "A GPU operation was given a value that it cannot use."),
     Sticky(
-        700,
+        ILLEGAL_ADDRESS,
         "an illegal memory access was encountered",
         "A GPU operation read or wrote outside its memory. The usual causes are an index that nothing checks "
         "(as in `ctc_loss` or a sparse tensor), or a bug in a custom kernel.",
@@ -38,7 +38,7 @@ STICKY = [
     Sticky(717, "operation not supported on global/shared address space", _KERNEL_BUG),
     Sticky(718, "invalid program counter", _KERNEL_BUG),
     Sticky(
-        719,
+        LAUNCH_FAILURE,
         "unspecified launch failure",
         "A GPU operation crashed. That may be a bug in a kernel; on AMD GPUs, a bad index looks like this too.",
     ),
@@ -55,7 +55,7 @@ def devices_in_use() -> list[int]:
     """Those with a context. Touching any other would create one, at the cost of its memory."""
     if not torch.cuda.is_initialized():
         return []
-    return [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+    return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))  # type: ignore[attr-defined]
 
 
 def probe() -> Sticky | None:

@@ -22,13 +22,14 @@ from ..rules.calls import Call, call_of
 from ..rules.fault import describe, describe_some
 from ..rules.sites import Site, site_of
 from . import hooks
-from .probe import ASSERT, Sticky, sticky_in
+from .probe import ASSERT, ILLEGAL_ADDRESS, LAUNCH_FAILURE, Sticky, sticky_in
 from .ring import Ring
 
 _ALWAYS_COPIED = 4 << 10
 _LARGEST_COPY = 512 << 10
 _MOST_COUNTERS = 10_000
-_LAUNCH_FAILURE = 719  # how an assert shows on ROCm
+# The errors that a bad value can cause, by whether its op asserts. On ROCm an assert shows as a launch failure.
+_CAN_CAUSE = {True: (ASSERT, LAUNCH_FAILURE), False: (ILLEGAL_ADDRESS, LAUNCH_FAILURE)}
 
 
 class _Launch:
@@ -62,7 +63,7 @@ def running_site(frame: FrameType | None) -> Site:
 
 class Recorder:
     def __init__(self) -> None:
-        self.notify: Callable[[str], None] = warnings.warn
+        self.notify: Callable[[str], object] = warnings.warn
         self.skipped = 0
         self._ring: Ring | None = None
         self._lock = threading.Lock()
@@ -133,16 +134,17 @@ class Recorder:
 
     def culprits(self, death: Sticky) -> list[Finding]:
         """The first bad value on each stream, in the order of their launches."""
-        asserted = death.code in (ASSERT, _LAUNCH_FAILURE)
+        ring = self._ring
+        if ring is None:
+            return []
         findings: dict[Any, Finding] = {}
         with self._lock, hooks.unobserved():
-            ring = self._ring
-            for slot in ring.slots if ring else ():
-                note: _Note = slot.note
-                eligible = not note.launch.rejected and (asserted or not note.launch.rule.asserts)
-                if ring and eligible and slot.stream not in findings and ring.is_filled(slot):
-                    if finding := _examine(note, ring.read(slot)):
-                        findings[slot.stream] = finding
+            for slot in ring.slots:
+                launch: _Launch = slot.note.launch
+                eligible = death.code in _CAN_CAUSE[launch.rule.asserts] and not launch.rejected
+                is_first = eligible and slot.stream not in findings and ring.is_filled(slot)
+                if is_first and (finding := _examine(slot.note, ring.read(slot))):
+                    findings[slot.stream] = finding
         return list(findings.values())
 
 

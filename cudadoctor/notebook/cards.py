@@ -34,11 +34,13 @@ def _help(finding: Finding) -> Block:
 
 def replay_card(report: Report) -> Block:
     caveats = [caveat for caveat in report.caveats if caveat != report.summary]
-    about = [f"It started from {report.started_from}."] if report.started_from else []
+    about = []
     if report.matches_recorder is not None:
         about.append(
             f"It found {'the same value as' if report.matches_recorder else 'something other than'} the recorder."
         )
+    if caveats:
+        about.append("It is not exactly the GPU run:")
     if report.findings:
         tone, answer = page.BAD, diagnosis(report.findings[0])
     elif report.verdict == "clean":
@@ -50,10 +52,9 @@ def replay_card(report: Report) -> Block:
         tone,
         answer,
         *(page.sentence(note) for note in report.notes),
-        page.stack(page.sentence("", lead="How this differs from the GPU run:"), page.bullets(caveats))
-        if caveats
-        else NOTHING,
-        page.aside(" ".join(["This was a replay on the CPU, which changed nothing in your notebook.", *about])),
+        page.divider(),
+        page.aside(" ".join([f"Replayed on the CPU, from {report.started_from}.", *about])),
+        page.bullets(caveats),
     )
 
 

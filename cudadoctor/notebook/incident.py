@@ -32,6 +32,8 @@ class Incident:
         report = Report("corrupted", source, verdict, findings=findings, error_code=self.death.code)
         report.summary = f"{self.death.message}. {self.death.explanation}"
         report.notes += [f"The GPU's own message points to {family}." for family in self._asserts if not findings]
+        if findings and self.death.code != ASSERT:
+            report.add_caveats(f'The GPU said "{self.death.message}". That this value caused it is a guess.')
         if len(findings) > 1:
             report.add_caveats("Several streams had bad values, and which of them failed first is a guess.")
         if RECORDER.skipped:

@@ -64,7 +64,7 @@ def box(tone: str, *blocks: Block, slim: bool = False) -> Block:
     inner = stack(*blocks)
     style = (
         f"border-left:4px solid rgb({tone});background:rgba({tone},.07);padding:{'0' if slim else '8px'} 14px;"
-        "max-width:52em;box-sizing:border-box;border-radius:4px;line-height:1.5;overflow:hidden;"
+        "max-width:740px;box-sizing:border-box;border-radius:4px;line-height:1.5;overflow:hidden;"
         "overflow-wrap:anywhere;text-align:left"
     )
     # The last two classes stop MathJax from typesetting what lies between dollar signs.
@@ -92,12 +92,13 @@ def aside(text: str) -> Block:
 
 def code(source: str) -> Block:
     style = f"{_MONO};font-size:.92em;margin:2px 0 6px;padding:6px 10px;border-radius:4px;white-space:pre-wrap"
+    style += ";word-break:normal"
     return Block(f'<pre style="{style}">{html.escape(source)}</pre>', textwrap.indent(source, "    "))
 
 
 def bullets(items: Sequence[str]) -> Block:
     entries = "".join(f"<li>{_inline(item)}</li>" for item in items)
-    listed = f'<ul style="margin:4px 0;padding-left:20px">{entries}</ul>' if items else ""
+    listed = f'<ul style="margin:2px 0;padding-left:20px;font-size:.9em">{entries}</ul>' if items else ""
     return Block(listed, "\n".join(f"  - {item}" for item in items))
 
 

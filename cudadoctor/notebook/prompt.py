@@ -18,6 +18,9 @@ _REPLAY = "Replay on the CPU"
 
 
 class Prompt:
+    _result: page.Outlet
+    _table: page.Outlet
+
     def __init__(self, incident: Incident, front_end: FrontEnd, saving: bool) -> None:
         self._incident, self._front_end = incident, front_end
         self._card = page.Outlet(incident.card(front_end, saving))

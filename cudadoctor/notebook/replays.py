@@ -62,6 +62,8 @@ class Replays:
         report.add_caveats(*caveats)
         report.context = "corrupted" if incident else "healthy" if gpus else "absent"
         report.started_from = _starting_point(incident)
+        if is_rerun and report.findings and report.findings[0].value is None:
+            _doubt_error(report)
         if recorded and (report.findings or (is_rerun and report.verdict == "clean")):
             report.matches_recorder = any(finding.same_fault(recorded) for finding in report.findings)
         if report.verdict == "clean":
@@ -81,6 +83,14 @@ def _starting_point(incident: Incident | None) -> str:
     if incident.frozen.is_late:
         return "what could still be read after the failure"
     return f"your variables as they were before {incident.cell.name if incident.cell else 'the failed cell'}"
+
+
+def _doubt_error(report: Report) -> None:
+    """On the GPU this very cell got as far as its fault, so an ordinary error may be the replay's own."""
+    error = report.findings.pop()
+    report.verdict = "inconclusive"
+    report.summary = f"The GPU's failure was not reproduced. The replay stopped at `{error.line}` with {error.message}"
+    report.add_caveats(report.summary)
 
 
 def _explain_clean(report: Report, incident: Incident | None, is_rerun: bool) -> None:

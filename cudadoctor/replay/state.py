@@ -33,6 +33,7 @@ class _Loader(Loader):
 
     def new_storage(self, block: int, offset: int, size: int, variable: str) -> UntypedStorage:
         entry = self.manifest["blocks"][block]
+        storage: Any
         unknown = None
         if "missing" in entry and entry["device"] == "cpu":
             raise Unavailable(f"`{variable}` holds a large array that is gone: {entry['missing']}")

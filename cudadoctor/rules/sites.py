@@ -59,7 +59,7 @@ class Site(NamedTuple):
     @property
     def route(self) -> tuple[int, ...]:
         """The same for every pass through this line and module, and so a key for counting them."""
-        module = self.module and self.module()
+        module = self.module() if self.module else None
         # A loss module is often built afresh for each call, so only one with state tells routes apart.
         owner = id(module) if module is not None and (module._parameters or module._modules) else 0
         return (owner, id(self.lines[0].code), self.lines[0].number) if self.lines else (owner,)

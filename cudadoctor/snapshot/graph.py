@@ -75,7 +75,7 @@ def walk(
     while level:
         ordinary, further = [], []
         for item in level:
-            kind = type(item)
+            kind: Any = type(item)
             if kind in ATOMS or id(item) in seen:
                 continue
             seen.add(id(item))

@@ -55,8 +55,15 @@ def sparse_tensor(layout: str, parts: list[Tensor], shape: Any, coalesced: bool,
     if layout == "sparse_coo":
         data = torch.sparse_coo_tensor(parts[0], parts[1], shape, check_invariants=False, is_coalesced=coalesced)
     else:
+        compressed, plain, values = parts
         data = torch.sparse_compressed_tensor(
-            *parts, shape, layout=getattr(torch, layout), device=parts[-1].device, check_invariants=False
+            compressed,
+            plain,
+            values,
+            shape,
+            layout=getattr(torch, layout),
+            device=values.device,
+            check_invariants=False,
         )
     return TARGET.get().adopt(_as(cls, data, needs_grad), parts[-1])
 

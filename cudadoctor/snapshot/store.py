@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import math
 import os
 import tempfile
 import time
@@ -15,6 +16,7 @@ from .archive import Archive, Unreadable
 from .scratch import is_ours
 
 KEPT_DAYS = 14
+_DAYS = {".state": KEPT_DAYS, ".previous": KEPT_DAYS, ".restored": 1, ".partial": 1}
 _DAY = 24 * 3600
 
 
@@ -77,10 +79,7 @@ class Store:
         for path in self.folder.glob("?" * len(self._stem) + "*.*"):
             with contextlib.suppress(OSError):
                 age = time.time() - path.stat().st_mtime
-                if path.suffix in (".state", ".previous") and age > KEPT_DAYS * _DAY:
-                    path.unlink()
-                elif path.suffix == ".partial" and age > _DAY:
-                    path.unlink()
-                elif path.suffix == ".restored" and age > _DAY:
-                    path.with_suffix(".state").unlink(missing_ok=True)
+                if age > _DAYS.get(path.suffix, math.inf) * _DAY:
+                    if path.suffix == ".restored":
+                        path.with_suffix(".state").unlink(missing_ok=True)
                     path.unlink()

@@ -103,9 +103,9 @@ class Placeholders:
         own = marks.of(tensor)
         unknown = own.unknown if new.unknown is None else new.unknown | (own.unknown or frozenset())
         marks.put(tensor, marks.Marks(own.gpu, unknown, own.drawn_by or new.drawn_by))
-        if own.unknown is None and unknown is not None and own.gpu is None and tensor.layout is torch.strided:
-            if not tensor.untyped_storage().resizable() and "_weight" not in marks.home(tensor):
-                self.expose(tensor)  # a NumPy array may share its memory
+        was_host_data = own.unknown is None and own.gpu is None and "_weight" not in marks.home(tensor)
+        if was_host_data and tensor.layout is torch.strided and not tensor.untyped_storage().resizable():
+            self.expose(tensor)  # a NumPy array may share its memory
 
     def expose(self, tensor: Tensor, most: int | None = None) -> None:
         """Python is about to read this tensor, so give it finite values.

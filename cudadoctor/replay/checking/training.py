@@ -77,7 +77,7 @@ def backward(run: Callable[[], Any], outputs: tuple[Any, ...], args: tuple[Any, 
     # A node can raise before it has run any op, so each says when it starts.
     started: list[int] = []
     hooks = [
-        node.register_prehook(lambda _, number=node._sequence_nr(): started.append(number))
+        node.register_prehook(functools.partial(lambda number, _: started.append(number), node._sequence_nr()))
         for node in _nodes(roots)
         if not hasattr(node, "variable")
     ]

@@ -122,7 +122,7 @@ def install() -> None:
 
 def _saved_location(storage: Any) -> str | None:
     gpu = marks.on(storage).gpu
-    return gpu and str(gpu)
+    return str(gpu) if gpu else None
 
 
 def _load_to_gpu(storage: Any, location: str) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -17,9 +18,12 @@ from ..patching import around
 
 
 def install() -> None:
-    torch.nn.DataParallel.forward = _on_one_device  # type: ignore[method-assign]
+    torch.nn.DataParallel.forward = _on_one_device  # type: ignore[assignment, method-assign]
     around(_BaseDataLoaderIter, "__init__", _unpinned)
     around(DataLoader, "_get_iterator", _with_forked_workers)
+    # It compares devices as torch sees them in forward with devices as the cell sees them in backward.
+    checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+    checks["default"] = lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}
     if host.IS_LINUX:
         multiprocessing.set_start_method("fork", force=True)
 
