@@ -54,8 +54,11 @@ def card_in(cell):
 
 
 def added_token(lab):
-    with lab.open(notebook("added_token"), width=WIDTH, scale=1.5) as tab:
-        bare = picture(tab, tab.run(1, 2).locator(".jp-OutputArea-output").last, most=520)
+    without = notebook("added_token")
+    without.cells[1].source = "%xmode Minimal"  # in place of the extension, and to keep local paths out
+    with lab.open(without, width=WIDTH, scale=1.5) as tab:
+        outputs = tab.run(0, 1, 2).locator(".jp-OutputArea-output")
+        bare = picture(tab, outputs.first, outputs.last, most=520)
     with lab.open(notebook("added_token"), width=WIDTH, scale=1.5) as tab:
         card = card_in(tab.run(0, 1, 2))
         save(tab, "card", {"": picture(tab, *card)})

@@ -74,4 +74,5 @@ def restored_card(result: Restored) -> Block:
 
 def _outcomes(outcomes: list[Outcome]) -> Block:
     rows = [[one.name, one.kind, "yes" if one.restored else "no", one.note] for one in outcomes]
-    return page.grid(["variable", "type", "restored", "note"], rows, prose=True)
+    noted = any(one.note for one in outcomes)
+    return page.grid(["variable", "type", "restored", "note" * noted], rows, prose=True)

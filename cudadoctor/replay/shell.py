@@ -7,6 +7,7 @@ import json
 import sys
 from typing import Any, NoReturn
 
+from IPython.core.alias import Alias
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
@@ -94,7 +95,7 @@ class Shell(InteractiveShell):
         pass
 
     def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
-        if magic_name in _SHELL_MAGICS or self.alias_manager.is_alias(magic_name):
+        if magic_name in _SHELL_MAGICS or isinstance(self.find_line_magic(magic_name), Alias):
             return skip_command(f"%{magic_name} {line}")
         if magic_name in _HARMLESS_MAGICS:
             return None

@@ -56,15 +56,8 @@ def sparse_tensor(layout: str, parts: list[Tensor], shape: Any, coalesced: bool,
         data = torch.sparse_coo_tensor(parts[0], parts[1], shape, check_invariants=False, is_coalesced=coalesced)
     else:
         compressed, plain, values = parts
-        data = torch.sparse_compressed_tensor(
-            compressed,
-            plain,
-            values,
-            shape,
-            layout=getattr(torch, layout),
-            device=values.device,
-            check_invariants=False,
-        )
+        options = {"layout": getattr(torch, layout), "device": values.device, "check_invariants": False}
+        data = torch.sparse_compressed_tensor(compressed, plain, values, shape, **options)
     return TARGET.get().adopt(_as(cls, data, needs_grad), parts[-1])
 
 
