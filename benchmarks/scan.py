@@ -114,14 +114,22 @@ def bert():
         longer, more = replay(kernel, LOOP.format(steps=5000, bad=True))
         growth = f"{(longer - whole) / 4500 / step:.2f}× the time a step, {more / memory:.2f}× the memory"
         row("5,000 steps instead of 500", "", f"{longer:.0f} s", growth, "about 1× each")
-        clean, _ = replay(kernel, LOOP.format(steps=30, bad=False), "clean", "full")
-        row(
-            "30 steps that find nothing",
-            f"{plain * 30:.0f} s",
-            f"{clean:.0f} s",
-            f"{clean / plain / 30:.2f}× the time",
-            "at most 1.3×",
-        )
+
+
+def nothing_to_find():
+    """This ratio is close to 1, so the run by hand is timed whole."""
+    cell = LOOP.format(steps=20, bad=False)
+    with notebook("device = 'cpu'", BERT, TEXT, gpu=False) as kernel:
+        plain = seconds_of(kernel, cell)
+    with notebook("device = 'cuda'", BERT, TEXT) as kernel:
+        whole, _ = replay(kernel, cell, "clean", "full")
+    row(
+        "20 steps that find nothing",
+        f"{plain:.0f} s",
+        f"{whole:.0f} s",
+        f"{whole / plain:.2f}× the time",
+        "at most 1.3×",
+    )
 
 
 def resnet():
@@ -147,5 +155,5 @@ def warm():
 
 def main():
     table("Work", "By hand on the CPU", "`%%cudacheck`", "Result", "Goal")
-    for part in (bert, resnet, llama, warm):
+    for part in (bert, resnet, llama, warm, nothing_to_find):
         part()

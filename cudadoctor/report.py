@@ -112,7 +112,7 @@ class Finding:
     def notes(self) -> list[str]:
         """The circumstances, all of them measured."""
         notes = []
-        if self.count and self.shape:
+        if self.count and self.shape and (self.variable or math.prod(self.shape) > 1):
             total = counted(math.prod(self.shape), "value")
             share = f"{self.count:,} of {total} {'is' if self.count == 1 else 'are'} out of range"
             first = ": " if self.count == 1 else "; the first is "

@@ -62,7 +62,7 @@ def test_an_install_outside_the_checkout_runs_the_quickstart(route, tmp_path):
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     if route == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source)
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
         [package] = tmp_path.glob("*.whl")
     else:
         for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):

@@ -157,6 +157,14 @@ def test_a_fault_in_backward(new_kernel):
 
 
 @pytest.mark.simulated
+@pytest.mark.parametrize(("code", "blamed"), [(700, True), (710, False)])
+def test_a_value_that_cuda_does_not_check_is_blamed_only_for_a_bad_address_and_as_a_guess(new_kernel, code, blamed):
+    kernel = new_kernel("import gpusim; scores, targets = torch.rand(4, 1, 3).cuda(), torch.tensor([[1, 3]]).cuda()")
+    text = kernel.run(f"F.ctc_loss(scores, targets, [4], [2])\ngpusim.fault({code})").text
+    assert (bool(kernel.report()["findings"]), "is a guess" in text) == (blamed, blamed)
+
+
+@pytest.mark.simulated
 def test_it_blames_nothing_that_it_did_not_see_fail(new_kernel):
     kernel = new_kernel(TABLE)
     kernel.run("ids.gather(0, ids[None])")  # rejected on the host, with a bad value in it

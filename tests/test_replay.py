@@ -145,6 +145,14 @@ def test_a_failure_that_the_cpu_does_not_repeat_is_not_reproduced(new_kernel):
     assert "not reproduced" in text and "`rand` drew random numbers" in text and "guard on" in text
 
 
+def test_an_error_that_the_gpu_run_did_not_have_is_no_finding(new_kernel):
+    kernel = new_kernel(TABLE, "import json; json.patched = True")
+    kernel.run(f"json.patched\n{LOOKUP}")
+    kernel.must("%cudacheck")
+    report = kernel.report()
+    assert (report["verdict"], report["findings"]) == ("inconclusive", []) and "AttributeError" in report["summary"]
+
+
 @pytest.mark.parametrize(
     ("code", "kind"),
     [

@@ -63,6 +63,8 @@ def test_the_whole_namespace_comes_back(new_kernel):
         settings, frame, array = Settings(), pd.DataFrame({"a": [1, 2]}), np.arange(4)
         shared, view, tied = {"array": array}, table.weight.data[2:4], nn.Linear(4, 10).cuda()
         tied.weight = table.weight
+        import ipywidgets
+        slider = ipywidgets.IntSlider(); panel = {"slider": slider}
         numbers = (number for number in range(3))
         holder, mine, changed = [numbers], "old", torch.zeros(1).cuda()
         random.seed(1); np.random.seed(1); torch.manual_seed(1)
@@ -72,7 +74,7 @@ def test_the_whole_namespace_comes_back(new_kernel):
     trained, drawn = kernel.value(WEIGHTS), kernel.value(draws)
     kernel.must("random.seed(1); np.random.seed(1); torch.manual_seed(1)")
     card = kernel.run(f"changed += 1; unfinished = {draws}\n{LOOKUP}").text
-    assert "Not saved: `holder`, `numbers`" in card and "guard on" in card
+    assert "Not saved: `holder`, `numbers`, `slider`" in card and "guard on" in card
     kernel.must("model = 'built again after the failure'; later = 5", "%cudadoctor restart")
     kernel.restart()
     kernel.must(LOAD, "mine = 'new'")
@@ -96,6 +98,7 @@ def test_the_whole_namespace_comes_back(new_kernel):
         assert not {"numbers", "holder", "unfinished"} & set(globals())
     """)
     assert "generator" in row(text, "holder") and "--overwrite" in row(text, "mine")
+    assert "now does nothing" in row(text, "panel")
     assert "newer" in row(text, "later") and "newer" in row(text, "unfinished")
     kernel.must("%cudadoctor restore --overwrite")
     assert kernel.value("mine") == "old"

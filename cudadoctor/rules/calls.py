@@ -31,7 +31,7 @@ def call_of(op: Any, rule: Rule, args: Sequence[Any], check: Check, frame: Frame
         return _functional_call(rule, args, tensor, frame)
     if op is torch.ops.aten.scatter_.value and _is_one_hot(args, frame):
         return Call("one_hot", "one_hot", tensor.shape[:-1])
-    return Call(rule.name, op._opname.strip("_"), tensor.shape)
+    return Call(rule.name, "tensor[index]" if rule.name == "index" else op._opname.strip("_"), tensor.shape)
 
 
 def _functional_call(rule: Rule, args: Sequence[Any], tensor: Tensor, innermost: FrameType | None) -> Call:

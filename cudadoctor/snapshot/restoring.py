@@ -12,6 +12,7 @@ import torch
 from . import settings
 from .archive import PYTHON, Archive, Unreadable
 from .blocks import CHUNK, bytes_of
+from .graph import walk
 from .loader import Loader
 from .substitutes import Inert, Missing, Unavailable
 
@@ -90,6 +91,7 @@ def restore(archive: Archive, overwrite: bool) -> Restored:
         os.environ.setdefault("CUDA_VISIBLE_DEVICES", manifest["visible_devices"])
     restorer.read_blocks()
     _return_to_folders(restorer)
+    inert_before = Inert.made
     restorer.load()
 
     outcomes, exhausted = [], True
@@ -103,12 +105,18 @@ def restore(archive: Archive, overwrite: bool) -> Restored:
         if not why:
             namespace[name] = value
         exhausted &= not (why and name in manifest["safe"] and type(value) is not Inert)
-        outcomes.append(Outcome(name, not why, kind, why or manifest["notes"].get(name, "")))
+        note = why or manifest["notes"].get(name) or (_inert_part(value) if Inert.made != inert_before else "")
+        outcomes.append(Outcome(name, not why, kind, note))
     outcomes += [
         Outcome(name, False, "", "newer: only the failed cell had bound it") for name in manifest["unfinished"]
     ]
     _apply_settings(restorer)
     return Restored(outcomes, restorer.notes, exhausted)
+
+
+def _inert_part(value: Any) -> str:
+    found = any(type(item) is Inert for item in walk([value]))
+    return "a widget, tracker or thread inside it belonged to the old kernel, and now does nothing" if found else ""
 
 
 def _return_to_folders(restorer: _Restorer) -> None:

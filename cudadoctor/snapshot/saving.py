@@ -12,7 +12,7 @@ from torch import Tensor
 from . import archive
 from .capture import Snapshot
 from .frozen import Frozen
-from .graph import walk
+from .graph import FRONT_END, TRACKERS, belongs_to, walk
 from .store import Store
 
 
@@ -45,6 +45,8 @@ def _lost(snapshot: Snapshot, namespace: dict[str, Any]) -> dict[str, str]:
     """The variables that need something which is not in the snapshot."""
     by_id = dict(snapshot.lost)
     lost = dict(snapshot.lost.values())
+    connected = (name for name in snapshot.names if belongs_to(type(namespace.get(name)), FRONT_END | TRACKERS))
+    lost |= dict.fromkeys(connected, "it belongs to this kernel")
     for span in snapshot.spans:
         if span.block and (why := span.block.why_missing()):
             lost.setdefault(span.variable, f"it holds a tensor or array that is gone: {why}")

@@ -47,8 +47,10 @@ class Inert:
     """Accepts every call and does nothing: a progress bar, a widget, a tracker's run."""
 
     on_use: ClassVar[Callable[[str], None]] = staticmethod(lambda caveat: None)
+    made: ClassVar[int] = 0
 
     def __init__(self, caveat: str | None = None, attributes: dict[str, Any] | None = None) -> None:
+        Inert.made += 1
         self.__dict__.update(attributes or {}, inert_caveat=caveat)
 
     def __getattr__(self, name: str) -> Any:
