@@ -160,6 +160,15 @@ def test_a_second_failure_does_not_replace_a_save_that_was_never_restored(kernel
     assert kernel.value("first") == 1
 
 
+@gpu
+def test_a_restart_on_a_healthy_context_ignores_the_budget(kernel):
+    kernel.must(
+        "%config CudaDoctor.snapshot_memory_mb = 1", "large = torch.ones(1 << 20).cuda()", "%cudadoctor restart"
+    )
+    kernel.must("del large", "%config CudaDoctor.snapshot_memory_mb = None", "%cudadoctor restore")
+    assert kernel.value("large.sum().item()") == 1 << 20
+
+
 def flip(data, at):
     return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
 

@@ -7,7 +7,7 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -24,15 +24,15 @@ from ..snapshot.capture import Snapshot, refresh
 from ..snapshot.frozen import Frozen, keep_alive
 from ..snapshot.mirror import Mirror
 from ..snapshot.reach import ALL, Reach
-from ..snapshot.saving import save
 from ..snapshot.store import Store
 from . import cells, front_ends, keeping, page
 from .cells import Cell
 from .config import CudaDoctor
 from .folding import Folder
-from .incident import AFTER_RESTART, Incident
+from .incident import Incident
 from .prompt import Prompt
 from .replays import Replays
+from .restart import restart
 
 _log = logging.getLogger("cudadoctor")
 
@@ -210,37 +210,8 @@ class Doctor:
         if self.config.autosave:
             incident.save(self.store)
             self.prompt.redraw()
-        self.prompt.offer(self.replays, self.restart)
+        self.prompt.offer(self.replays, lambda show: restart(self, show))
         self.replays.warm_up(snapshot.modules if snapshot else set())
-
-    def restart(self, show: Callable[[page.Block], Any], discard: bool = False) -> None:
-        front_end = self.front_end
-        try:
-            safe = page.sentence("Nothing was saved.") if discard else self._save()
-        except (Exception, KeyboardInterrupt) as error:
-            show(page.box(page.BAD, page.sentence(keeping.why_not_saved(error), lead="The kernel was not restarted.")))
-            return
-        if discard and self.incident and self.incident.saved:
-            self.store.newest.unlink(missing_ok=True)
-            self.incident.saved = None
-        then = "" if discard else f" Then {AFTER_RESTART}."
-        if not front_end.relaunches:
-            show(page.box(page.PLAIN, safe, page.sentence(f"{front_end.restart}.{then}", lead="To restart,")))
-            return
-        text = f"A notice that the kernel has died or crashed is expected.{then}"
-        show(page.box(page.PLAIN, safe, page.sentence(text, lead="Restarting.")))
-        if self.prompt:
-            self.prompt.withdraw()
-        front_ends.exit_kernel(self.shell)
-
-    def _save(self) -> page.Block:
-        if incident := self.notice_earlier_failure():
-            incident.save(self.store)
-            if incident.save_error:
-                raise incident.save_error
-            return incident.what_is_safe()
-        snapshot = Snapshot.take(ALL, self.mirror, self.config.snapshot_limits(patient=True), cell_will_run=False)
-        return keeping.what_is_safe(save(Frozen(snapshot, self.mirror), self.store, replace=False), "as they are now.")
 
 
 def _cells_in_progress() -> int:

@@ -105,7 +105,7 @@ class Incident:
     def what_is_safe(self) -> Block:
         assert self.saved
         if self.frozen.is_late:
-            moment = "as they are now. Nothing was copied before the failure, so what was on the GPU is lost."
+            moment = "as they are now. A GPU tensor that had not been copied before the failure is lost."
         else:
             moment = (
                 "from before the failed cell. That cell's own work is not kept; next time, "

@@ -21,6 +21,7 @@ from . import cards, keeping, page
 from .cells import Cell
 from .doctor import Doctor
 from .replays import InCell
+from .restart import restart
 from .table import Table, has_rows
 
 _CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full]"
@@ -139,7 +140,7 @@ class DoctorMagics(Magics):
         page.Outlet(page.box(page.PLAIN, *(page.sentence(text, lead) for lead, text in facts.items())))
 
     def _restart(self, discard: bool = False) -> None:
-        self.doctor.restart(page.Outlet, discard)
+        restart(self.doctor, page.Outlet, discard)
 
     def _restore(self, overwrite: bool = False, previous: bool = False) -> None:
         store = self.doctor.store

@@ -59,7 +59,7 @@ def _order(sampler: Any, batches: Any) -> Any:
     if type(sampler) in (list, range):
         return sampler
     if type(sampler) is RandomSampler and not sampler.replacement and batches.gi_frame:
-        for inner in filter(inspect.isgenerator, gc.get_referents(batches)):
+        for inner in filter(inspect.isgenerator, gc.get_referents(batches, batches.gi_frame)):
             state = inner.gi_yieldfrom.__reduce__() if inner.gi_yieldfrom else None
             if state and len(state[1][0]) == len(sampler):
                 return list(state[1][0])

@@ -21,7 +21,7 @@ def keep_alive(*others: Any) -> None:
 class Frozen:
     def __init__(self, snapshot: Snapshot | None, mirror: Mirror) -> None:
         self.is_late = snapshot is None
-        """Nothing was copied before the failure."""
+        """No snapshot was taken before the failed cell."""
         self._snapshot = snapshot or Snapshot(mirror, device_alive=False)
         self._namespace = sys.modules["__main__"].__dict__
         self._at_failure = dict(self._namespace)
@@ -50,7 +50,7 @@ class Frozen:
         whole = needed.with_extras(extras)
         if self.is_late:
             return whole, [
-                "Nothing was copied before the failure. Host data and random state are as the failed cell left "
+                "No snapshot was taken before the failed cell. Host data and random state are as it left "
                 "them, so the order of batches may differ."
             ]
         caveats = [f"`{name}` {why}." for name, why in base.doubts()]
