@@ -28,6 +28,7 @@ def test_a_containers_limit_counts(tmp_path):
     assert available_memory(tmp_path) == 2500
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("python", "name"),
     [
@@ -35,6 +36,8 @@ def test_a_containers_limit_counts(tmp_path):
         ("frame.query('a > @limit')", "limit"),
         ("get_ipython().run_line_magic('time', 'step(batch)')", "batch"),
         ("eval('a' + 'b')", EVERYTHING),
+        (r"""re.sub('\d\\', '\'', text)""", "text"),
+        (r"get_ipython().run_cell_magic('time', '', 'a\nmodel')", "model"),
     ],
 )
 def test_what_a_cell_reaches(python, name):

@@ -15,7 +15,7 @@ _FILES = [  # version 2, then version 1: limit, usage, and the reclaimable part 
 
 
 def available_memory(root: Path = _ROOT) -> int:
-    free = psutil.virtual_memory().available
+    free = _free_on_the_machine()
     for folder, (limit, usage, cache) in _limited_groups(root):
         try:
             stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
@@ -24,6 +24,14 @@ def available_memory(root: Path = _ROOT) -> int:
         except (OSError, ValueError):
             continue
     return max(free, 0)
+
+
+def _free_on_the_machine() -> int:
+    try:  # this runs twice for every cell, and psutil parses the whole file
+        with open("/proc/meminfo", "rb", buffering=0) as file:
+            return int(file.read(200).split(b"MemAvailable:")[1].split()[0]) * 1024
+    except (OSError, IndexError):
+        return psutil.virtual_memory().available
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 _BY_STRING = {"eval", "exec", "globals", "locals", "vars"}
 _MAGIC_CALLS = {"run_line_magic", "run_cell_magic", "system", "getoutput"}
 _SHELLS_OWN = re.compile(r"In|Out|get_ipython|exit|quit|_+|_i+|_i?\d+|_[iod]h|__\w+__|_exit_code")
+_ESCAPE = re.compile(r"""(\\[\\'"N{}\r])|\\.""")
 EVERYTHING = "*"
 
 
@@ -47,7 +48,8 @@ def _is_ipythons(function: Any) -> bool:
 def reach_of(python: str) -> Reach:
     """For a cell whose magics IPython has already turned into calls."""
     try:
-        tree = ast.parse(python)
+        # Without its escapes, or Python would warn twice about a bad one.
+        tree = ast.parse(_ESCAPE.sub(lambda match: match[1] or " ", python))
     except (SyntaxError, ValueError, RecursionError):
         return Reach(frozenset())
     names, deletes = set(), False
