@@ -48,19 +48,18 @@ class Incident:
             return "The recorder was not running at the time, so the bad value is not known."
         return "The recorder saw no bad value. It cannot see inside compiled code or custom kernels."
 
-    def save(self, store: Store) -> bool:
-        """Whether the variables are now safe. A second call writes again only if there are new ones."""
+    def save(self, store: Store) -> None:
+        """A failure is kept in `save_error`. A second call writes again only if there are new ones."""
         if (
             self.saved
             and store.newest.exists()
             and set(self.frozen.new_names()) <= {*self.saved.safe, *self.saved.lost}
         ):
-            return True
+            return
         try:
             self.saved, self.save_error = save(self.frozen, store, replace=self.saved is not None), None
         except (Exception, KeyboardInterrupt) as error:
             self.save_error = error
-        return self.save_error is None
 
     def card(self, front_end: FrontEnd, saving: bool = False) -> Block:
         report = self.report

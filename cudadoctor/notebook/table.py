@@ -25,7 +25,7 @@ def _grid(rows: list[dict[str, Any]], finding: Finding) -> page.Block:
 
 
 def _text(value: Any) -> str:
-    return "" if value is None or value != value else str(value)
+    return "" if value is None else str(value)
 
 
 def has_rows(report: Report) -> bool:

@@ -65,11 +65,11 @@ class Frozen:
 
     def for_saving(self) -> tuple[Snapshot, dict[str, str], list[str]]:
         """Every variable; a note on each that is newer than the rest; and those that the failed cell made."""
-        base = self._snapshot
+        base, values = self._snapshot, self.values
         # Running a setup cell again after the failure must not replace the trained model with a fresh one.
-        names, new = variables(self.values, self.values), self.new_names()
+        names, new = variables(values, values), self.new_names()
         unreached = self._unreached(names)
-        whole = base.completed(unreached, new, self.values)
+        whole = base.completed(unreached, new, values)
         notes = dict(base.doubts())
         notes |= {name: "newer: a cell used it after the failure" for name in unreached if name in self.touched}
         rebound = filter(self._is_rebound, variables(self._namespace, self._namespace))

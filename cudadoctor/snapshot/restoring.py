@@ -12,6 +12,7 @@ import torch
 from . import settings
 from .archive import PYTHON, Archive, Unreadable
 from .blocks import CHUNK, bytes_of
+from .checksum import as_bytes
 from .graph import walk
 from .loader import Loader
 from .substitutes import Inert, Missing, Unavailable
@@ -53,7 +54,7 @@ class _Restorer(Loader):
 
     def _read_chunk(self, block: dict[str, Any], number: int, storage: torch.UntypedStorage) -> None:
         start = number * CHUNK
-        target = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[start : start + CHUNK]
+        target = as_bytes(storage)[start : start + CHUNK]
         if storage.is_cuda:
             staging = torch.empty_like(target, device="cpu")
             self.archive.read_chunk(block, number, bytes_of(staging.untyped_storage()))

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .checksum import as_bytes
+from .settings import state_tensor
 from .substitutes import Missing
 
 
@@ -97,7 +98,7 @@ def mapped_array(file: str, mode: str, start: int, size: int, *layout: Any) -> n
 def generator(device: str, seed: int, state: bytes) -> torch.Generator:
     if device != "cpu" and TARGET.get().replaying:
         return torch.Generator(device).manual_seed(seed)
-    return torch.Generator(device).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    return torch.Generator(device).set_state(state_tensor(state))
 
 
 def cuda_handle(name: str, options: dict[str, Any]) -> Any:
