@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from .report import Finding, Report, last_report
+from .torch_version import UnsupportedTorch, check_torch
 
 __all__ = ["Finding", "Report", "guard", "last_report", "load_ipython_extension", "unload_ipython_extension"]
 
@@ -15,12 +16,19 @@ def guard() -> AbstractContextManager[None]:
 
     The exception is an `IndexError`, or a `ValueError` for a value out of range, and has a `report`.
     """
+    check_torch()
     from .device.guard import guarding
 
     return guarding()
 
 
 def load_ipython_extension(shell: Any) -> None:
+    try:
+        check_torch()
+    except UnsupportedTorch as error:
+        from IPython.core.error import UsageError  # which is shown without a traceback
+
+        raise UsageError(str(error)) from None
     from .notebook import load
 
     load(shell)

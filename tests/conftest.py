@@ -5,7 +5,7 @@ import pytest
 from .kernels import LOAD, Kernel, has_hardware, started, why_no_simulator
 
 IMPORTS = """
-import os, sys, random, numpy as np, torch, torch.nn as nn, torch.nn.functional as F
+import os, sys, random, time, numpy as np, torch, torch.nn as nn, torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 torch.manual_seed(0)
 """

@@ -64,3 +64,11 @@ FAULTS = [
 
 def facts(finding, keys="op value position valid"):
     return [finding[key] for key in keys.split()]
+
+
+# Floats, and what CUDA makes of them as int64 and as int32.
+CASTS = """
+floats = torch.tensor([float("nan"), float("inf"), -float("inf"), 1e30, -2.5]).cuda()
+print(floats.long().tolist(), torch.zeros(5).int().cuda().copy_(floats).tolist())
+"""
+CAST_BY_CUDA = f"{[-(2**63), 2**63 - 1, -(2**63), 2**63 - 1, -2]} {[0, 2**31 - 1, -(2**31), 2**31 - 1, -2]}\n"

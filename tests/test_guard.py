@@ -103,3 +103,26 @@ def test_the_context_manager_works_in_a_script_without_ipython(tmp_path):
     )
     done = subprocess.run(on_gpu(sys.executable, script), capture_output=True, text=True, env=environment(tmp_path))
     assert done.stdout == "True rows[torch.tensor([5]).cuda()]\n0.0 False\n", done.stderr
+
+
+def test_a_bug_in_a_rule_is_mentioned_once_and_the_other_rules_still_protect(guarded):
+    guarded.must(TABLE, "from unittest import mock")
+    result = guarded.must("""
+        with mock.patch("cudadoctor.rules.indexing._rows", side_effect=KeyError("broken")):
+            print(table(ids[:1]).shape, table(ids[:1]).shape)
+    """)
+    assert result.text.count("could not check `embedding`") == 1 and result.stdout.count("[1, 3, 4]") == 2
+    assert guarded.run("table.weight[ids]").error.startswith("IndexError: 77")
+
+
+def test_a_bug_in_describing_a_bad_value_still_keeps_it_from_the_gpu(guarded):
+    guarded.must(TABLE, "from unittest import mock")
+    error = guarded.run(f"with mock.patch('cudadoctor.device.guard.describe', None):\n    {LOOKUP}").error
+    assert error.startswith("IndexError: The `indices` given to `embedding`")
+
+
+def test_an_expanded_index_is_described_without_being_spelled_out(guarded):
+    guarded.must("edges = torch.zeros(100_000).long().cuda(); edges[70_000] = 9; x = torch.zeros(9, 1).cuda()")
+    guarded.run("x.expand(9, 20_000).gather(0, edges[:, None].expand(-1, 20_000))")
+    finding = guarded.report()["findings"][0]
+    assert facts(finding, "position count variable") == [[70_000, 0], 20_000, "edges[70000]"]

@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+import torch
 
 from .kernels import LOAD, eventually
 from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
@@ -79,11 +80,65 @@ def test_a_silent_failure_stops_run_all(new_kernel, code):
     assert kernel.finish(queued).error.startswith("aborted")
 
 
-def test_the_probe_decides_and_not_the_message(new_kernel):
-    kernel = new_kernel(TABLE)
-    disguise = "raise RuntimeError('CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`')"
-    assert "no restart is needed" in kernel.run(disguise).text
-    assert "The CUDA context is corrupted" in kernel.run(f"table(ids)\n{disguise}").text
+@pytest.mark.parametrize(
+    ("library", "error"),
+    [
+        ("cuBLAS", "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"),
+        ("cuDNN", "cuDNN error: CUDNN_STATUS_NOT_INITIALIZED"),
+        ("cuDNN", "GET was unable to find an engine to execute this computation"),
+    ],
+)
+def test_a_librarys_error_on_a_healthy_context_is_often_lack_of_memory(kernel, library, error):
+    text = kernel.run(f"raise RuntimeError({error!r})").text
+    assert f"{library} often means that the GPU is out of memory" in text and "no restart is needed" in text
+
+
+def test_a_cublas_error_as_the_first_symptom(new_kernel):
+    kernel = new_kernel(TABLE, "x = torch.ones(4, 4).cuda()")
+    result = kernel.run("table(ids); time.sleep(0.5)\nfor _ in range(2000):\n    x @ x")
+    assert "CUBLAS_STATUS" in result.error
+    assert "77 at `[1, 1]`" in result.text and "out of memory" not in result.text
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("is_same_cell", [False, True])
+def test_the_assert_lines_of_a_subprocess_are_not_blamed(new_kernel, is_same_cell):
+    line = "Loss.cu:9: kernel: block: [0,0,0], thread: [0,0,0] Assertion `t >= 0 && t < n_classes` failed."
+    child = f"subprocess.run(['sh', '-c', 'echo \"$0\" >&2; sleep 1', {line!r}])"
+    kernel = new_kernel(TABLE, "import gpusim, subprocess", "pass" if is_same_cell else child)
+    result = kernel.run(f"{child if is_same_cell else 'pass'}\ngpusim.fault()")
+    assert "The CUDA context is corrupted" in result.text
+    assert "label" not in result.text and "n_classes" not in result.text
+
+
+def test_our_own_assert_line_names_the_family_where_the_recorder_saw_nothing(new_kernel):
+    text = new_kernel("%cudadoctor recorder off", TABLE).run(LOOKUP).text
+    assert "The GPU's own message points to an index out of range" in text
+
+
+@pytest.mark.simulated
+def test_a_flood_of_assert_lines_inside_an_op_that_waits_does_not_hang(new_kernel):
+    kernel = new_kernel("x = torch.empty(10, 4, device='cuda')", GPUSIM_KERNELS="0", GPUSIM_LAG="1000")
+    line = b"IndexKernel.cu:1: operator(): block: [0,0,0], thread: [0,0,0] Assertion `index < sizes[i]` failed.\n"
+    result = kernel.run(f"import ctypes; ctypes.CDLL(None).gpusim_fault(710, {line!r} * 3000)\nx[torch.tensor([0, 1])]")
+    assert "device-side assert" in result.error and len(result.stderr.splitlines()) == 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="an older torch has no option that prevents the abort")
+def test_freeing_a_pinned_batch_after_the_fault_does_not_abort_and_allocator_settings_stay(new_kernel):
+    kernel = new_kernel("os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'max_split_size_mb:64'", TABLE)
+    assert kernel.value("torch.cuda.memory_stats()['max_split_size']") == 64 << 20
+    result = kernel.run("""
+        def step():
+            batch = torch.zeros(8).pin_memory()
+            batch.to("cuda", non_blocking=True)
+            try:
+                table(ids).sum().item()
+            finally:
+                del batch
+        step()
+    """)
+    assert "77 at `[1, 1]`" in result.text and "are saved" in result.text
 
 
 @pytest.mark.simulated

@@ -13,6 +13,8 @@ NAMED = re.findall(r"`((?:\w+\.)+\w+)`", (ROOT / "docs/how-it-works.md").read_te
 
 @pytest.mark.parametrize("name", [name for name in NAMED if name != "torch._C"])
 def test_it_still_exists(name):
+    if "AllocatorSettings" in name and torch.__version__ < "2.12":
+        pytest.skip("it is used only from torch 2.12 on")
     owner, _, attribute = name.rpartition(".")
     assert hasattr(pkgutil.resolve_name(owner), attribute) or ("_cuda_" in name and not torch.backends.cuda.is_built())
 

@@ -71,7 +71,7 @@ def test_it_keeps_nothing_alive_and_its_memory_is_fixed(kernel):
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-        ring, skipped = len(RECORDER._ring._memory), RECORDER.skipped
+        ring, skipped = len(RECORDER.ring._memory), RECORDER.skipped
     """)
     first, second = kernel.value("sizes")
     assert kernel.value("[freed, skipped]") == [[True, True], 0]
@@ -86,9 +86,9 @@ def test_it_stands_aside_during_a_graph_capture(kernel):
         from cudadoctor.device.recorder import RECORDER
         with mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
             table(ids[:1])
-        during = len(RECORDER._ring.slots) if RECORDER._ring else 0
+        during = len(RECORDER.ring.slots) if RECORDER.ring else 0
         table(ids[:1])
-        after = len(RECORDER._ring.slots)
+        after = len(RECORDER.ring.slots)
         """,
     )
     assert kernel.value("[during, after]") == [0, 1]
@@ -123,6 +123,62 @@ def test_a_large_mask_is_reduced_on_the_device(new_kernel):
     kernel = new_kernel("mask = torch.zeros(16, 512, 512).long().cuda(); mask[9, 300, 7:10] = 255")
     finding = recorded(kernel, "F.cross_entropy(torch.zeros(16, 2, 512, 512).cuda(), mask)")
     assert facts(finding, "value position count variable") == [255, [9, 300, 7], 3, "mask[9, 300, 7]"]
+    assert [(bar["label"], bar["count"]) for bar in finding["histogram"]] == [("0", 2**22 - 3), ("1", 0), ("255", 3)]
+    assert finding["cause"] == "mask_of_0_and_255"
+
+
+@pytest.mark.parametrize("switch", ["recorder", "guard"])
+def test_no_tensor_costs_more_than_16_mb_of_device_memory(kernel, switch):
+    kernel.must("""
+        def zeros(*shape, dtype=torch.long): return torch.zeros(shape, dtype=dtype, device="cuda")
+        nodes, ones = zeros(5, 64, dtype=torch.float), zeros(1, 1, dtype=torch.float) + 1
+        expanded, strided, narrow = zeros(200_000, 1).expand(-1, 64), zeros(3000, 4000)[:, ::2], zeros(6 << 20).int()
+        scores, embeddings = zeros(2, 3 << 20, dtype=torch.float) + 0.5, zeros(8, 512, 2048, dtype=torch.float)
+        mask, hits = zeros(8, 512, 1, dtype=torch.bool), zeros(8, 512, 2048, dtype=torch.bool)
+        calls = [
+            lambda: nodes.scatter_add_(0, expanded, ones.expand(expanded.shape)),
+            lambda: zeros(3000, 1, dtype=torch.uint8).gather(1, strided),
+            lambda: zeros(1, dtype=torch.uint8).index_select(0, narrow),
+            lambda: F.binary_cross_entropy(scores, scores, reduction="none"),
+            lambda: embeddings.masked_scatter_(mask.expand_as(embeddings), ones),
+            lambda: embeddings.masked_scatter_(hits, ones),
+        ]
+        def peak(call):
+            torch.cuda.reset_peak_memory_stats()
+            call()
+            return torch.cuda.max_memory_allocated()
+    """)
+    kernel.must("%cudadoctor recorder off", "plain = [peak(call) for call in calls]", f"%cudadoctor {switch} on")
+    extra = kernel.value("[peak(call) - before for call, before in zip(calls, plain)]")
+    kernel.must("%cudadoctor guard off", "%cudadoctor recorder on")
+    assert max(extra) <= 16e6, extra
+
+
+def test_it_still_sees_after_many_indices_on_the_cpu_and_a_stream_that_has_gone_quiet(new_kernel):
+    kernel = new_kernel(TABLE, "rows, order = torch.zeros(4).cuda(), torch.arange(4); good = order.cuda()")
+    many = "with torch.cuda.stream(torch.cuda.Stream()):\n    rows[good]\n"
+    many += "for _ in range(4200):\n    rows[order], rows[good]"
+    assert recorded(kernel, f"{many}\n{LOOKUP}")["value"] == 77
+    assert kernel.report()["exact"]
+
+
+def test_a_bad_index_on_the_cpu_is_named(new_kernel):
+    finding = recorded(new_kernel("rows, order = torch.zeros(4).cuda(), torch.arange(5)"), "rows[order]")
+    assert facts(finding, "value variable") == [4, "order[4]"]
+
+
+def test_a_process_that_never_uses_cuda_has_no_hooks(new_kernel):
+    kernel = new_kernel("%cudadoctor guard on", "nn.Embedding(2, 2)(torch.tensor([1]))")
+    is_hooked = "torch._C._dispatch_has_kernel_for_dispatch_key('aten::embedding', 'BackendSelect')"
+    assert kernel.value(f"[{is_hooked}, torch.ones(1).cuda().item(), {is_hooked}]") == [False, 1, True]
+
+
+@pytest.mark.parametrize("broken", ["cudadoctor.device.recorder.describe", "cudadoctor.advice.causes.Advice.hint"])
+def test_a_bug_in_the_diagnosis_stops_neither_the_card_nor_the_save(new_kernel, broken):
+    kernel = new_kernel(TABLE, "ids[1, 1] = 10", f"__import__('unittest.mock').mock.patch({broken!r}, None).start();")
+    text = kernel.run(LOOKUP).text
+    assert "The CUDA context is corrupted" in text and "are saved" in text
+    assert ("10 at `[1, 1]`" if "advice" in broken else "an error of its own") in text
 
 
 def test_several_threads_and_streams(new_kernel):

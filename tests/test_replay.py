@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from .kernels import LOAD, eventually
-from .programs import CLASSIFIER, FAULT_SETUP, FAULTS, LOOKUP, TABLE, TRAIN, facts
+from .programs import CAST_BY_CUDA, CASTS, CLASSIFIER, FAULT_SETUP, FAULTS, LOOKUP, TABLE, TRAIN, facts
 
 pytestmark = pytest.mark.gpu
 
@@ -275,3 +275,14 @@ def test_where_the_worker_cannot_fork(new_kernel, tmp_path):
     report = kernel.check(f"open('log', 'w').close(){TRAIN}    print(loss.item())")
     assert report["findings"][0]["sample"] == "train_set[21]" and "without its workers" in " ".join(report["caveats"])
     assert not (kernel.folder / "log").exists()
+
+
+def test_a_cast_to_integers_saturates_as_on_the_gpu(kernel):
+    kernel.clean(CASTS)
+    assert kernel.shown.stdout == kernel.must(CASTS).stdout == CAST_BY_CUDA
+    assert kernel.finding("torch.ones(3).cuda()[(1 / torch.zeros(1).cuda()).long()]")["cause"] == "nan_as_index"
+
+
+def test_the_worker_hides_the_gpu_in_a_way_that_windows_honours(kernel):
+    kernel.clean("print(os.environ['CUDA_VISIBLE_DEVICES'])")
+    assert kernel.shown.stdout == "-1\n"

@@ -28,14 +28,12 @@ def explain(evidence: Evidence) -> None:
     finding = evidence.finding
     for cause in CAUSES:
         try:
-            advice = cause(evidence)
+            if advice := cause(evidence):
+                finding.hint = advice.hint(MAX_HINT)
+                finding.cause, finding.guess, finding.fix = cause.__name__, advice.guess, advice.fix
+                return
         except Exception:
             _log.debug("%s failed", cause.__name__, exc_info=True)
-            continue
-        if advice:
-            finding.cause, finding.guess, finding.fix = cause.__name__, advice.guess, advice.fix
-            finding.hint = advice.hint(MAX_HINT)
-            return
 
 
 def _name_module(evidence: Evidence) -> None:

@@ -14,14 +14,16 @@ from torch import Tensor, nn
 
 from ..report import Finding, Fix
 from ..rules import Requirement
+from ..rules.pieces import PIECE, compact, to_host
 from ..rules.sites import MODULE_CALL, OUR_FOLDER, TORCH_FOLDER, Site, in_notebook, line_of
+from ..rules.tally import Tally
 from .names import Holder, Layout, Placement, Scope, find_holder, place_module
 
 _CLASS_OPS = ("nll_loss", "nll_loss_backward", "multi_margin_loss", "one_hot")
 
 
 def same_values(tensor: Tensor, values: Tensor) -> bool:
-    own, values = tensor.detach().to("cpu", values.dtype).flatten(), values.flatten()
+    own, values = to_host(tensor).to(values.dtype).flatten(), values.flatten()
     return bool(((own == values) | ((own != own) & (values != values))).all())
 
 
@@ -35,6 +37,8 @@ class Evidence:
     layout: Layout | None = None
     values: Tensor | None = None
     """A host copy of the checked tensor, unless it was too large to record."""
+    summary: Tally | None = None
+    """What is known of a tensor that was too large to record."""
     population: Tensor | None = None
     """The same field of the whole dataset, where that is known."""
     readable: Callable[[Tensor], bool] = lambda tensor: True
@@ -82,6 +86,8 @@ class Evidence:
         values = self.values
         if values is None or tensor.numel() != values.numel() or not self.readable(tensor):
             return False
+        if values.numel() > max(PIECE, compact(values).numel()):
+            return False  # comparing would spell out an expanded index, which can take gigabytes
         # A single number equals too many things by chance.
         alike = values.numel() > 1 and tensor.is_floating_point() == values.is_floating_point()
         return alike and same_values(tensor, values)
@@ -98,18 +104,29 @@ class Evidence:
         return int(self.requirement.high) + 1
 
     @cached_property
-    def distinct(self) -> list[int]:
-        """The sorted values of an index, or of its whole dataset. Empty if they are not known."""
+    def tally(self) -> Tally | None:
+        """Of the checked tensor, or of its whole dataset where that is known."""
         values = self.values if self.population is None else self.population
-        if values is None or self.requirement is None or self.finding.kind != "index":
-            return []
-        return [value for value in values.unique().tolist() if value != self.requirement.ignore]
+        return self.summary if values is None or self.requirement is None else Tally.of(values, self.requirement)
+
+    @cached_property
+    def counts(self) -> dict[int, int]:
+        """How often each whole number occurs, in ascending order. Empty if that is not known."""
+        return (self.tally and self.tally.counts) or {}
+
+    @cached_property
+    def distinct(self) -> list[int]:
+        """The sorted values of an index, less the one that its loss ignores. Empty if they are not all known."""
+        ignored = self.requirement and self.requirement.ignore
+        return [value for value in self.counts if value != ignored] if self.finding.kind == "index" else []
 
     @cached_property
     def bad(self) -> list[int]:
-        """The illegal ones among `distinct`."""
+        """The sorted values of an index that are out of range. They may be known where `distinct` is not."""
         rule = self.requirement
-        return [value for value in self.distinct if rule and not rule.low <= value <= rule.high]
+        if not (rule and self.tally and self.finding.kind == "index"):
+            return []
+        return [value for value in self.tally.illegal or () if not rule.low <= value <= rule.high]
 
     @property
     def is_label(self) -> bool:

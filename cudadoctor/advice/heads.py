@@ -10,7 +10,7 @@ from .names import module_expression
 
 def classes_needed(evidence: Evidence) -> int | None:
     """How many outputs the labels ask for, if they count from 0 with few gaps."""
-    if not evidence.is_label or evidence.distinct[0] != 0 or evidence.finding.op == "one_hot":
+    if not evidence.is_label or evidence.distinct[:1] != [0] or evidence.finding.op == "one_hot":
         return None
     needed = evidence.distinct[-1] + 1
     return needed if needed <= max(2 * evidence.size, 2 * len(evidence.distinct)) else None

@@ -162,7 +162,7 @@ def past_the_last_position(evidence: Evidence) -> Advice | None:
     if not looks_up_positions and not (evidence.finding.op == "gather" and first_position(evidence)):
         return None
     reserved = first_position(evidence) or _reserved_positions(evidence.module)
-    limit, length = evidence.size - reserved, evidence.distinct[-1] + 1 - reserved
+    limit, length = evidence.size - reserved, evidence.bad[-1] + 1 - reserved
     room = f"at most {limit} tokens" + (f" ({evidence.size} positions, less {reserved} reserved)" * bool(reserved))
     line = evidence.finding.line or ""
     if ".generate(" in line and (evidence.finding.shape or [0])[-1] == 1:

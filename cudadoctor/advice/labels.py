@@ -6,7 +6,7 @@ import re
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from ..report import counted
 from .causes import Advice, cause
@@ -15,6 +15,7 @@ from .heads import classes_needed, wider_head
 from .names import instances
 
 _MARKERS = (-100, -1, 255)
+_FEWEST_BLENDS = 3
 
 
 def _ignore(evidence: Evidence, condition: str) -> str | None:
@@ -40,25 +41,43 @@ def detector_without_background(evidence: Evidence) -> Advice | None:
 def interpolated_mask(evidence: Evidence) -> Advice | None:
     """A mask that was resized with smoothing"""
     shape = evidence.finding.shape or []
-    if not evidence.is_label or evidence.values is None or len(shape) < 3 or min(shape[-2:]) < 3:
+    if not evidence.is_label or len(shape) < 3 or min(shape[-2:]) < 3:
         return None
-    planes = evidence.values.reshape(-1, 1, *shape[-2:]).float()
-    highest, lowest, inner = F.max_pool2d(planes, 3, 1), -F.max_pool2d(-planes, 3, 1), planes[..., 1:-1, 1:-1]
-    solid = set(inner[highest == lowest].long().unique().tolist())
+    if evidence.values is None:
+        solid, where = _common_values(evidence), "cover very few pixels"
+    else:
+        solid, where = _values_with_blended_edges(evidence, evidence.values), "occur only along edges"
     blended = [value for value in evidence.bad if value not in solid]
     if len(solid) < 2 or len(blended) < 2 or not min(solid) < blended[0] <= blended[-1] < max(solid):
-        return None
-    # A thin line of some class stands out from its neighbours, where a blend lies between them.
-    between = ((lowest < inner) & (inner < highest))[torch.isin(inner, inner.new_tensor(blended))]
-    if not between.float().mean() > 0.5:
         return None
     binary = solid == {0, 255} and evidence.size == 2
     expression = "({0} > 127).long()" if binary else _ignore(evidence, f"{{0}} >= {evidence.size}")
     return Advice(
-        f"{evidence.name} has {len(blended)} in-between values that occur only along edges, so it was probably "
+        f"{evidence.name} has {len(blended)} in-between values that {where}, so it was probably "
         "resized with smoothing, or saved as JPEG. Resize masks with nearest-neighbour interpolation.",
         evidence.reassign(expression) if expression else None,
     )
+
+
+def _values_with_blended_edges(evidence: Evidence, values: Tensor) -> set[int]:
+    """The values that fill whole areas, if the bad ones that do not lie between their neighbours."""
+    planes = values.reshape(-1, 1, *(evidence.finding.shape or [])[-2:]).float()
+    highest, lowest, inner = F.max_pool2d(planes, 3, 1), -F.max_pool2d(-planes, 3, 1), planes[..., 1:-1, 1:-1]
+    solid = set(inner[highest == lowest].long().unique().tolist())
+    thin = inner.new_tensor([value for value in evidence.bad if value not in solid])
+    # A thin line of some class stands out from its neighbours, where a blend lies between them.
+    between = ((lowest < inner) & (inner < highest))[torch.isin(inner, thin)]
+    return solid if between.float().mean() > 0.5 else set()
+
+
+def _common_values(evidence: Evidence) -> set[int]:
+    """From counts alone: the few values that fill the mask, if many others are each far rarer."""
+    counts = {value: evidence.counts[value] for value in evidence.distinct}
+    ranked = sorted(counts, key=counts.__getitem__, reverse=True)
+    for number in range(2, min(evidence.size + 1, len(ranked) - _FEWEST_BLENDS) + 1):
+        if counts[ranked[number - 1]] >= 10 * counts[ranked[number]]:
+            return set(ranked[:number])
+    return set()
 
 
 @cause
@@ -78,7 +97,9 @@ def mask_of_0_and_255(evidence: Evidence) -> Advice | None:
 @cause
 def labels_shifted_below_zero(evidence: Evidence) -> Advice | None:
     """1 subtracted from labels that already started at 0"""
-    if not (evidence.is_label and evidence.bad == [-1] and evidence.distinct[-1] < evidence.size - 1):
+    if not (evidence.is_label and evidence.bad == [-1] and evidence.tally):
+        return None
+    if max(evidence.distinct, default=evidence.tally.largest) >= evidence.size - 1:
         return None
     statement = evidence.last_assignment().strip()
     if not re.search(r"(-=|[\w)\]]\s*-)\s*1\b(?!\.)", statement):
@@ -123,7 +144,7 @@ def label_meant_to_be_ignored(evidence: Evidence) -> Advice | None:
 @cause
 def labels_counted_from_one(evidence: Evidence) -> Advice | None:
     """Labels that count from 1"""
-    if not (evidence.is_label and evidence.bad == [evidence.size] and evidence.distinct[0] >= 1):
+    if not (evidence.is_label and evidence.bad == [evidence.size] and min(evidence.distinct, default=0) >= 1):
         return None
     size = evidence.size
     if evidence.distinct != list(range(1, size + 1)):
@@ -132,7 +153,7 @@ def labels_counted_from_one(evidence: Evidence) -> Advice | None:
             f"count from 1, subtract 1. If 0 is a class too, the model needs {size + 1} outputs."
         )
     ignored = evidence.requirement and evidence.requirement.ignore
-    padded = ignored is not None and evidence.values is not None and bool((evidence.values == ignored).any())
+    padded = ignored in evidence.counts
     return Advice(
         f"The labels run from 1 to {size} and none is 0, so they probably count from 1. Classes count from 0: "
         "subtract 1, once.",

@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from ..report import counted
+from ..report import Number, counted
 from .causes import Advice, cause
 from .evidence import Evidence
 from .huggingface import is_in_model
@@ -14,6 +14,11 @@ from .meanings import vocabulary
 from .positions import first_position, truncation
 
 _CAST = re.compile(r"\.(long|int)\(\)|torch\.(long|int64|int32)\b")
+# CUDA's cast saturates. An x86 CPU, where the cast may also have happened, gives the smallest integer for all three.
+_CAST_FROM: dict[Number | None, str] = {
+    **dict.fromkeys((-(2**63), -(2**31)), "NaN or infinity"),
+    **dict.fromkeys((2**63 - 1, 2**31 - 1), "infinity"),
+}
 _ROUNDING = re.compile(r"\*|round\(|ceil\(")
 
 
@@ -78,17 +83,17 @@ def float_rounded_up(evidence: Evidence) -> Advice | None:
 @cause
 def nan_as_index(evidence: Evidence) -> Advice | None:
     """NaN or inf cast to an integer"""
-    if evidence.finding.value != torch.iinfo(torch.int64).min:
+    if not (source := _CAST_FROM.get(evidence.finding.value)):
         return None
-    return Advice("This is what NaN or inf becomes when cast to an integer. Look for a missing value upstream.")
+    return Advice(f"This is what {source} becomes when cast to an integer. Look for that value upstream.")
 
 
 @cause
 def raw_ids_as_rows(evidence: Evidence) -> Advice | None:
     """Raw ids used as row numbers"""
-    if not evidence.is_lookup or evidence.distinct[0] < 0 or evidence.bad[-1] < 2 * evidence.size:
+    if not evidence.is_lookup or evidence.bad[0] < 0 or evidence.bad[-1] < 2 * evidence.size:
         return None
-    if len(evidence.distinct) > evidence.size:
+    if not 0 < len(evidence.distinct) <= evidence.size:
         return None
     # Renumbering one batch would give the same id a different row in each.
     complete = len(evidence.distinct) == evidence.size and evidence.population is None

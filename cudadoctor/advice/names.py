@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import math
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..rules.fault import unravel
+from ..rules.pieces import ravel, unravel
 from ..rules.sites import Line
 
 _MOST_ITEMS = 64
@@ -109,18 +108,15 @@ def find_holder(
     """
     storage = layout.storage()
 
-    def flat(position: list[int]) -> int:
-        return sum(at * math.prod(shape[axis + 1 :]) for axis, at in enumerate(position))
-
     def holder(name: str, tensor: Tensor, line: Line | None) -> Holder | None:
         if tensor.layout is not torch.strided or not torch._C._has_storage(tensor):
             return None
         if tensor.untyped_storage() is storage:
             own = Layout.of(tensor)
-            found = Holder(name, tensor, line, lambda position: own.position(layout.address(flat(position))))
+            found = Holder(name, tensor, line, lambda position: own.position(layout.address(ravel(position, shape))))
             return found if found.locate(first) is not None else None
         if has_same_values(tensor):
-            return Holder(name, tensor, line, lambda position: unravel(flat(position), tensor.shape))
+            return Holder(name, tensor, line, lambda position: unravel(ravel(position, shape), tensor.shape))
         return None
 
     ranked = []

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from torch import Tensor
+import math
 
+from ..rules.tally import Tally
 from .causes import Advice, cause
 from .evidence import Evidence
 
 _ROUNDING = 1e-3
 
 
-def _finite_values(evidence: Evidence, op: str, argument: str) -> Tensor | None:
-    finding, values = evidence.finding, evidence.values
-    applies = (finding.op, finding.argument) == (op, argument) and not finding.message
-    return values if applies and values is not None and values.isfinite().all() else None
+def _finite_values(evidence: Evidence, op: str, argument: str) -> Tally | None:
+    finding = evidence.finding
+    if (finding.op, finding.argument) != (op, argument) or finding.message or not evidence.tally:
+        return None
+    return evidence.tally if math.isfinite(evidence.tally.largest - evidence.tally.smallest) else None
 
 
 @cause
 def probability_rounded_past_its_limit(evidence: Evidence) -> Advice | None:
     """A probability just outside 0 to 1"""
     values = _finite_values(evidence, "binary_cross_entropy", evidence.finding.argument or "")
-    if values is None or (values - values.clamp(0, 1)).abs().max() > _ROUNDING:
+    if values is None or max(-values.smallest, values.largest - 1) > _ROUNDING:
         return None
     text = f"{evidence.name} is outside 0 to 1 by less than {_ROUNDING}, which is probably rounding."
     return Advice(text, evidence.reassign("{0}.clamp(0, 1)"))
@@ -32,8 +34,8 @@ def logits_given_to_bce(evidence: Evidence) -> Advice | None:
     values = _finite_values(evidence, "binary_cross_entropy", "input")
     if values is None:
         return None
-    span = f"{evidence.name} runs from {values.min():.3g} to {values.max():.3g}"
-    if values.numel() > 1 and bool((values == values.round()).all()):
+    span = f"{evidence.name} runs from {values.smallest:.3g} to {values.largest:.3g}"
+    if math.prod(evidence.finding.shape or ()) > 1 and values.is_whole:
         return Advice(f"{span}, all whole numbers. Are the prediction and the target swapped?")
     if "sigmoid" in evidence.last_assignment().lower() + (evidence.finding.line or "").lower():
         return None  # something after the sigmoid is at fault
@@ -47,10 +49,9 @@ def logits_given_to_bce(evidence: Evidence) -> Advice | None:
 @cause
 def unscaled_bce_target(evidence: Evidence) -> Advice | None:
     """Targets of 0 to 255, or -1 and 1, given to `BCELoss`"""
-    values = _finite_values(evidence, "binary_cross_entropy", "target")
-    if values is None or not bool((values == values.round()).all()):
+    if not (_finite_values(evidence, "binary_cross_entropy", "target") and evidence.counts):
         return None
-    distinct = set(values.unique().tolist())
+    distinct = set(evidence.counts)
     if max(distinct) == 255 and min(distinct) >= 0 and distinct != {0, 1, 255}:
         text = f"{evidence.name} goes up to 255, so it is probably an image that was not scaled to 0 to 1."
         return Advice(text, evidence.reassign("{0} / 255"))
@@ -64,7 +65,7 @@ def unscaled_bce_target(evidence: Evidence) -> Advice | None:
 def logits_given_to_multinomial(evidence: Evidence) -> Advice | None:
     """Raw scores given to `multinomial`"""
     values = _finite_values(evidence, "multinomial", "input")
-    if values is None or values.min() > -_ROUNDING:
+    if values is None or values.smallest > -_ROUNDING:
         return None
     text = f"{evidence.name} has negative values, so these are probably scores or log-probabilities."
     return Advice(text, evidence.reassign("{0}.softmax(-1)"))

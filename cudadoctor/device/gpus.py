@@ -21,7 +21,8 @@ _ASK = (
 def visible_gpus() -> list[dict[str, Any]]:
     if not torch.cuda.is_initialized():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return _seen_by_another_process(visible) if torch.backends.cuda.is_built() and visible != "" else []
+        is_hidden = visible == "-1" or (visible == "" and os.name != "nt")
+        return _seen_by_another_process(visible) if torch.backends.cuda.is_built() and not is_hidden else []
     try:  # torch has cached these, so they can be read on a dead context
         cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         return [{key: getattr(card, key) for key in _KEYS} for card in cards]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import sys
+import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,16 +13,19 @@ from typing import Any
 import torch
 
 from ..advice import Evidence, Layout, explain
-from ..report import Report, publish
+from ..report import Finding, Report, publish
 from ..rules import Check, Rule
 from ..rules.calls import call_of
 from ..rules.fault import describe
+from ..rules.pieces import compact, to_host
 from ..rules.sites import stack
 from . import hooks
+from .probe import sticky_in
 from .recorder import running_site
 
 EAGER_NOTICE = "Code under `torch.compile` runs uncompiled while the guard is on, so that it can be checked."
 _LARGEST_COPY = 256 << 10
+_log = logging.getLogger("cudadoctor")
 
 
 class Guard:
@@ -30,6 +33,8 @@ class Guard:
 
     def __init__(self) -> None:
         self.annotate: Callable[[Report], None] = lambda report: None
+        self.notify: Callable[[str], object] = warnings.warn
+        self._faulty_rules: set[Rule] = set()
         self._holders = 0
         self._lock = threading.Lock()
         self._eager = contextlib.ExitStack()
@@ -49,33 +54,58 @@ class Guard:
                 hooks.guard = None
                 self._eager.close()
 
-    def _watch(self, op: Any, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _watch(
+        self, op: Any, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType | None
+    ) -> None:
         __tracebackhide__ = True
-        if hooks.must_stand_aside():
-            return
-        frame = sys._getframe(1).f_back
         with hooks.unobserved():
-            check = next((check for check in rule.checks(args, kwargs) if not _holds(check)), None)
+            check = self._first_violated(rule, args, kwargs)
             if check is None:
-                _mention_compiled_code(frame)
+                _mention_compiled_code(caller)
                 return
-            tensor, requirement = check
-            site, values = running_site(frame), tensor.detach().cpu()
-            finding = describe(call_of(op, rule, args, check, frame), requirement, site, values)
-            explain(Evidence(finding, site, list(stack(frame)), requirement, Layout.of(tensor), values))
+            finding = _describe(op, rule, args, check, caller)
         report = Report("healthy", "guard", "found", findings=[finding])
         report.notes.append("The guard stopped this before the GPU ran it. Your variables are intact.")
-        self.annotate(report)
+        with contextlib.suppress(Exception):
+            self.annotate(report)
         publish(report)
         error: Any = (IndexError if finding.kind == "index" else ValueError)(str(finding))
         error.report = report
         raise error
 
+    def _first_violated(self, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Check | None:
+        """An error of our own lets the op through. The guard stays on, since the other rules still protect."""
+        try:
+            if not hooks.must_stand_aside():
+                return next((check for check in rule.checks(args, kwargs) if not _holds(check)), None)
+        except Exception as error:
+            # On a dead context the user's own op is about to say so.
+            if not sticky_in(error) and rule not in self._faulty_rules:
+                self._faulty_rules.add(rule)
+                self.notify(f"The guard could not check `{rule.name}`, because of an error of its own: {error}")
+        return None
+
 
 def _holds(check: Check) -> bool:
     tensor, requirement = check
+    values = compact(tensor.detach())
     # One copy costs less than the several launches of checking on the device.
-    return requirement.holds(tensor.detach().cpu() if tensor.nbytes <= _LARGEST_COPY else tensor)
+    return requirement.holds(values.cpu() if values.nbytes <= _LARGEST_COPY else values)
+
+
+def _describe(op: Any, rule: Rule, args: tuple[Any, ...], check: Check, caller: FrameType | None) -> Finding:
+    tensor, requirement = check
+    try:
+        site, values = running_site(caller), to_host(tensor)
+        finding = describe(call_of(op, rule, args, check, caller), requirement, site, values)
+        explain(Evidence(finding, site, list(stack(caller)), requirement, Layout.of(tensor), values))
+    except Exception:
+        # The value is bad all the same, and must not reach the GPU.
+        _log.debug("could not describe a bad value", exc_info=True)
+        message = f"The `{requirement.argument}` given to `{rule.name}` holds a value that it cannot use"
+        kind = "range" if tensor.is_floating_point() else "index"
+        return Finding(kind, rule.name, argument=requirement.argument, message=message)
+    return finding
 
 
 def _mention_compiled_code(innermost: FrameType | None) -> None:

@@ -1,30 +1,43 @@
-"""Wraps the CUDA kernel of each checked op. Other ops, and CPU tensors, never come here."""
+"""Shows each checked op on the GPU to the guard or the recorder, just ahead of its launch.
+
+The hooks sit at the dispatcher's `BackendSelect` key and go on with `redispatch`, which releases the GIL. That
+matters: a failed kernel prints its assert lines while the host waits, into a pipe that a Python thread must drain.
+"""
 
 from __future__ import annotations
 
+import sys
 import threading
 import warnings
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
 
 from ..rules import RULES, Rule
+from .startup import never_compiled, when_cuda_starts
 
 
 class Watcher(Protocol):
-    def __call__(self, op: Any, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Undo | None:
+    def __call__(
+        self, op: Any, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType | None
+    ) -> OnError | None:
         """Runs ahead of the launch."""
 
 
-Undo = Callable[[Exception], None]
+OnError = Callable[[Exception], None]
 """Called if the op raises."""
 
 guard: Watcher | None = None
 recorder: Watcher | None = None
 
+_KEY = torch.DispatchKey.BackendSelect
+_BELOW = torch._C._dispatch_keyset_full_after(_KEY)
+_routes: dict[int, tuple[Any, bool]] = {}
 # Registered once and kept: removing a kernel while another thread runs it crashes the process.
-_libraries: dict[Any, torch.library.Library] = {}
+_library = torch.library.Library("aten", "IMPL")
+_is_installed = False
 
 
 class _Thread(threading.local):
@@ -35,54 +48,60 @@ _thread = _Thread()
 
 
 def install() -> None:
-    """Does not initialize CUDA."""
-    if torch.backends.cuda.is_built():
-        for op, rule in RULES.items():
-            if op not in _libraries:
-                _wrap(op, rule)
+    """Takes effect once CUDA is in use, since the hooks also slow down checked ops on the CPU."""
+    global _is_installed
+    if not _is_installed:
+        _is_installed = True
+        when_cuda_starts(_register)
 
 
-def _wrap(op: Any, rule: Rule) -> Callable[..., Any]:
-    below = torch.library.get_kernel(op, "CUDA").call_boxed
+def _register() -> None:
+    for op, rule in RULES.items():
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEY):
+            # Calling that kernel from ours would hold the GIL.
+            warnings.warn(f"cudadoctor cannot check `{op}`, because another library has taken it over.", stacklevel=1)
+        else:
+            _library.impl(op, _hook(op, rule), _KEY.name, with_keyset=True)
 
-    def launch(keys: Any, *args: Any, **kwargs: Any) -> Any:
+
+def _hook(op: Any, rule: Rule) -> Callable[..., Any]:
+    redispatch = op._handle.redispatch_boxed
+
+    def hook(keys: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        watcher, outer, undo = guard or recorder, _thread.inside, None
-        _thread.inside = True
+        below, is_cuda = _routes.get(keys.raw_repr()) or _new_route(keys)
+        watcher = (guard or recorder) if is_cuda and not _thread.inside else None
+        on_error = None
         try:
-            if watcher and not outer:
-                undo = watcher(op, rule, args, kwargs)
-            return below(keys, *args, **kwargs)
+            if watcher:
+                _thread.inside = True
+                on_error = watcher(op, rule, args, kwargs, sys._getframe().f_back)
+            return redispatch(below, *args, **kwargs)
         except Exception as error:
-            if undo:
-                undo(error)
-            if "SafeKernelFunction has been invalidated" not in str(error):
-                # Our frames are dropped, so that `%debug` opens where it would for torch's own error.
-                assert error.__traceback__
-                error.__traceback__ = None if hasattr(error, "report") else error.__traceback__.tb_next
-                raise
+            if on_error:
+                on_error(error)
+            # Our frames are dropped, so that `%debug` opens where it would for torch's own error.
+            assert error.__traceback__
+            error.__traceback__ = None if hasattr(error, "report") else error.__traceback__.tb_next
+            raise
         finally:
-            _thread.inside = outer
-        # Another library has removed the kernel that this one wrapped. Wrap what was beneath that.
-        _libraries.pop(op)._destroy()
-        return _wrap(op, rule)(keys, *args, **kwargs)
+            if watcher:
+                _thread.inside = False
 
-    frames = torch._C._dynamo.eval_frame  # after a graph break, torch.compile would trace this function
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(launch.__code__, frames._FrameExecStrategy(skip, skip))
+    return never_compiled(hook)
 
-    _libraries[op] = library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is overridden
-        library.impl(op, launch, "CUDA", with_keyset=True, allow_override=True)
-    return launch
+
+def _new_route(keys: Any) -> tuple[Any, bool]:
+    """The keys that an op goes on with, and whether they lead to a dense CUDA kernel."""
+    below = keys & _BELOW
+    route = _routes[keys.raw_repr()] = below, below.highestPriorityTypeId() == torch.DispatchKey.CUDA
+    return route
 
 
 def must_stand_aside() -> bool:
     """A graph capture would replay our copies and cannot wait; a trace would keep our ops."""
-    return torch.cuda.is_current_stream_capturing() or torch._C._get_tracing_state() is not None
+    return torch.cuda.is_current_stream_capturing() or torch._C._is_tracing()
 
 
-def unobserved() -> Any:
-    """A context in which the user's modes, a FLOP counter say, do not see our own ops."""
-    return torch._C.DisableTorchFunction()
+unobserved = torch._C.DisableTorchFunction
+"""A context in which the user's modes, a FLOP counter say, do not see our own ops."""

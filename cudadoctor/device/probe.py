@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 import torch
@@ -49,6 +50,10 @@ STICKY = [
     Sticky(810, "the MPS client has been terminated by the server", "The GPU's sharing service ended this job."),
     Sticky(911, "an async error has occured in external entity outside of CUDA", _HARDWARE),
 ]
+_LIBRARY_ERRORS = {
+    "cuBLAS": "CUDA error: CUBLAS_STATUS_",
+    "cuDNN": "cuDNN (Frontend )?error: |(GET|FIND) was unable to find an engine|Unable to find a valid cuDNN",
+}
 
 
 def devices_in_use() -> list[int]:
@@ -69,6 +74,16 @@ def probe() -> Sticky | None:
     return None
 
 
+def is_alive() -> bool:
+    """A lesser probe for another thread. It waits only for default streams, so it cannot spoil a graph capture."""
+    try:
+        for device in devices_in_use():
+            torch.cuda.default_stream(device).synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
 def _synchronize(device: int) -> RuntimeError | None:
     try:
         if not torch.cuda.is_current_stream_capturing():  # a wait would spoil the capture
@@ -86,5 +101,11 @@ def sticky_in(error: BaseException) -> Sticky | None:
 def is_cuda_error(error: BaseException | None) -> bool:
     if not isinstance(error, RuntimeError):
         return False
-    starts = ("CUDA error: ", "CUDA out of memory", "cuDNN error: ", "CUDA driver error: ", "cuFFT error: ")
-    return isinstance(error, torch.AcceleratorError) or str(error).startswith(starts)
+    starts = ("CUDA error: ", "CUDA out of memory", "CUDA driver error: ", "cuFFT error: ")
+    return isinstance(error, torch.AcceleratorError) or str(error).startswith(starts) or bool(library_behind(error))
+
+
+def library_behind(error: BaseException | None) -> str | None:
+    """The name of NVIDIA's library, if this error is cuBLAS's or cuDNN's."""
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    return next((library for library, pattern in _LIBRARY_ERRORS.items() if re.match(pattern, text)), None)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -17,15 +17,19 @@ from torch import Tensor
 
 from ..advice import Evidence, Layout, explain
 from ..report import Finding
-from ..rules import Requirement, Rule
+from ..rules import Check, Requirement, Rule
 from ..rules.calls import Call, call_of
-from ..rules.fault import describe, describe_some
+from ..rules.fault import describe, describe_summary
+from ..rules.pieces import compact
 from ..rules.sites import Site, site_of
+from ..rules.summary import SUMMARY_BYTES, count_illegal, read_summary, summarize
 from . import hooks
+from .pinned import PinnedMemory
 from .probe import ASSERT, ILLEGAL_ADDRESS, LAUNCH_FAILURE, Sticky, sticky_in
-from .ring import Ring
+from .ring import Ring, Slot
 
-_ALWAYS_COPIED = 4 << 10
+RING_BYTES = 16 << 20
+_MOST_SLOTS = 4096
 _LARGEST_COPY = 512 << 10
 _MOST_COUNTERS = 10_000
 # The errors that a bad value can cause, by whether its op asserts. On ROCm an assert shows as a launch failure.
@@ -46,11 +50,14 @@ class _Launch:
 
 
 class _Note(NamedTuple):
-    launch: _Launch
+    """What a slot's bytes mean."""
+
     call: Call
     requirement: Requirement
     layout: Layout
-    summary_of: torch.dtype | None
+    dtype: torch.dtype
+    compact_shape: Sequence[int]
+    is_summary: bool
 
 
 def running_site(frame: FrameType | None) -> Site:
@@ -62,10 +69,12 @@ def running_site(frame: FrameType | None) -> Site:
 
 
 class Recorder:
+    _memory: PinnedMemory
+
     def __init__(self) -> None:
         self.notify: Callable[[str], object] = warnings.warn
         self.skipped = 0
-        self._ring: Ring | None = None
+        self.ring: Ring | None = None
         self._lock = threading.Lock()
         self._counts: dict[Any, int] = {}
 
@@ -83,15 +92,24 @@ class Recorder:
         with self._lock:
             self._counts.clear()
             self.skipped = 0
-            if self._ring:
-                self._ring.slots.clear()
+            if self.ring:
+                self.ring.slots.clear()
 
-    def _watch(self, op: Any, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> hooks.Undo | None:
+    def _watch(
+        self, op: Any, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType | None
+    ) -> hooks.OnError | None:
         try:
             if hooks.must_stand_aside():
                 return None
             with hooks.unobserved():
-                return self._record(op, rule, args, kwargs)
+                if not (checks := rule.checks(args, kwargs)):
+                    return None
+                site, stream = running_site(caller), _stream_of(checks[0][0], args)
+                with self._lock:
+                    launch = _Launch(rule, site, self._count(rule, site, caller))
+                    for check in checks:
+                        self._record(launch, stream, call_of(op, rule, args, check, caller), check)
+                return launch.raised
         except torch.OutOfMemoryError:
             self.skipped += 1
         except Exception as error:
@@ -101,78 +119,83 @@ class Recorder:
                 self.notify(f"The recorder has turned itself off after an error of its own: {error}")
         return None
 
-    def _record(self, op: Any, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> hooks.Undo | None:
-        checks = rule.checks(args, kwargs)
-        if not checks:
-            return None
-        frame = sys._getframe(2).f_back
-        site = running_site(frame)
-        device = next(tensor for tensor in (checks[0][0], *args) if getattr(tensor, "is_cuda", False)).get_device()
-        stream = device, torch._C._cuda_getCurrentRawStream(device)
-        with self._lock:
-            ring = self._ring = self._ring or Ring()
-            launch = _Launch(rule, site, self._count(rule, site, frame))
-            for check in checks:
-                tensor, requirement = check
-                size = tensor.nbytes
-                whole = size <= _ALWAYS_COPIED or (size <= _LARGEST_COPY and not ring.is_crowded())
-                call = call_of(op, rule, args, check, frame)
-                note = _Note(launch, call, requirement, Layout.of(tensor), None if whole else tensor.dtype)
-                tensor = tensor.detach() if tensor.requires_grad else tensor
-                # A host index arrives at once, which says nothing about its stream.
-                sent = ring.send(tensor if whole else _summary(tensor, requirement), stream, note, tensor.is_cuda)
-                self.skipped += sent is None
-        return launch.raised
-
     def _count(self, rule: Rule, site: Site, frame: FrameType | None) -> int | None:
         """How often this line has reached this op by this route."""
         key = rule, site.route, frame and frame.f_lasti
-        if key not in self._counts and len(self._counts) >= _MOST_COUNTERS:
+        count = self._counts.get(key, 0) + 1
+        if count == 1 and len(self._counts) >= _MOST_COUNTERS:
             return None
-        count = self._counts[key] = self._counts.get(key, 0) + 1
+        self._counts[key] = count
         return count
+
+    def _record(self, launch: _Launch, stream: tuple[int, int], call: Call, check: Check) -> None:
+        tensor, requirement = check
+        ring, values, is_cuda = self.ring or self._new_ring(), compact(tensor), tensor.is_cuda
+        if values.requires_grad:
+            values = values.detach()
+        if not is_cuda and requirement.holds(values):
+            return  # an index on the CPU can be checked at once
+        size, shape = values.nbytes, values.shape
+        is_summary = size > _LARGEST_COPY or (size > SUMMARY_BYTES and ring.is_crowded())
+        note = _Note(call, requirement, Layout.of(tensor), values.dtype, shape, is_summary)
+        if is_summary:
+            values = summarize(values, requirement)
+            size, shape = values.nbytes, values.shape
+        if slot := ring.reserve(size, stream, launch, note, is_cuda):
+            self._memory.view(slot.start, values.dtype, shape).copy_(values, non_blocking=True)
+        else:
+            self.skipped += 1
+
+    def _new_ring(self) -> Ring:
+        self._memory = PinnedMemory(RING_BYTES)
+        self.ring = Ring(self._memory.bytes, _MOST_SLOTS, lambda slot: not self._is_suspect(slot))
+        return self.ring
 
     def culprits(self, death: Sticky) -> list[Finding]:
         """The first bad value on each stream, in the order of their launches."""
-        ring = self._ring
-        if ring is None:
-            return []
         findings: dict[Any, Finding] = {}
         with self._lock, hooks.unobserved():
-            for slot in ring.slots:
-                launch: _Launch = slot.note.launch
-                eligible = death.code in _CAN_CAUSE[launch.rule.asserts] and not launch.rejected
-                is_first = eligible and slot.stream not in findings and ring.is_filled(slot)
-                if is_first and (finding := _examine(slot.note, ring.read(slot))):
-                    findings[slot.stream] = finding
+            for slot in self.ring.slots if self.ring else ():
+                may_be_first = slot.stream not in findings and death.code in _CAN_CAUSE[slot.launch.rule.asserts]
+                if may_be_first and self.ring and self.ring.is_filled(slot) and self._is_suspect(slot):
+                    findings[slot.stream] = _describe(slot.launch, slot.note, self._read(slot))
         return list(findings.values())
 
+    def _is_suspect(self, slot: Slot) -> bool:
+        """Whether a filled slot shows an illegal value that went into a kernel."""
+        note: _Note = slot.note
+        if slot.launch.rejected:
+            return False
+        if note.is_summary:
+            return count_illegal(self._read(slot)) > 0
+        return not note.requirement.holds(self._read(slot))
 
-def _summary(tensor: Tensor, requirement: Requirement) -> Tensor:
-    """The number of bad values, and the place and value of the first, worked out on the device."""
-    bad = requirement.violations(tensor).reshape(-1)
-    first = bad.view(torch.uint8).argmax()
-    value = tensor.take(first)
-    bits = value.double().view(torch.int64) if value.is_floating_point() else value.long()
-    return torch.stack([bad.count_nonzero(), first, bits])
+    def _read(self, slot: Slot) -> Tensor:
+        note: _Note = slot.note
+        if note.is_summary:
+            return self._memory.view(slot.start, torch.int64, (SUMMARY_BYTES // 8,)).clone()
+        return self._memory.view(slot.start, note.dtype, note.compact_shape).clone()
 
 
-def _examine(note: _Note, recorded: Tensor) -> Finding | None:
-    launch, call, requirement, layout, summary_of = note
-    values = None
-    if summary_of is None:
-        if requirement.holds(recorded):
-            return None
-        values = recorded
-        finding = describe(call, requirement, launch.site, values)
+def _stream_of(checked: Tensor, args: tuple[Any, ...]) -> tuple[int, int]:
+    """The device and the stream that the op is about to be launched on."""
+    device = checked.get_device()
+    if device < 0:
+        device = next(arg for arg in args if getattr(arg, "is_cuda", False)).get_device()
+    return device, torch._C._cuda_getCurrentRawStream(device)
+
+
+def _describe(launch: _Launch, note: _Note, recorded: Tensor) -> Finding:
+    call, requirement, layout = note.call, note.requirement, note.layout
+    values = tally = None
+    if note.is_summary:
+        summary = read_summary(recorded, note.dtype, requirement, note.compact_shape, layout.shape)
+        finding, tally = describe_summary(call, requirement, launch.site, summary), summary.tally
     else:
-        count, first, value = recorded.tolist()
-        if not count:
-            return None
-        value = recorded.view(torch.float64)[2].item() if summary_of.is_floating_point else value
-        finding = describe_some(call, requirement, launch.site, [first], [value], count)
+        values = recorded.expand(layout.shape)
+        finding = describe(call, requirement, launch.site, values)
     finding.call = launch.count
-    explain(Evidence(finding, launch.site, (), requirement, layout, values, readable=lambda one: one.is_cpu))
+    explain(Evidence(finding, launch.site, (), requirement, layout, values, tally, readable=lambda one: one.is_cpu))
     return finding
 
 

@@ -1,123 +1,82 @@
-"""Host memory that copies from the device land in, and that outlives the context."""
+"""The recorder's ring: which bytes each copy from the device lands in, and when they may be used again."""
 
 from __future__ import annotations
 
 import collections
 import mmap
+from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
-from torch import Tensor
-
-RING_BYTES = 16 << 20
-MOST_SLOTS = 4096
 _ALIGNMENT = 64
 _UNFILLED = bytes.fromhex("a7c3e19b5d3f8d6b")
 
 
 class Slot:
-    __slots__ = ("dtype", "end", "mark", "note", "queued", "start", "stream")
+    """The place of one copy. Until the copy arrives, its last bytes hold a mark."""
 
-    def __init__(self, start: int, end: int, dtype: torch.dtype, stream: Any, note: Any, queued: bool) -> None:
-        self.start, self.end, self.dtype, self.stream, self.note = start, end, dtype, stream, note
-        self.queued = queued
+    __slots__ = ("end", "is_queued", "launch", "mark", "note", "start", "stream")
+
+    def __init__(self, start: int, end: int, stream: Hashable, launch: Any, note: Any, is_queued: bool) -> None:
+        self.start, self.end, self.stream, self.launch, self.note = start, end, stream, launch, note
+        self.is_queued = is_queued
+        """False for a copy that the host makes itself, whose arrival says nothing about the stream."""
         self.mark = _UNFILLED[: end - start]
 
 
 class Ring:
-    """Slots in the order of their launches. Not thread-safe."""
+    """Slots in the order of their launches. Not thread-safe.
 
-    def __init__(self) -> None:
-        # Our own shared mapping, never freed: freeing torch's pinned blocks after a fault aborts the
-        # process, and private pages can part from the GPU's view of them after a fork.
-        self._memory = mmap.mmap(-1, RING_BYTES)
-        whole = torch.frombuffer(self._memory, dtype=torch.uint8)
-        portable = 1
-        if error := int(torch.cuda.cudart().cudaHostRegister(whole.data_ptr(), RING_BYTES, portable)):
-            _swallow_last_error()
-            raise RuntimeError(f"host memory could not be pinned (CUDA error {error})")
-        self._storage = whole.untyped_storage()
-        self._typed: dict[torch.dtype, Tensor] = {}
+    The host runs on after a fault, so a slot is given up only once it is known not to hold the culprit.
+    """
+
+    def __init__(self, memory: mmap.mmap, most_slots: int, is_harmless: Callable[[Slot], bool]) -> None:
+        """`is_harmless` looks at the values in a filled slot."""
         self.slots: collections.deque[Slot] = collections.deque()
+        self._memory, self._size, self._most_slots = memory, len(memory), most_slots
+        self._is_harmless = is_harmless
+        self._awaited = 0  # how many of the newest slots have not been seen to be filled
 
-    def send(self, tensor: Tensor, stream: Any, note: Any, queued: bool) -> Slot | None:
-        """Queue a copy of `tensor`, without waiting. None if no room can be made."""
-        size = tensor.nbytes
-        start = self._make_room(size, stream)
+    def reserve(self, size: int, stream: Hashable, launch: Any, note: Any, is_queued: bool) -> Slot | None:
+        """A slot for the caller to copy into, or None if no room can be made."""
+        start = self._make_room(size)
         if start is None:
             return None
-        slot = Slot(start, start + size, tensor.dtype, stream, note, queued)
+        slot = Slot(start, start + size, stream, launch, note, is_queued)
         self._memory[slot.end - len(slot.mark) : slot.end] = slot.mark
         self.slots.append(slot)
-        self._view(slot, tensor.shape).copy_(tensor, non_blocking=True)
+        self._awaited += 1
         return slot
 
     def is_filled(self, slot: Slot) -> bool:
         return self._memory[slot.end - len(slot.mark) : slot.end] != slot.mark
 
-    def read(self, slot: Slot) -> Tensor:
-        return self._view(slot, ((slot.end - slot.start) // slot.dtype.itemsize,)).clone()
-
     def is_crowded(self) -> bool:
         """Whether copies that have yet to arrive may hold half of the ring."""
-        if not self.slots:
-            return False
-        end, waiting = self.slots[-1].end, 0
-        for slot in reversed(self.slots):
-            if self.is_filled(slot):
-                break
-            waiting = (end - slot.start) % RING_BYTES
-        return waiting > RING_BYTES // 2
+        slots = self.slots
+        awaited = min(self._awaited, len(slots))
+        while awaited and self.is_filled(slots[-awaited]):
+            awaited -= 1
+        self._awaited = awaited
+        return awaited > 0 and (slots[-1].end - 1 - slots[-awaited].start) % self._size > self._size // 2
 
-    def _view(self, slot: Slot, shape: Any) -> Tensor:
-        typed = self._typed.get(slot.dtype)
-        if typed is None:
-            with torch.inference_mode(False):
-                typed = torch.empty(0, dtype=slot.dtype, device="cpu").set_(self._storage)
-            self._typed[slot.dtype] = typed
-        strides, step = [], 1
-        for size in reversed(shape):
-            strides.append(step)
-            step *= size
-        return typed.as_strided(shape, strides[::-1], slot.start // slot.dtype.itemsize)
-
-    def _make_room(self, size: int, stream: Any) -> int | None:
+    def _make_room(self, size: int) -> int | None:
         slots = self.slots
         while slots:
-            head, tail = slots[0].start, -(-slots[-1].end // _ALIGNMENT) * _ALIGNMENT
-            if len(slots) < MOST_SLOTS:
-                if tail + size <= (RING_BYTES if head < tail else head):
+            oldest = slots[0]
+            if len(slots) < self._most_slots:
+                head, tail = oldest.start, -(-slots[-1].end // _ALIGNMENT) * _ALIGNMENT
+                if tail + size <= (self._size if head < tail else head):
                     return tail
                 if size <= head < tail:
                     return 0
-            oldest = slots[0]
-            if not (self._has_passed(oldest) or (oldest.stream != stream and _is_idle(oldest.stream))):
-                return None  # the host runs on after a fault, and must not overwrite the culprit
+            if not (self._has_passed(oldest) or (self.is_filled(oldest) and self._is_harmless(oldest))):
+                return None
             slots.popleft()
         return 0
 
     def _has_passed(self, slot: Slot) -> bool:
-        """Whether the op behind this slot ran without a fault: a later op's copy on its stream arrived."""
+        """Whether the op behind this slot ran without a fault: a later op's copy on its stream has arrived."""
         for later in self.slots:
-            if later.queued and later.stream == slot.stream and later.note.launch is not slot.note.launch:
+            if later.launch is not slot.launch and later.is_queued and later.stream == slot.stream:
                 return self.is_filled(later)
         return False
-
-
-def _is_idle(stream: Any) -> bool:
-    """For a stream that has gone quiet, whose last slot would otherwise block the ring for good."""
-    device, handle = stream
-    try:
-        if handle:
-            return torch.cuda.ExternalStream(handle, device).query()
-        return torch.cuda.default_stream(device).query()
-    except RuntimeError:
-        return False
-
-
-def _swallow_last_error() -> None:
-    """A failed registration leaves its error for the next launch, which must not be the user's."""
-    try:
-        torch.zeros(1, device="cuda").add_(1)
-    except RuntimeError:
-        return

@@ -15,8 +15,10 @@ from IPython.core.error import InputRejected
 from IPython.core.interactiveshell import InteractiveShell
 
 from ..device.guard import GUARD
-from ..device.probe import Sticky, devices_in_use, is_cuda_error, probe
+from ..device.pinned import make_freeing_safe
+from ..device.probe import ASSERT, Sticky, devices_in_use, is_cuda_error, library_behind, probe
 from ..device.recorder import RECORDER
+from ..device.startup import when_cuda_starts
 from ..report import publish
 from ..rules.sites import stack
 from ..snapshot import scratch
@@ -28,7 +30,7 @@ from ..snapshot.store import Store
 from . import cells, front_ends, keeping, page
 from .cells import Cell
 from .config import CudaDoctor
-from .folding import Folder
+from .folding import AssertFilter
 from .incident import Incident
 from .prompt import Prompt
 from .replays import Replays
@@ -58,12 +60,13 @@ class Doctor:
         self.failed_cell: Cell | None = None
         self.has_spoken = False
         """Whether this cell has shown something of ours, so that it needs no reminder."""
-        self._folder, self._running = Folder(), _Running(ALL)
+        self._asserts, self._running = AssertFilter(), _Running(ALL)
         self._is_attached = self._is_guarding = False
         self._complaints: set[str] = set()
         self.config.observe(lambda _: self.apply_switches(), ["recorder", "guard"])
-        RECORDER.notify = lambda text: page.Outlet(page.notice(text, page.UNSURE))
+        RECORDER.notify = GUARD.notify = lambda text: page.Outlet(page.notice(text, page.UNSURE))
         GUARD.annotate = lambda report: cells.name_places(shell, report)
+        when_cuda_starts(make_freeing_safe)
         atexit.register(self._release, os.getpid())
 
     @property
@@ -97,7 +100,7 @@ class Doctor:
         self.shell.configurables.remove(self.config)
         self.shell.events.unregister("pre_run_cell", self._before)
         self.shell.events.unregister("post_run_cell", self._after)
-        self._folder.stop()
+        self._asserts.stop()
         self.apply_switches()
         self.replays.dismiss_worker()
         if not self.incident:  # after a failure these copies are all that is left of the tensors
@@ -133,7 +136,7 @@ class Doctor:
         try:
             with self._harmless("copy your variables"):
                 if hasattr(self.shell, "kernel"):
-                    self._folder.start()
+                    self._asserts.start()
                 if not info.raw_cell.lstrip().startswith("%%cudacheck"):
                     self._prepare_for(cells.reach_in(self.shell, info.raw_cell))
         except KeyboardInterrupt:  # IPython would report it, and then run the cell all the same
@@ -169,7 +172,7 @@ class Doctor:
                     page.Outlet(self.incident.reminder())
         finally:
             self._running = _Running(Reach(frozenset()))
-            self._folder.stop()
+            self._asserts.stop()
 
     def _examine(self, result: Any) -> None:
         error = result and result.error_in_exec
@@ -183,8 +186,7 @@ class Doctor:
         if error and not self.has_spoken:
             self.failed_cell = cell
         if is_cuda_error(error) and devices_in_use():
-            what = "The GPU ran out of memory" if "out of memory" in str(error) else "This CUDA error is not permanent"
-            page.Outlet(page.notice(f"{what}. The context is healthy, so no restart is needed."))
+            page.Outlet(page.notice(f"{_passing_error(error)} The GPU still works, so no restart is needed."))
         reach, self._running = self._running.reach, _Running(Reach(frozenset()))
         self.copy_tensors(reach)
 
@@ -202,8 +204,8 @@ class Doctor:
         keep_alive(error)
         snapshot, self.has_spoken = self._running.snapshot, True
         frozen = Frozen(snapshot, self.mirror)
-        self._folder.wait_for_stragglers()
-        self.incident = incident = Incident(self.shell, death, cell, frozen, self._folder.families)
+        assert_line = self._asserts.own_assert() if death.code == ASSERT else None
+        self.incident = incident = Incident(self.shell, death, cell, frozen, assert_line)
         self.failed_cell = cell
         publish(incident.report)
         self.prompt = Prompt(incident, self.front_end, saving=self.config.autosave)
@@ -212,6 +214,15 @@ class Doctor:
             self.prompt.redraw()
         self.prompt.offer(self.replays, lambda show: restart(self, show))
         self.replays.warm_up(snapshot.modules if snapshot else set())
+
+
+def _passing_error(error: BaseException) -> str:
+    """What to say of a CUDA error that left the context healthy."""
+    if "out of memory" in str(error):
+        return "The GPU ran out of memory."
+    if library := library_behind(error):
+        return f"An error from {library} often means that the GPU is out of memory, so try a smaller batch."
+    return "This CUDA error is not permanent."
 
 
 def _cells_in_progress() -> int:

@@ -8,23 +8,30 @@ import time
 from typing import Any
 
 from ..device import assert_text
+from ..device.probe import is_alive
 
 _QUIET_SECONDS, _LONGEST_WAIT = 0.1, 2
 
 
-class Folder:
+class AssertFilter:
     """ipykernel hands native stderr to `sys.stderr.write`, in chunks, from a thread of its own."""
 
     def __init__(self) -> None:
-        self.families: dict[str, str] = {}
-        """Each with the first of its lines."""
         self._stream: Any = None
         self._held: dict[int, str] = {}
+        self._families: set[str] = set()
         self._last_write = 0.0
+        self._newest: tuple[int, str] | None = None
+        """The last assert line, and how many came before it."""
+        self._foreign = -1
+        """The lines up to this number came while our own context was alive."""
+        self._is_checking = False
 
     def start(self) -> None:
         """For each cell, since IPython puts `write` back after every one."""
         self.stop()
+        self._families.clear()
+        self._foreign = self._newest[0] if self._newest else -1
         self._stream, self._write = sys.stderr, sys.stderr.write
         self._stream.write = self._filter
 
@@ -35,10 +42,12 @@ class Folder:
         while self._held:
             self._write(self._held.popitem()[1])
 
-    def wait_for_stragglers(self) -> None:
+    def own_assert(self) -> str | None:
+        """The assert line of this process, whose context has just died. A context prints only as it dies."""
         self._last_write = started = time.monotonic()
         while time.monotonic() < min(self._last_write + _QUIET_SECONDS, started + _LONGEST_WAIT):
-            time.sleep(_QUIET_SECONDS / 4)
+            time.sleep(_QUIET_SECONDS / 4)  # the text can lag behind the error
+        return self._newest[1] if self._newest and self._newest[0] > self._foreign else None
 
     def _filter(self, text: str) -> int:
         thread = threading.get_ident()
@@ -50,16 +59,29 @@ class Folder:
         for line in lines:
             before, assertion = assert_text.split(line)
             in_asserts = assertion is not None
-            passed.append(before + (self._first_of_its_family(assertion) if assertion else "\n"))
+            passed.append(before + (self._fold(assertion) if assertion else "\n"))
         if rest and (in_asserts or assert_text.may_begin(rest)):
             self._held[thread], rest = rest, ""
         if shown := "".join(passed) + rest:
             self._write(shown)
         return len(text)
 
-    def _first_of_its_family(self, assertion: str) -> str:
+    def _fold(self, assertion: str) -> str:
+        self._newest = (self._newest[0] + 1 if self._newest else 0), assertion
+        if not self._is_checking:
+            # Not in this thread: if the lines are ours, the driver is waiting for it to read the rest.
+            self._is_checking = True
+            threading.Thread(target=self._disown_while_alive, name="cudadoctor", daemon=True).start()
         family = assert_text.family(assertion)
-        if family in self.families:
+        if family in self._families:
             return ""
-        self.families[family] = assertion
+        self._families.add(family)
         return f"cudadoctor: the GPU's assert lines say: {family}.\n"
+
+    def _disown_while_alive(self) -> None:
+        """A subprocess shares our stderr. Lines are its own if our context is still alive after them."""
+        while self._newest and (number := self._newest[0]) > self._foreign:
+            if not is_alive():
+                return
+            self._foreign = number
+        self._is_checking = False

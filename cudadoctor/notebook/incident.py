@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
+from ..device import assert_text
 from ..device.probe import ASSERT, Sticky
 from ..device.recorder import RECORDER
 from ..report import Report, counted
@@ -19,19 +21,22 @@ AFTER_RESTART = "run `%load_ext cudadoctor` and `%cudadoctor restore`"
 
 
 class Incident:
-    def __init__(self, shell: Any, death: Sticky, cell: Cell | None, frozen: Frozen, asserts: dict[str, str]) -> None:
-        self.death, self.cell, self.frozen, self._asserts = death, cell, frozen, asserts
-        self.report = self._diagnose()
-        cells.name_places(shell, self.report)
+    def __init__(self, shell: Any, death: Sticky, cell: Cell | None, frozen: Frozen, assert_line: str | None) -> None:
+        self.death, self.cell, self.frozen, self._assert_line = death, cell, frozen, assert_line
+        self.report = self._diagnose(shell)
         self.saved: Saved | None = None
         self.save_error: BaseException | None = None
 
-    def _diagnose(self) -> Report:
-        findings = RECORDER.culprits(self.death)
+    def _diagnose(self, shell: Any) -> Report:
+        try:
+            findings, own_error = RECORDER.culprits(self.death), None
+        except Exception as error:  # the card and the save matter more
+            findings, own_error = [], error
         source, verdict = ("recorder", "found") if findings else ("probe", "inconclusive")
         report = Report("corrupted", source, verdict, findings=findings, error_code=self.death.code)
         report.summary = f"{self.death.message}. {self.death.explanation}"
-        report.notes += [f"The GPU's own message points to {family}." for family in self._asserts if not findings]
+        if self._assert_line and not findings:
+            report.notes.append(f"The GPU's own message points to {assert_text.family(self._assert_line)}.")
         if findings and self.death.code != ASSERT:
             report.add_caveats(f'The GPU said "{self.death.message}". That this value caused it is a guess.')
         if len(findings) > 1:
@@ -39,8 +44,12 @@ class Incident:
         if RECORDER.skipped:
             skipped = counted(RECORDER.skipped, "check")
             report.add_caveats(f"The recorder had no room for {skipped}, so it may have missed an earlier fault.")
-        if not findings:
+        if own_error:
+            report.add_caveats(f"cudadoctor could not look for the value, because of an error of its own: {own_error}")
+        elif not findings:
             report.add_caveats(self._why_nothing_was_seen())
+        with contextlib.suppress(Exception):
+            cells.name_places(shell, report)
         return report
 
     def _why_nothing_was_seen(self) -> str:
@@ -71,11 +80,10 @@ class Incident:
                 page.sentence(" ".join([self.death.explanation, *report.notes])),
                 page.sentence(" ".join([*report.caveats, self._how_to_find_it()])),
             )
-        lines = [page.code(line) for line in self._asserts.values()]
         return page.box(
             page.BAD,
             answer,
-            page.folded("The GPU's own message", *lines) if lines else NOTHING,
+            page.folded("The GPU's own message", page.code(self._assert_line)) if self._assert_line else NOTHING,
             page.divider(),
             page.sentence(
                 "Nothing short of a restart brings the GPU back. It reports errors late, so the line in a "

@@ -24,6 +24,7 @@ from .checking.placeholders import PLACEHOLDERS
 from .checking.shortcuts import SHORTCUTS
 from .cuda import api, lightning, modules, placement
 from .cuda.redirects import Redirects
+from .host import NO_GPUS
 from .job import Job
 from .outcome import OUTCOME
 from .patching import around
@@ -64,7 +65,7 @@ def _enter(job: Job, channel: Channel) -> None:
     global _passing
     os.makedirs(job.scratch)
     os.environ.clear()
-    os.environ.update(job.environment, CUDA_VISIBLE_DEVICES="", MPLBACKEND="module://matplotlib_inline.backend_inline")
+    os.environ.update(job.environment, **NO_GPUS, MPLBACKEND="module://matplotlib_inline.backend_inline")
     trackers.switch_off(job.scratch)
     confinement.confine(job.scratch, skip_command)
     OUTCOME.begin(job, channel)

@@ -15,6 +15,7 @@ from typing import IO, Any
 import psutil
 
 from ..snapshot import scratch
+from .host import NO_GPUS
 
 _BOOT = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from cudadoctor.replay.worker import main; main()"
 
@@ -32,7 +33,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=self.folder,
-            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""},
+            env={**os.environ, **NO_GPUS},
             start_new_session=True,  # an interrupt is for the kernel, which then stops the worker
         )
         for reader in (self._read_events, self._read_native_output):

@@ -17,6 +17,7 @@ from .table import Rule
 # Rules whose tensor torch.nn.functional may reshape, and that tensor's name there.
 _RESHAPED = {"nll_loss": "target", "embedding_bag": "input", "max_unpool": "indices"}
 _FUNCTIONAL = torch.nn.functional.__file__
+_SCATTER_A_NUMBER = torch.ops.aten.scatter_.value
 
 
 class Call(NamedTuple):
@@ -29,7 +30,7 @@ def call_of(op: Any, rule: Rule, args: Sequence[Any], check: Check, frame: Frame
     tensor, requirement = check
     if rule.name in _RESHAPED and requirement.argument != "offsets":
         return _functional_call(rule, args, tensor, frame)
-    if op is torch.ops.aten.scatter_.value and _is_one_hot(args, frame):
+    if op is _SCATTER_A_NUMBER and _is_one_hot(args, frame):
         return Call("one_hot", "one_hot", tensor.shape[:-1])
     return Call(rule.name, "tensor[index]" if rule.name == "index" else op._opname.strip("_"), tensor.shape)
 

@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..report import MAX_ELEMENTS, Finding, number_text, plain_number
+from ..report import MAX_ELEMENTS, Finding, plain_number
+from . import histogram
 from .calls import Call
+from .pieces import compact, pieces, unravel
 from .requirement import Requirement
 from .sites import Site
-
-_BARS = 20
-
-
-def unravel(flat: int, shape: Sequence[int]) -> list[int]:
-    position = []
-    for size in reversed(shape):
-        flat, at = divmod(flat, size)
-        position.append(at)
-    return position[::-1]
+from .summary import Summary
 
 
 def finding_at(site: Site, kind: str, **facts: Any) -> Finding:
@@ -35,18 +26,38 @@ def finding_at(site: Site, kind: str, **facts: Any) -> Finding:
 
 def describe(call: Call, requirement: Requirement, site: Site, values: Tensor) -> Finding:
     """`values` is on the host, and at least one of them is illegal."""
-    values = values.reshape(-1)
-    bad = requirement.violations(values)
-    places = bad.nonzero()[:, 0]
-    shown = places[:MAX_ELEMENTS]
+    own = compact(values)
+    bad, repeats = requirement.violations(own), values.numel() // own.numel()
+    places = _first_places(bad.expand(values.shape))
     if requirement.ascending and places[0] > 0:
         requirement = requirement._replace(low=int(values[places[0] - 1]))
-    finding = describe_some(call, requirement, site, shown.tolist(), values[shown].tolist(), len(places))
-    finding.histogram = _histogram(values, bad, requirement)
+    shown = values.take(torch.tensor(places, device="cpu")).tolist()
+    finding = _describe_some(call, requirement, site, places, shown, int(bad.count_nonzero()) * repeats)
+    if not requirement.message:
+        weights = torch.tensor(repeats, device="cpu").expand(own.numel())
+        finding.histogram = histogram.of_values(own.reshape(-1), weights, bad.reshape(-1), requirement)
     return finding
 
 
-def describe_some(
+def describe_summary(call: Call, requirement: Requirement, site: Site, summary: Summary) -> Finding:
+    finding = _describe_some(call, requirement, site, [summary.place], [summary.value], summary.illegal)
+    if not requirement.message:
+        finding.histogram = histogram.of_tally(summary.tally, math.prod(call.shape), summary.illegal, requirement)
+    return finding
+
+
+def _first_places(mask: Tensor) -> list[int]:
+    """Where the mask is true, in row-major order, as far as a report's table goes."""
+    places: list[int] = []
+    start = 0
+    for piece in pieces(mask):
+        if len(places) < MAX_ELEMENTS and compact(piece).any():
+            places += (piece.reshape(-1).nonzero()[: MAX_ELEMENTS - len(places), 0] + start).tolist()
+        start += piece.numel()
+    return places
+
+
+def _describe_some(
     call: Call, requirement: Requirement, site: Site, places: list[int], values: list[float], count: int
 ) -> Finding:
     """For `count` illegal values, of which the first few are known, with their row-major places."""
@@ -71,42 +82,3 @@ def describe_some(
     if requirement.message:
         finding.message = requirement.message.format(value=first, position=finding.position or [0])
     return finding
-
-
-def _histogram(values: Tensor, bad: Tensor, requirement: Requirement) -> list[dict[str, Any]]:
-    """Bars below, within and above the valid range. No bar mixes legal and illegal values."""
-    if requirement.message:
-        return []
-    finite = values.isfinite()
-    below, above = values.double() < requirement.low, values.double() > requirement.high
-    bars = [
-        *_bars(values[~bad & below], 1, True),
-        *_bars(values[bad & finite & ~above], 3, False),
-        *_bars(values[~bad & finite & ~below & ~above], _BARS, True, requirement),
-        *_bars(values[bad & finite & above], 3, False),
-        *_bars(values[~bad & finite & above], 1, True),
-    ]
-    if count := int((bad & ~finite).sum()):
-        bars.append({"label": "NaN or inf", "count": count, "valid": False})
-    return bars
-
-
-def _bars(values: Tensor, most: int, valid: bool, span: Requirement | None = None) -> list[dict[str, Any]]:
-    if span is not None and math.isfinite(span.high):
-        low, high = span.low, span.high
-    elif values.numel():
-        low, high = values.min().item(), values.max().item()
-    else:
-        return []
-    if values.is_floating_point():
-        edges = [low + (high - low) * bar / most for bar in range(most + 1)] if high > low else [low, high]
-        ranges = list(itertools.pairwise(edges))
-    else:
-        width = -((int(low) - int(high) - 1) // most)
-        ranges = [(start, min(start + width - 1, high)) for start in range(int(low), int(high) + 1, width)]
-    starts = torch.tensor([start for start, _ in ranges[1:]], dtype=torch.float64, device="cpu")
-    counts = torch.bucketize(values.double(), starts, right=True).bincount(minlength=len(ranges))
-    return [
-        {"label": " to ".join(dict.fromkeys(map(number_text, ends))), "count": count, "valid": valid}
-        for ends, count in zip(ranges, counts.tolist())
-    ]

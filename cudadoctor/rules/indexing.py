@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .pieces import total
 from .requirement import Check, Requirement
 from .table import rule
 
@@ -144,7 +145,7 @@ def masked_scatter(target: Tensor, mask: Tensor, source: Tensor) -> list[Check]:
     if mask.dtype is not torch.bool or size <= source.numel():
         return []
     message = f"The mask given to `masked_scatter` selects {{value}} places, but `source` has {source.numel()}"
-    return [(mask.sum() * (size // mask.numel()), Requirement("mask", 0, source.numel(), message=message))]
+    return [(total(mask) * (size // mask.numel()), Requirement("mask", 0, source.numel(), message=message))]
 
 
 @rule("max_unpool", "max_unpool2d", "max_unpool3d")
@@ -162,5 +163,5 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> lis
     message = f"The repeats given to `repeat_interleave` add up to {{value}}, but `output_size` is {output_size}"
     return [
         (repeats, Requirement("repeats", 0, math.inf)),
-        (repeats.sum(), Requirement("repeats", output_size, output_size, message=message)),
+        (total(repeats), Requirement("repeats", output_size, output_size, message=message)),
     ]

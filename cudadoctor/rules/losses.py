@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .indexing import INDEX_TYPES
+from .pieces import has_room
 from .requirement import Check, Requirement
 from .table import rule
 
@@ -58,6 +59,8 @@ def multilabel_margin_loss(scores: Tensor, target: Tensor) -> list[Check]:
     """`target` in `[-1, classes)`, up to the first negative entry of each row"""
     if scores.dim() not in (1, 2) or target.dtype is not torch.int64 or target.shape != scores.shape:
         return []
+    if not has_room(target, target.numel()):
+        return []
     ends = (target < 0).long()
     unread = ends.cumsum(-1) > ends
     return [(target.masked_fill(unread, -1), Requirement("target", -1, scores.shape[-1] - 1))]
@@ -70,7 +73,7 @@ def ctc_loss(log_probs: Tensor, targets: Tensor, _: object, lengths: Tensor | Se
         return []
     if targets.dim() == 2:
         lengths = torch.as_tensor(lengths, device=getattr(lengths, "device", "cpu"))
-        if lengths.shape != targets.shape[:1]:
+        if lengths.shape != targets.shape[:1] or not has_room(targets, targets.numel()):
             return []
         # Only an upload may skip the wait: a download would be read before it arrived.
         lengths = lengths.to(targets.device, non_blocking=lengths.is_cpu)

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .pieces import compact, pieces
+
+_INDEX_TYPES = (torch.int64, torch.int32, torch.uint8)
 
 
 class Requirement(NamedTuple):
@@ -32,22 +38,36 @@ class Requirement(NamedTuple):
             above_low = values > self.low if self.positive else values >= self.low
             below_high = values < math.inf if self.finite else values <= self.high
             return ~(above_low & below_high)  # NaN fails both comparisons
-        values = values.long()  # a bound may not fit a narrower type
-        high = None if self.high == math.inf else int(self.high)
-        bad = values != values.clamp(int(self.low) + self.positive, high)
-        if self.ignore is not None:
+        values = values if values.dtype in _INDEX_TYPES else values.long()
+        limits = torch.iinfo(values.dtype)  # a bound may not fit a narrow type
+        bad = values < max(int(self.low) + self.positive, limits.min)
+        if self.high < limits.max:
+            bad |= values > int(self.high)
+        if self.ignore is not None and limits.min <= self.ignore <= limits.max:
             bad &= values != self.ignore
         if self.ascending:
             bad[1:] |= values[1:] < values[:-1]
         return bad
 
+    def violations_by_piece(self, values: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each piece of a large tensor, with its place in row-major order before it and its violations after it."""
+        start = 0
+        for piece in pieces(values):
+            bad = self.violations(piece)
+            if self.ascending and start:
+                bad[0] |= piece[0] < values[start - 1]
+            yield start, piece, bad
+            start += piece.numel()
+
     def holds(self, values: Tensor) -> bool:
-        """Whether every value is legal. Waits, if they are on a device."""
+        """Whether every value is legal. Waits once, if they are on a device."""
+        values = compact(values)
         if values.is_cpu and values.dtype is torch.int64 and not (self.ascending or self.positive):
             smallest, largest = values.aminmax()  # the usual case, in one pass
             if self.low <= smallest.item() and largest.item() <= self.high:
                 return True
-        return not self.violations(values).any().item()
+        found = functools.reduce(torch.logical_or, (bad.any() for _, _, bad in self.violations_by_piece(values)))
+        return not found.item()
 
 
 Check = tuple[Tensor, Requirement]

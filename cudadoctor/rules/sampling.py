@@ -6,6 +6,7 @@ import math
 
 from torch import Tensor
 
+from .pieces import has_room
 from .requirement import Check, Requirement
 from .table import rule
 
@@ -20,10 +21,10 @@ def multinomial(weights: Tensor) -> list[Check]:
     if not weights.is_floating_point() or weights.dim() not in (1, 2) or not weights.numel():
         return []
     message = "Every weight in row `{position}` of the input to `multinomial` is 0, so nothing can be drawn"
-    return [
-        (weights, Requirement("input", 0, math.inf, finite=True)),
-        (weights.amax(-1), Requirement("input", 0, math.inf, positive=True, message=message)),
-    ]
+    checks = [(weights, Requirement("input", 0, math.inf, finite=True))]
+    if has_room(weights, weights.numel() // weights.shape[-1]):
+        checks.append((weights.amax(-1), Requirement("input", 0, math.inf, positive=True, message=message)))
+    return checks
 
 
 @rule("bernoulli", "bernoulli.default", "bernoulli.out")

@@ -27,8 +27,9 @@ class Rule:
 
     def checks(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Check]:
         """What CUDA requires of these arguments. Nothing, where torch rejects the call on the host."""
-        named = {name: kwargs[name] for name in self._keywords if name in kwargs}
-        return [check for check in self.demands(*args[: self._positional], **named) if check[0].numel()]
+        if kwargs:
+            kwargs = {name: kwargs[name] for name in self._keywords if name in kwargs}
+        return [check for check in self.demands(*args[: self._positional], **kwargs) if check[0].numel()]
 
 
 def rule(name: str, *ops: str, asserts: bool = True) -> Callable[[Demands], Demands]:

@@ -10,18 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import UntypedStorage
 
 CHUNK = 16 << 20
 MOST_COPIED = 64 << 20
 MOST_CHECKSUMMED = 256 << 20
 
-Owner = UntypedStorage | np.ndarray
+Owner = Any
+"""A storage or a NumPy array."""
 
 
 def address_of(owner: Owner) -> tuple[int, int]:
-    if isinstance(owner, np.ndarray):
+    if not isinstance(owner, UntypedStorage):
         return owner.__array_interface__["data"][0], owner.nbytes
     return owner.data_ptr(), owner.nbytes()
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from . import scratch
-from .blocks import CHUNK, Block
+from .blocks import CHUNK, Block, bytes_of
 from .checksum import as_bytes, checksums
 
 _SMALLEST_FILE = 256 << 10
@@ -139,7 +139,8 @@ class Mirror:
         self.downloads += 1
         source, block = as_bytes(storage), Block(str(storage.device), storage.nbytes())
         if block.size < _SMALLEST_FILE:
-            block.data = source.cpu().numpy().tobytes()
+            on_host = source.cpu().untyped_storage()
+            block.data = bytes(bytes_of(on_host))
             return block
         if not (self._folder and self._folder.exists()):
             self._folder = scratch.new_folder()
@@ -153,7 +154,8 @@ class Mirror:
                 for piece in source.split(CHUNK):
                     if time.monotonic() > deadline:
                         raise TimeoutError
-                    file.write(staging[: len(piece)].copy_(piece).numpy().data)
+                    staging[: len(piece)].copy_(piece)
+                    file.write(bytes_of(staging.untyped_storage())[: len(piece)])
         except BaseException:
             block.path.unlink(missing_ok=True)
             raise

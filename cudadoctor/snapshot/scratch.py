@@ -8,8 +8,6 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import psutil
-
 
 def _prefix() -> str:
     # Containers that share a /tmp each number their processes afresh.
@@ -33,6 +31,8 @@ def is_ours(path: Path) -> bool:
 
 
 def sweep() -> None:
+    import psutil  # here, since the selftest needs torch alone
+
     for folder in Path(tempfile.gettempdir()).glob(_prefix() + "*"):
         match = re.match(r"(\d+)-", folder.name.removeprefix(_prefix()))
         try:

@@ -15,7 +15,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from ...advice import Evidence
 from ...advice.evidence import same_values
 from ...advice.names import instances
-from ...rules.fault import unravel
+from ...rules.pieces import unravel
 from ..outcome import OUTCOME
 from ..patching import around
 from .placeholders import is_real

@@ -18,7 +18,7 @@ from torch import Tensor
 from ...advice import Evidence, Layout
 from ...advice.names import instances, module_expression
 from ...report import Finding, number_text, plain_number
-from ...rules.fault import unravel
+from ...rules.pieces import unravel
 from ...rules.sites import Site, site_of, stack
 from ..cuda import marks
 from ..outcome import OUTCOME

@@ -1,4 +1,4 @@
-"""Runs an op on the CPU where the CPU's kernel is fussier than CUDA's, or far slower."""
+"""Runs an op on the CPU where the CPU's kernel is fussier than CUDA's, far slower, or gives another answer."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from . import marks
 from .autocast import HALVES
+from .placement import CALL
 
 Kernel = Callable[..., Any]
 
@@ -40,7 +42,30 @@ def _wrapping_index(op: Any, target: Tensor, dim: int, index: Tensor, *args: Any
     return op(target, dim, index, *args, **kwargs)
 
 
+def _cast(op: Any, source: Tensor, **kwargs: Any) -> Tensor:
+    result = op(source, **kwargs)
+    return result if CALL.target is None else _saturate(result, source)  # a download is cast on the host
+
+
+def _copy(op: Any, target: Tensor, source: Any, *args: Any, **kwargs: Any) -> Tensor:
+    op(target, source, *args, **kwargs)
+    return _saturate(target, source) if isinstance(source, Tensor) and marks.of(target).gpu else target
+
+
+def _saturate(result: Tensor, source: Tensor) -> Tensor:
+    """Makes a cast to integers what CUDA's gives for NaN, and for numbers that do not fit. CPUs vary."""
+    is_cast = result.dtype in (torch.int32, torch.int64) and source.is_floating_point()
+    if is_cast and source.layout is torch.strided and marks.of(source).gpu:
+        limits, exact = torch.iinfo(result.dtype), source.double()
+        is_narrow = result.dtype is torch.int32 and source.dtype is not torch.float64
+        result.masked_fill_(exact >= limits.max, limits.max).masked_fill_(exact <= limits.min, limits.min)
+        result.masked_fill_(exact.isnan(), 0 if is_narrow else limits.min)
+    return result
+
+
 SPECIAL: dict[str, Kernel] = {
+    "_to_copy": _cast,
+    "copy_": _copy,
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"), _product),
     **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _embedding_bag),
     **dict.fromkeys(("index_add", "index_add_", "index_copy", "index_copy_"), _wrapping_index),

@@ -1,0 +1,107 @@
+"""Tries what cudadoctor assumes on this machine's GPU, and prints a table for a bug report.
+
+This process never touches the GPU. Each check runs in a new one, since most of them kill their context.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+from .race import MODES, race
+
+PASSED, FAILED, LIMIT = "passed", "FAILED", "known limit"
+_NO_GPU = 3
+_SECONDS_IN_ALL, _SECONDS_FOR_A_CHECK, _SECONDS_OF_TIMING = 110, 40, 12
+
+# Each is a function in checks.py.
+CHECKS = {
+    "probe_sees_an_assert": "The probe sees an assert",
+    "recorder_names_the_value": "The recorder names the value, with the CPU far ahead",
+    "late_copies_never_land": "Copies queued behind the fault never arrive",
+    "large_tensor_is_summarized": "A large tensor is checked in under 16 MB",
+    "assert_text_arrives": "The assert text arrives, and a flood of it does not hang",
+    "pinned_batch_can_be_freed": "Freeing a pinned batch after the fault is safe",
+    "guard_stops_the_value": "The guard stops a bad value, and the GPU lives",
+    "copy_is_exact": "A tensor's copy is exact",
+}
+
+
+class Result(NamedTuple):
+    status: str
+    details: str
+
+
+def main() -> int:
+    deadline = time.monotonic() + _SECONDS_IN_ALL
+    machine = _run("machine", deadline)
+    print(f"cudadoctor selftest: {machine.details}\n", flush=True)
+    if machine.status != PASSED:
+        return _NO_GPU if machine.status == LIMIT else 1
+    statuses = []
+    _heading("Check", "Result", "Details")
+    for name, title in CHECKS.items():
+        result = _run(name, deadline)
+        _row(title, *result)
+        statuses.append(result.status)
+    print()
+    failures = statuses.count(FAILED) + (0 if _time_loops(deadline) else 1)
+    print(f"\n{failures} failed. Please include all of this in a bug report." if failures else "\nNothing failed.")
+    return 1 if failures else 0
+
+
+def _run(name: str, deadline: float) -> Result:
+    """The check prints results as it goes, so the last one stands if its process is then killed."""
+    seconds = min(deadline - time.monotonic(), _SECONDS_FOR_A_CHECK)
+    blocking = "1" if name == "assert_text_arrives" else "0"
+    with tempfile.TemporaryFile("w+", errors="replace") as errors:
+        try:
+            done = subprocess.run(
+                [sys.executable, "-m", f"{__name__}.child", name],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env={**os.environ, "CUDA_LAUNCH_BLOCKING": blocking},
+                timeout=seconds,
+            )
+        except subprocess.TimeoutExpired:
+            return Result(FAILED, f"It did not finish in {max(seconds, 0):.0f} s.")
+        results = [line for line in done.stdout.splitlines() if line.startswith(b'["')]
+        if results:
+            return Result(*json.loads(results[-1]))
+        errors.seek(0)
+        last_words = errors.read().strip().rpartition("\n")[2][:200]
+    ending = signal.Signals(-done.returncode).name if done.returncode < 0 else f"exit code {done.returncode}"
+    return Result(FAILED, f"Its process ended with {ending}. {last_words}")
+
+
+def _time_loops(deadline: float) -> bool:
+    try:
+        times = race([sys.executable, "-m", f"{__name__}.loops"], MODES, _SECONDS_OF_TIMING, deadline)
+    except TimeoutError:
+        print("This machine was too slow to time the loops within two minutes.")
+        return True
+    except RuntimeError as error:
+        print(f"Timing the loops {FAILED}: {error}")
+        return False
+    _heading("Small transformer", "Plain torch", *MODES[1:])
+    for loop, plain in times["plain"].items():
+        _row(loop, f"{plain * 1000:.2f} ms", *(f"{times[mode][loop] / plain:.2f}x" for mode in MODES[1:]))
+    return True
+
+
+def _heading(*cells: str) -> None:
+    _row(*cells)
+    _row(*["---"] * len(cells))
+
+
+def _row(title: str, *cells: str) -> None:
+    width = max(map(len, CHECKS.values()))
+    padded = [title.ljust(width), *(cell.replace("|", "/").ljust(len(LIMIT)) for cell in cells)]
+    print("| " + " | ".join(padded) + " |", flush=True)

@@ -1,0 +1,175 @@
+"""The selftest's checks. Each yields its result; one that may abort its process first yields what that would mean."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...device import assert_text
+from ...device.guard import guarding
+from ...device.pinned import PinnedMemory, make_freeing_safe
+from ...device.probe import ASSERT, Sticky, probe
+from ...device.recorder import RECORDER
+from ...snapshot.mirror import Mirror
+from . import FAILED, LIMIT, PASSED, Result
+
+_ROWS, _BAD = 10, 77
+_PIPE_BYTES = 64 << 10
+
+
+def _require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise AssertionError(otherwise)
+
+
+def _table_and_ids() -> tuple[Tensor, Tensor, Tensor]:
+    """A table, good ids, and the same with one bad id at [2, 5]. The lookup is warm: loading a kernel may wait."""
+    table, good = torch.zeros(_ROWS, 8, device="cuda"), torch.zeros(4, 64, dtype=torch.int64, device="cuda")
+    bad = good.clone()
+    bad[2, 5] = _BAD
+    F.embedding(good, table)
+    torch.cuda.synchronize()
+    return table, good, bad
+
+
+def _keep_the_gpu_busy() -> None:
+    torch.cuda._sleep(1_000_000_000)  # clock cycles: about a second
+
+
+def _death() -> Sticky:
+    death = probe()
+    _require(death, "The probe found the GPU healthy after a bad index.")
+    assert death
+    return death
+
+
+def probe_sees_an_assert() -> Iterator[Result]:
+    table, _, bad = _table_and_ids()
+    _require(not probe(), "The probe found a healthy GPU dead.")
+    F.embedding(bad, table)
+    death = _death()
+    _require(death.code == ASSERT, f"It saw error {death.code}: {death.message}")
+    yield Result(PASSED, f"error {death.code}, {death.message}")
+
+
+def recorder_names_the_value() -> Iterator[Result]:
+    RECORDER.switch(True)
+    table, good, bad = _table_and_ids()
+    _keep_the_gpu_busy()
+    F.embedding(bad, table)
+    launches = 0
+    with contextlib.suppress(RuntimeError):
+        while launches < 1000:
+            F.embedding(good, table)
+            launches += 2  # the recorder's copy, and the lookup
+    found = [(finding.value, finding.position) for finding in RECORDER.culprits(_death())]
+    _require(found == [(_BAD, [2, 5])], f"It named {found or 'nothing'} instead of {_BAD} at [2, 5].")
+    yield Result(PASSED, f"{launches:,} launches ahead")
+
+
+def late_copies_never_land() -> Iterator[Result]:
+    table, good, bad = _table_and_ids()
+    memory = PinnedMemory(2 * bad.nbytes)
+    before, behind = (memory.view(start, bad.dtype, bad.shape).fill_(-1) for start in (0, bad.nbytes))
+    _keep_the_gpu_busy()
+    before.copy_(bad, non_blocking=True)
+    F.embedding(bad, table)
+    behind.copy_(good, non_blocking=True)
+    _death()
+    _require(before[2, 5] == _BAD and before.min() == 0, "The copy ahead of the fault did not arrive whole.")
+    _require((behind == -1).all(), "A copy behind the fault arrived.")
+    yield Result(PASSED, "the copy ahead of it did")
+
+
+def large_tensor_is_summarized() -> Iterator[Result]:
+    RECORDER.switch(True)
+    totals, index = torch.zeros(_ROWS, 2, device="cuda"), torch.zeros(4_000_000, 1, dtype=torch.int64, device="cuda")
+    index[3_000_000:3_000_003] = _BAD
+    ones = torch.ones(1, device="cuda").expand(len(index), 2)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    totals.scatter_add_(0, index.expand(-1, 2), ones)
+    extra = torch.cuda.max_memory_allocated() - before
+    found = [(one.position, one.count, one.histogram[-1]["label"]) for one in RECORDER.culprits(_death())]
+    _require(found == [([3_000_000, 0], 6, str(_BAD))], f"The summary was wrong: {found}")
+    _require(extra <= 16e6, f"It took {extra / 1e6:.1f} MB.")
+    yield Result(PASSED, f"{extra / 1e6:.1f} MB for an index of 64 MB")
+
+
+def assert_text_arrives() -> Iterator[Result]:
+    """Under CUDA_LAUNCH_BLOCKING=1, with stderr a pipe that a Python thread drains, as in a notebook."""
+    RECORDER.switch(True)
+    table, ids = torch.zeros(_ROWS, 8, device="cuda"), torch.full((4096,), _BAD, device="cuda")
+    received: list[bytes] = []
+    reading, writing = os.pipe()
+    reader = threading.Thread(target=lambda: received.extend(iter(lambda: os.read(reading, 1000), b"")))
+    reader.start()
+    original = os.dup(2)
+    os.dup2(writing, 2)
+    os.close(writing)
+    with contextlib.suppress(RuntimeError):
+        F.embedding(ids, table)
+    _death()
+    os.dup2(original, 2)
+    reader.join(5)
+    text = b"".join(received)
+    lines = [line for _, line in map(assert_text.split, text.decode(errors="replace").splitlines()) if line]
+    _require(lines, f"No assert line was recognised in {text[:200]!r}")
+    _require("an index out of range" in assert_text.family(lines[0]), f"This line was not understood: {lines[0]}")
+    _require(len(text) > _PIPE_BYTES, f"Only {len(text):,} bytes came, which is too few to fill the pipe.")
+    yield Result(PASSED, f"{len(lines):,} lines, {len(text) // 1000:,} kB")
+
+
+def pinned_batch_can_be_freed() -> Iterator[Result]:
+    table, _, bad = _table_and_ids()
+    is_protected = make_freeing_safe()
+    batch = torch.zeros(8, pin_memory=True)
+    batch.to("cuda", non_blocking=True)
+    F.embedding(bad, table)
+    _death()
+    if is_protected:
+        yield Result(FAILED, "It aborted the process.")
+    else:
+        yield Result(LIMIT, "It aborts the process. That can be prevented from torch 2.12 on.")
+    del batch
+    yield Result(PASSED, "the process lives")
+
+
+def guard_stops_the_value() -> Iterator[Result]:
+    table, good, bad = _table_and_ids()
+    message = "It raised nothing."
+    try:
+        with guarding():
+            F.embedding(good, table)
+            F.embedding(bad, table)
+    except IndexError as error:
+        message = str(error).partition("\n")[0]
+    _require(message.startswith(f"{_BAD} at `[2, 5]`"), message)
+    _require(not probe(), "The GPU failed all the same.")
+    yield Result(PASSED, "IndexError")
+
+
+def copy_is_exact() -> Iterator[Result]:
+    """Random bytes, small and large, are copied before a fault and read after it."""
+    table, _, bad = _table_and_ids()
+    originals = [torch.randint(256, (size,), dtype=torch.uint8) for size in (1001, 40_000_003)]
+    tensors, mirror = [original.cuda() for original in originals], Mirror()
+    try:
+        mirror.refresh(tensors, 1 << 30, float("inf"))
+        for tensor in (*originals, *tensors):
+            tensor.data[-2] ^= 1  # only the checksum can notice this
+        mirror.refresh(tensors, 1 << 30, float("inf"))
+        F.embedding(bad, table)
+        _death()
+        for original, tensor in zip(originals, tensors):
+            copy = torch.frombuffer(bytearray().join(mirror.block_of(tensor).chunks()), dtype=torch.uint8)
+            _require(torch.equal(copy, original), f"The copy of {len(original):,} bytes differs.")
+    finally:
+        mirror.close()
+    yield Result(PASSED, "40 MB, after a change of one bit")

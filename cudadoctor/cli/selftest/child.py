@@ -1,0 +1,47 @@
+"""The process that runs one check of the selftest, and prints its result as JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import sys
+from collections.abc import Iterator
+
+from ...torch_version import UnsupportedTorch, check_torch
+from . import FAILED, LIMIT, PASSED, Result
+
+
+def _results(name: str) -> Iterator[Result]:
+    try:
+        check_torch()
+        if name == "machine":
+            yield _machine()
+        else:
+            from . import checks
+
+            yield from getattr(checks, name)()
+    except (AssertionError, UnsupportedTorch) as error:
+        yield Result(FAILED, str(error))
+    except Exception as error:
+        yield Result(FAILED, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
+
+
+def _machine() -> Result:
+    import torch
+
+    software = f"torch {torch.__version__}, Python {platform.python_version()}, {platform.platform(terse=True)}"
+    if not torch.cuda.is_available():
+        why = "torch finds none" if torch.backends.cuda.is_built() else "this build of torch cannot use one"
+        return Result(LIMIT, f"There is no GPU to test: {why}. Nothing was checked. ({software})")
+    return Result(PASSED, f"{torch.cuda.get_device_name()}, {software}")
+
+
+if __name__ == "__main__":
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # one check may abort, and must leave no dump behind
+    for result in _results(sys.argv[1]):
+        print("\n" + json.dumps(result), flush=True)
+    os._exit(0)  # destructors can abort on a dead context

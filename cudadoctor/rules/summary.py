@@ -1,0 +1,92 @@
+"""A summary of fixed size, made on the device with no wait, of a tensor that is too large to copy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .pieces import ravel, unravel
+from .requirement import Requirement
+from .tally import Counts, Tally
+
+# Values are counted by their remainder, which needs no knowledge of their range beforehand. The smallest and
+# largest value then tell the host which number each remainder stands for. One more bin is for fractions.
+_PERIOD = 1024
+_BINS = _PERIOD + 1
+SUMMARY_BYTES = 8 * (4 + 2 * _BINS)
+
+
+class Summary(NamedTuple):
+    illegal: int
+    """How many values are."""
+    place: int
+    value: float
+    """Of the first of them, in row-major order."""
+    tally: Tally
+
+
+def summarize(values: Tensor, requirement: Requirement) -> Tensor:
+    """The place and value of the first illegal element, the two extremes, and the counts, as int64."""
+    counts = torch.zeros(2 * _BINS, dtype=torch.int64, device=values.device)
+    first = torch.full((), values.numel() - 1, device=values.device)
+    for start, piece, bad in requirement.violations_by_piece(values):
+        found, place = bad.reshape(-1).max(0)
+        first = (place + start).minimum(first).where(found, first)
+        counts += _count(piece, bad)
+    # `aminmax` would first make a contiguous copy.
+    numbers = torch.stack([values.take(first), values.amin(), values.amax()])
+    bits = numbers.double().view(torch.int64) if numbers.is_floating_point() else numbers.long()
+    return torch.cat([first[None], bits, counts])
+
+
+def _count(piece: Tensor, bad: Tensor) -> Tensor:
+    bins = piece.to(torch.int32, copy=True)
+    fractions = bins != piece if piece.is_floating_point() else None
+    bins &= _PERIOD - 1
+    if fractions is not None:
+        bins.masked_fill_(fractions, _PERIOD)
+    bins.add_(bad, alpha=_BINS)
+    # `bincount` waits for the device. `histc`, given its range, does not; but only CUDA's takes integers.
+    return (bins if bins.is_cuda else bins.double()).histc(2 * _BINS, 0, 2 * _BINS).long()
+
+
+def count_illegal(data: Tensor) -> int:
+    return int(data[-_BINS:].sum())
+
+
+def read_summary(
+    data: Tensor, dtype: torch.dtype, requirement: Requirement, compact_shape: Sequence[int], shape: Sequence[int]
+) -> Summary:
+    """From what `summarize` made of a compact tensor, for that tensor expanded to `shape`."""
+    repeats = math.prod(shape) // math.prod(compact_shape)
+    value, smallest, largest = (data.view(torch.float64) if dtype.is_floating_point else data)[1:4].tolist()
+    legal, illegal = (data[4:] * repeats).view(2, _BINS).tolist()
+    tally = Tally(smallest, largest, not (legal[_PERIOD] or illegal[_PERIOD]), None, None)
+    is_plain_range = not (requirement.ascending or requirement.positive)
+    if tally.is_whole and is_plain_range and (not dtype.is_floating_point or max(-smallest, largest) < 2**31):
+        start, stop = int(smallest), int(largest) + 1
+        low, beyond = math.ceil(requirement.low), math.floor(min(requirement.high, largest)) + 1
+        ignored = [one for one in [requirement.ignore] if one is not None and start <= one < stop]
+        tally = tally._replace(
+            legal=_identify(legal, [range(max(start, low), beyond)], also=ignored),
+            illegal=_identify(illegal, [range(start, min(low, stop)), range(max(start, beyond), stop)]),
+        )
+    return Summary(sum(illegal), ravel(unravel(int(data[0]), compact_shape), shape), value, tally)
+
+
+def _identify(counts: list[int], spans: list[range], also: Sequence[int] = ()) -> Counts | None:
+    """The counts by value, if just one number within `spans` or `also` has each remainder that occurs."""
+    found = {}
+    for remainder, count in enumerate(counts):
+        if count:
+            numbers = {number for number in also if number % _PERIOD == remainder}
+            for span in spans:
+                numbers.update(span[(remainder - span.start) % _PERIOD :: _PERIOD][:2])
+            if len(numbers) != 1:
+                return None
+            found[numbers.pop()] = count
+    return dict(sorted(found.items()))

@@ -1,0 +1,61 @@
+"""`python -m cudadoctor selftest`, and what installing and loading ask of torch."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from IPython.core.error import UsageError
+
+import cudadoctor
+from cudadoctor.cli import selftest
+
+from .kernels import ROOT, environment, on_gpu
+
+SELFTEST = [sys.executable, "-m", "cudadoctor", "selftest"]
+
+
+@pytest.mark.gpu
+def test_it_passes_with_torch_alone(tmp_path):
+    for name in ("IPython", "ipywidgets", "pandas", "psutil", "cloudpickle", "numpy"):
+        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    env = environment(tmp_path, PYTHONPATH=f"{tmp_path}:{ROOT}")
+    done = subprocess.run(on_gpu(*SELFTEST), env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "Nothing failed." in done.stdout, done.stdout + done.stderr
+    assert all(title in done.stdout for title in selftest.CHECKS.values())
+
+
+def test_it_says_when_there_is_no_gpu(tmp_path):
+    done = subprocess.run(
+        SELFTEST, env=environment(tmp_path, CUDA_VISIBLE_DEVICES="-1"), capture_output=True, text=True
+    )
+    assert done.returncode == 3 and "There is no GPU to test" in done.stdout and not done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_a_gpu_that_breaks_an_assumption_fails_it(tmp_path):
+    program = (
+        "from cudadoctor.cli import main, selftest; selftest.CHECKS = {'probe_sees_an_assert': 'The probe'};"
+        "selftest._time_loops = lambda deadline: True; raise SystemExit(main(['selftest']))"
+    )
+    env = environment(tmp_path, GPUSIM_KERNELS="0")  # in which no kernel ever asserts
+    done = subprocess.run(on_gpu(sys.executable, "-c", program), env=env, capture_output=True, text=True)
+    assert done.returncode == 1 and "FAILED" in done.stdout and "found the GPU healthy" in done.stdout
+
+
+def test_a_check_that_hangs_fails():
+    assert selftest._run("machine", time.monotonic() + 0.01).status == selftest.FAILED
+
+
+def test_installing_never_replaces_torch():
+    assert '\n    "torch",\n' in (ROOT / "pyproject.toml").read_text()
+
+
+def test_an_old_torch_gets_a_clear_message(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.6.0+cu124")
+    with pytest.raises(RuntimeError, match=r"needs torch 2\.10 or newer, and you have 2\.6\.0"):
+        cudadoctor.guard()
+    with pytest.raises(UsageError, match=r"needs torch 2\.10"):
+        cudadoctor.load_ipython_extension(None)
