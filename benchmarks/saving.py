@@ -13,23 +13,43 @@ def seconds(action):
 
 def one_round():
     import os
-    from cudadoctor.snapshot.capture import Snapshot
     from cudadoctor.snapshot.frozen import Frozen
     from cudadoctor.snapshot.reach import ALL
     from cudadoctor.snapshot.restoring import restore
     from cudadoctor.snapshot.saving import save
     store, limits = doctor.store, doctor.config.snapshot_limits(patient=True)
-    frozen = Frozen(Snapshot.take(ALL, doctor.mirror, limits, cell_will_run=False), doctor.mirror)
+    frozen = Frozen(doctor.copying.checkpoints.before_cell(ALL, limits), is_late=False)
     times = [
-        seconds(lambda: save(frozen, store, replace=True)),
+        seconds(lambda: save(frozen.for_saving()[0], store, replace=True)),
         seconds(lambda: torch.save(tensors, "plain.pt")),
-        seconds(lambda: restore(store.open(store.newest), overwrite=False)),
+        seconds(lambda: restore(store.open(store.newest), doctor.program, overwrite=False)),
         seconds(lambda: torch.load("plain.pt")),
     ]
     assert store.newest.stat().st_size > 1e9
     store.delete(), os.remove("plain.pt")
     return times
 """
+PEAK = """
+import collections, psutil, threading, numpy as np
+def extra_megabytes():
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+    def watch():
+        while not done.wait(0.002): sizes.append(process.memory_info().rss)
+    (thread := threading.Thread(target=watch)).start()
+    __import__("cudadoctor.snapshot.saving").snapshot.saving.save_the_present(doctor.copying.checkpoints, doctor.store)
+    done.set(), thread.join(), doctor.store.delete()
+    return (max(sizes) - sizes[0]) / 1e6
+"""
+OBJECTS = {
+    "1 GB each of GPU tensors, arrays and bytes": (
+        "data = torch.ones(250_000_000).cuda(), np.ones(125_000_000), [os.urandom(100_000) for _ in range(10_000)]"
+    ),
+    "90,000 lists of 256 tokens": "data = [list(range(1000, 1256)) for _ in range(90_000)]",
+    "A defaultdict of 5,000,000 lists": "data = collections.defaultdict(list, {i: [i] for i in range(5_000_000)})",
+    "A deque of 100,000 tuples with an array": "data = collections.deque((np.ones(4), i) for i in range(100_000))",
+    "The same, of 1,000,000": "data = collections.deque((np.ones(4), i) for i in range(1_000_000))",
+}
 
 
 def main():
@@ -39,3 +59,8 @@ def main():
     table("1 GB", "cudadoctor", "torch", "Ratio", "Goal")
     row("Save", f"{save:.2f} s", f"{torch_save:.2f} s", f"{save / torch_save:.2f}×", "at most 1.5×")
     row("Restore", f"{restore:.2f} s", f"{torch_load:.2f} s", f"{restore / torch_load:.2f}×", "at most 1.5×")
+    print()
+    table("Saving", "Memory beyond the objects", "Goal")
+    for name, making in OBJECTS.items():
+        with notebook("import os", PEAK, making) as kernel:
+            row(name, f"{kernel.value('extra_megabytes()'):.0f} MB", "256 MB")

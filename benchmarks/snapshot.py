@@ -1,9 +1,9 @@
-"""What the hooks add to a cell: the snapshot before it, and the probe and the refresh after it."""
+"""What the hooks add to a cell: the checkpoint before it, and the probe and the refresh after it."""
 
 from .common import BERT, notebook, row, table
 
 STOPWATCH = """
-import functools, statistics, cudadoctor.snapshot.mirror as mirror
+import collections, functools, sqlite3, numpy as np, cudadoctor.snapshot.checksum as checksum
 spent = get_ipython().spent = {"hooks": [], "checksums": []}
 def timed(function, times):
     @functools.wraps(function)
@@ -14,7 +14,7 @@ def timed(function, times):
         return result
     return run
 for times in spent.values(): times.append(0)
-mirror.checksums = timed(mirror.checksums, spent["checksums"])
+checksum.checksums = timed(checksum.checksums, spent["checksums"])
 events = get_ipython().events.callbacks
 for name, hook in (("pre_run_cell", doctor._before), ("post_run_cell", doctor._after)):
     events[name][events[name].index(hook)] = timed(hook, spent["hooks"])
@@ -28,31 +28,56 @@ options = TrainingArguments("runs", max_steps=1, save_strategy="no", report_to=[
 trainer = Trainer(model, options, train_dataset=rows, processing_class=tokenizer)
 trainer.train()
 """
+# Each is made with `n` as 1, and then as 10.
+HOST_DATA = {
+    "A deque of 100,000 tuples": "data = collections.deque((np.zeros(4), i, 1.0) for i in range(n * 100_000))",
+    "A defaultdict of 500,000 lists": "data = collections.defaultdict(list, {i: [i] for i in range(n * 500_000)})",
+    "9,000 lists of 256 tokens": "data = [list(range(256)) for _ in range(n * 9000)]",
+    "An in-memory sqlite database of 100,000 rows": (
+        "data = sqlite3.connect(':memory:'); data.execute('create table t (a)')\n"
+        "data.executemany('insert into t values (?)', ((i,) for i in range(n * 100_000)));"
+    ),
+    "A matplotlib figure of 4 plots": (
+        "from matplotlib.figure import Figure\ndata = Figure()\n"
+        "for plot in data.subplots(n, 4).flat: plot.plot(np.arange(1000))"
+    ),
+    "4 arrays of 16 MB": "data = [np.ones(2_000_000) for _ in range(n * 4)]",
+    "A data frame of 100,000 texts": (
+        "import pandas as pd; data = pd.DataFrame({'text': [f'row {i}' for i in range(n * 100_000)], 'label': 0})"
+    ),
+    "A tree of 100,000 small dicts": (
+        "def tree(depth): return {i: tree(depth - 1) for i in range(10)} if depth else {'a': 1}\n"
+        "data = [tree(5) for _ in range(n)]"
+    ),
+}
+DOWNLOADS = "doctor.copying.checkpoints.mirror.downloads"
 
 
 def added_ms(kernel, cell, runs):
     """The median, apart from the device's checksums, and the number of tensors that were copied again."""
     kernel.must(cell)
-    downloads = kernel.value("doctor.mirror.downloads")
+    downloads = kernel.value(DOWNLOADS)
     kernel.must(*[cell] * runs)
     times = kernel.value("get_ipython().spent")
     own = sorted(
         hooks - sums for hooks, sums in zip(times["hooks"][-runs - 1 : -1], times["checksums"][-runs - 1 : -1])
     )
-    return own[runs // 2] * 1000, kernel.value("doctor.mirror.downloads") - downloads
+    return own[runs // 2] * 1000, kernel.value(DOWNLOADS) - downloads
 
 
 def main():
-    table("The cell reaches", "Added to it", "Goal")
+    table("The cell reaches", "Added to it", "At ten times the size", "Goal")
     with notebook(STOPWATCH, "device = 'cuda'; small = {'a': torch.ones(8).cuda(), 'b': [1, 2]}") as kernel:
-        alone, _ = added_ms(kernel, "small;", 51)
-        kernel.must(BERT, TRAINER, "clutter = [str(n) for n in range(3_000_000)]")
-        kernel.must("globals().update({f'name{n}': [n] for n in range(5000)})")
-        crowded, _ = added_ms(kernel, "small;", 51)
-        row("Small objects, in an empty namespace", f"{alone:.2f} ms", "under 2 ms")
-        row("The same, beside BERT and 5,000 other names", f"{crowded:.2f} ms, {crowded / alone:.1f}×", "under 2 ms")
+        row("Small objects", f"{added_ms(kernel, 'small;', 51)[0]:.1f} ms", "", "2 ms")
+        for name, making in HOST_DATA.items():
+            times = []
+            for scale in (1, 10):
+                kernel.must(f"n = {scale}", making)
+                times.append(f"{added_ms(kernel, 'data;', 7)[0]:.1f} ms")
+                kernel.must("del data")
+            row(name, *times, "50 ms")
+        kernel.must(BERT, TRAINER, "globals().update({f'name{n}': [n] for n in range(5000)})")
+        row("Small objects, beside BERT and 5,000 names", f"{added_ms(kernel, 'small;', 51)[0]:.1f} ms", "", "2 ms")
         bert, copied = added_ms(kernel, "model, tokenizer, trainer;", 7)
-        row("BERT-base, its tokenizer and a used `Trainer`", f"{bert:.0f} ms, {copied} tensors copied", "under 100 ms")
-        kernel.must("one, ten = (nn.Sequential(*(nn.Linear(4, 4) for _ in range(n))).cuda() for n in (100, 1000))")
-        one, ten = added_ms(kernel, "one;", 7)[0], added_ms(kernel, "ten;", 7)[0]
-        row("1,000 layers instead of 100", f"{ten / one:.1f}×", "about 10×")
+        assert not copied
+        row("An unchanged BERT-base, its tokenizer and a used `Trainer`", f"{bert:.0f} ms", "", "30 ms")

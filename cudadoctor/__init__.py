@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from .report import Finding, Report, last_report
-from .torch_version import UnsupportedTorch, check_torch
+from .torch_version import check_torch
 
 __all__ = ["Finding", "Report", "guard", "last_report", "load_ipython_extension", "unload_ipython_extension"]
 
@@ -23,12 +23,6 @@ def guard() -> AbstractContextManager[None]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    try:
-        check_torch()
-    except UnsupportedTorch as error:
-        from IPython.core.error import UsageError  # which is shown without a traceback
-
-        raise UsageError(str(error)) from None
     from .notebook import load
 
     load(shell)

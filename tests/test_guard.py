@@ -48,6 +48,7 @@ def test_training_goes_on_with_the_weights_it_had(guarded):
     assert guarded.value("int(optimizer.state[model[0].weight]['step'])") == 13
 
 
+@pytest.mark.ipython
 def test_the_error_carries_its_report_and_the_debugger_stops_at_the_guilty_line(guarded):
     guarded.must(TABLE, "def embed(chosen):\n    return table(chosen)")
     guarded.run("embed(ids)")

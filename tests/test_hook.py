@@ -14,11 +14,13 @@ def workers(kernel):
     return psutil.Process(kernel.manager.provisioner.pid).children()
 
 
+@pytest.mark.ipython
 def test_a_healthy_cell_shows_nothing_and_its_stderr_passes(kernel):
     result = kernel.must(CLASSIFIER, TRAIN + "print('careful', end='', file=sys.stderr)")
     assert (result.outputs, result.stdout, result.stderr) == ([], "", "careful")
 
 
+@pytest.mark.ipython
 def test_an_ordinary_error_shows_nothing(kernel):
     result = kernel.run("raise KeyError('device-side assert triggered')")
     assert result.error.startswith("KeyError") and not result.outputs
@@ -30,13 +32,15 @@ def test_out_of_memory_needs_no_restart(kernel):
     assert "no restart is needed" in result.text and "\n" not in result.text
 
 
+@pytest.mark.ipython
 def test_a_fault_of_ours_does_not_fail_the_cell(new_kernel):
-    kernel = new_kernel("import cudadoctor.notebook.doctor as doctor; doctor.Snapshot = None")
+    kernel = new_kernel("import cudadoctor.snapshot.checkpoint as checkpoint; checkpoint.Checkpoint = None")
     first, second = kernel.must("print(1)"), kernel.must("print(2)")
     assert (first.stdout, second.stdout) == ("1\n", "2\n")
     assert "Your cell was not affected" in first.text and not second.text
 
 
+@pytest.mark.ipython
 def test_loading_starts_no_context_and_unloading_turns_everything_off(new_kernel):
     kernel = new_kernel("%cudadoctor", "%cudadoctor guard on", "%%cudacheck\nx = torch.ones(2).cuda()")
     assert not kernel.value("torch.cuda.is_initialized()") and not workers(kernel)
@@ -49,6 +53,7 @@ def test_loading_starts_no_context_and_unloading_turns_everything_off(new_kernel
     assert "UsageError" in kernel.run("%cudadoctor").error
 
 
+@pytest.mark.ipython
 def test_the_card_explains_and_later_cells_get_one_line(new_kernel):
     kernel = new_kernel(TABLE)
     result = kernel.run(f"os.write(2, b'from native code\\n')\n{LOOKUP}")
@@ -72,6 +77,7 @@ def test_the_card_explains_and_later_cells_get_one_line(new_kernel):
         f"%%capture\n{LOOKUP}",
     ],
 )
+@pytest.mark.ipython
 def test_a_silent_failure_stops_run_all(new_kernel, code):
     kernel = new_kernel(TABLE)
     failing, queued = kernel.start(code), kernel.start("reached = True")
@@ -159,20 +165,19 @@ def test_freeing_a_variable_on_a_dead_context_does_not_abort(new_kernel):
     assert kernel.must("del batch; import gc; gc.collect(); print('alive')").stdout == "alive\n"
 
 
+@pytest.mark.ipython
 def test_an_interrupt_during_the_snapshot_stops_the_cell(kernel):
     kernel.must("""
-        import signal, time
-        class Slow:
-            def __reduce__(self):
-                signal.raise_signal(signal.SIGINT)
-                time.sleep(30)
-        slow = Slow()
+        from unittest import mock
+        (patch := mock.patch("cudadoctor.snapshot.hostdata.secure", side_effect=[KeyboardInterrupt, None])).start();
     """)
-    result = kernel.run("print('ran', slow)")
+    result = kernel.run("print('ran')")
+    kernel.must("patch.stop();")
     assert "Interrupted" in result.error and not result.stdout
     assert kernel.value("1") == 1
 
 
+@pytest.mark.ipython
 def test_loading_late_shows_the_card_and_finds_a_label_from_host_data(new_kernel):
     kernel = new_kernel(CLASSIFIER, TABLE, "labels[21] = 7", load=False)
     kernel.run(TRAIN + "torch.cuda.synchronize()")
@@ -198,11 +203,13 @@ def test_loading_late_shows_the_card_and_finds_a_label_from_host_data(new_kernel
         '%cudacheck "',
     ],
 )
+@pytest.mark.ipython
 def test_a_mistyped_option_gets_usage(kernel, line):
     result = kernel.run(line)
     assert result.error.startswith("UsageError") and "usage: %" in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.ipython
 def test_the_help_names_every_option(kernel):
     assert {"--timeout", "--full"} <= set(kernel.value("get_ipython().find_cell_magic('cudacheck').__doc__").split())
     text = kernel.value("get_ipython().find_line_magic('cudadoctor').__doc__")

@@ -36,6 +36,7 @@ def test_no_notebook_is_left_out():
     assert {path.stem for path in (ROOT / "notebooks").glob("*.ipynb")} == {"quickstart", *STORIES}
 
 
+@pytest.mark.ipython
 def test_quickstart(tmp_path):
     shown = shown_by("quickstart", tmp_path, gpu=False)
     assert all(words in shown for words in QUICKSTART), shown

@@ -110,6 +110,7 @@ def test_the_kernel_is_untouched(kernel):
     assert not report["exact"] and "`dropout` drew random numbers" in report["caveats"][0]
 
 
+@pytest.mark.ipython
 def test_it_starts_from_before_the_failed_cell(new_kernel):
     kernel = new_kernel(TABLE, "ids[1, 1] = 9; shared = [ids]; spare = torch.ones(1).cuda(); host = np.zeros(1)")
     cell = f"ids.data += 1; host += 1\nprint(ids.tolist(), host)\n{LOOKUP}"
@@ -164,6 +165,7 @@ def test_an_error_that_the_gpu_run_did_not_have_is_no_finding(new_kernel):
         ("raise ValueError('the shape of things')", "error"),
     ],
 )
+@pytest.mark.ipython
 def test_an_error_that_is_no_rules_is_a_finding(kernel, code, kind):
     kernel.must(TABLE)
     assert facts(kernel.finding(code), "kind line") == [kind, code]
@@ -189,11 +191,13 @@ def test_the_users_own_module(kernel):
 
 
 @pytest.mark.parametrize("magic", ["%time ", "%%time\n"])
+@pytest.mark.ipython
 def test_timing_magics(kernel, magic):
     kernel.must(TABLE)
     assert facts(kernel.finding(magic + LOOKUP), "value line") == [77, LOOKUP]
 
 
+@pytest.mark.ipython
 def test_output_progress_bars_and_plots_come_through(kernel):
     kernel.must("from tqdm.auto import tqdm; import matplotlib.pyplot as plt")
     kernel.clean("for step in tqdm(range(3)):\n    print(step)\nplt.plot([1, 2]); plt.show()\n'last value'")
@@ -203,6 +207,7 @@ def test_output_progress_bars_and_plots_come_through(kernel):
 
 
 @pytest.mark.parametrize("code", ["!touch made", "os.system('touch made')", "%pip install nothing"])
+@pytest.mark.ipython
 def test_shell_commands_are_not_run(kernel, code):
     assert "was not run" in " ".join(kernel.check(code)["caveats"])
     assert not (kernel.folder / "made").exists()
@@ -220,6 +225,7 @@ def test_shell_commands_are_not_run(kernel, code):
         ("next(numbers)", "", "`numbers` holds a `generator`"),
     ],
 )
+@pytest.mark.ipython
 def test_a_replay_that_cannot_finish_says_why(kernel, code, options, words):
     kernel.must("numbers = (number for number in range(3))")
     report = kernel.check(code, options)
@@ -234,6 +240,7 @@ def test_the_memory_limit(kernel):
     assert "memory limit of 1.0 GB" in report["summary"]
 
 
+@pytest.mark.ipython
 def test_an_interrupt_stops_the_worker_and_says_how_far_it_got(kernel):
     kernel.must(CLASSIFIER)
     interrupts = []

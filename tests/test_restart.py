@@ -9,7 +9,7 @@ import pytest
 from .kernels import LOAD, environment, eventually, on_gpu
 from .programs import LOOKUP, TABLE
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.ipython]
 
 AS_COLAB = "get_ipython().__class__ = type('Shell', (type(get_ipython()),), {'__module__': 'google.colab._shell'})"
 BUSY_THREAD = "import threading, time; threading.Thread(target=time.sleep, args=(600,)).start()"

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from cudadoctor.program import Program
 from cudadoctor.report import MAX_ELEMENTS
 from cudadoctor.rules import RULES, Requirement
 from cudadoctor.rules.calls import Call
@@ -205,7 +206,9 @@ def test_deterministic_algorithms_allow_negative_rows():
 def test_a_finding_keeps_the_first_elements_and_the_true_count():
     values = torch.full((200, 100), 7)
     values[0, :3] = 1
-    finding = describe(Call("embedding", "embedding", values.shape), Requirement("i", 0, 4), Site([], None), values)
+    finding = describe(
+        Call("embedding", "embedding", values.shape), Requirement("i", 0, 4), Site([], None, Program({})), values
+    )
     assert (finding.position, finding.count, len(finding.elements)) == ([0, 3], 19_997, MAX_ELEMENTS)
     totals = {valid: sum(bar["count"] for bar in finding.histogram if bar["valid"] == valid) for valid in (True, False)}
     assert totals == {True: 3, False: 19_997}

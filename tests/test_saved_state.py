@@ -1,26 +1,28 @@
 """Restarting without losing the notebook's work."""
 
+import io
 import os
+import pickletools
 import shutil
 import stat
 import struct
-import sys
 import time
 from pathlib import Path
 
 import pytest
 
-from cudadoctor.snapshot.archive import FORMAT, Archive
+from cudadoctor.snapshot.archive import FORMAT, PYTHON, Archive
 from cudadoctor.snapshot.store import KEPT_DAYS, Store
 
 from .conftest import IMPORTS
+from .fixtures.make import NOTEBOOKS
 from .kernels import LOAD
 from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
 
 gpu = pytest.mark.gpu
 FIXTURES = Path(__file__).parent / "fixtures"
 WEIGHTS = "{name: one.tolist() for name, one in model.state_dict().items()}"
-STORE = "sys.modules['cudadoctor.notebook']._loaded.doctor.store"
+STORE = "__import__('cudadoctor.notebook').notebook._loaded.doctor.store"
 
 
 def restart_and_restore(kernel, options=""):
@@ -47,6 +49,7 @@ def test_training_ends_with_the_same_weights_as_a_run_that_never_failed(new_kern
 
 
 @gpu
+@pytest.mark.ipython
 def test_the_whole_namespace_comes_back(new_kernel):
     kernel = new_kernel(
         CLASSIFIER,
@@ -219,19 +222,24 @@ def test_old_state_does_not_pile_up(tmp_path):
 
 
 @gpu
+@pytest.mark.libraries
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("*.state")), ids=lambda path: path.stem)
-def test_every_released_format_still_opens(kernel, fixture):
-    """fixtures/README.md has the cells that made it."""
-    kernel.must("%cudadoctor delete", "%cudadoctor restart")
+def test_every_released_format_still_opens(new_kernel, fixture):
+    if (python := Archive(fixture).manifest["python"]) != PYTHON:
+        pytest.skip(f"only Python {python} can open it")
+    kernel = new_kernel("%reset -f", "%cudadoctor restart")
     shutil.copyfile(fixture, kernel.value(f"str({STORE}.newest)"))
-    result = kernel.run("%cudadoctor restore --overwrite")
-    if Archive(fixture).manifest["python"] != "{}.{}".format(*sys.version_info):
-        assert "saved by Python" in result.error
-        return
-    kernel.must("""
-        assert model.layer.weight.is_cuda and model.layer.weight.tolist() == [[1.0, 2.0]] and isinstance(model, Net)
-        assert optimizer.param_groups[0]["params"][0] is model.layer.weight and optimizer.state[model.layer.weight]
-        assert predict([1.0, 1.0]) == 3 and shared["array"] is array and array.tolist() == [0, 1, 2]
-        assert view.data_ptr() == model.layer.weight[0, 1].data_ptr() and many == list(range(10_001))
-        assert random.random() == random.Random(7).random()
-    """)
+    kernel.must("%cudadoctor restore", NOTEBOOKS["revivers" if "revivers" in fixture.name else "model"].check)
+
+
+def test_the_fixtures_of_format_1_reach_all_of_its_revivers():
+    words = set()
+    for archive in map(Archive, FIXTURES.glob("format-1*.state")):
+        for layer in archive.manifest["layers"]:
+            pickles = io.BytesIO(archive.read(layer, verify=True))
+            for _ in layer["names"]:
+                words |= {value for _, value, _ in pickletools.genops(pickles) if isinstance(value, str)}
+    revivers = """same bulk tensor sparse_tensor set_tensor_state array mapped_array generator cuda_handle script function
+        set_function_state cell set_cell cached blank set_attributes stream file closed_file database progress_bar
+        dead_reference Missing Inert resumed RestartedWorkers shared set_shared"""
+    assert set(revivers.split()) - words == set()

@@ -6,12 +6,11 @@ import time
 
 import pytest
 import torch
-from IPython.core.error import UsageError
 
 import cudadoctor
 from cudadoctor.cli import selftest
 
-from .kernels import ROOT, environment, on_gpu
+from .kernels import LOAD, ROOT, environment, on_gpu, started
 
 SELFTEST = [sys.executable, "-m", "cudadoctor", "selftest"]
 
@@ -57,5 +56,10 @@ def test_an_old_torch_gets_a_clear_message(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.6.0+cu124")
     with pytest.raises(RuntimeError, match=r"needs torch 2\.10 or newer, and you have 2\.6\.0"):
         cudadoctor.guard()
-    with pytest.raises(UsageError, match=r"needs torch 2\.10"):
-        cudadoctor.load_ipython_extension(None)
+
+
+def test_a_notebook_is_told_so_as_it_imports_an_old_torch_and_goes_on(tmp_path):
+    with started(tmp_path, LOAD, gpu=False) as kernel:
+        (kernel.folder / "torch.py").write_text("__version__ = '2.6.0'")
+        assert "needs torch 2.10 or newer" in kernel.must("import sys; sys.path.insert(0, '.'); import torch").text
+        assert not kernel.must("pass").outputs and "needs torch 2.10" in kernel.run("%%cudacheck\npass").error

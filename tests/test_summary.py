@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from cudadoctor.advice import Evidence, explain
+from cudadoctor.program import Program
 from cudadoctor.rules import Requirement, pieces
 from cudadoctor.rules.calls import Call
 from cudadoctor.rules.fault import describe, describe_summary
@@ -14,7 +15,7 @@ from cudadoctor.rules.sites import Site
 from cudadoctor.rules.summary import read_summary, summarize
 from cudadoctor.rules.tally import Tally
 
-SITE = Site([], None)
+SITE = Site([], None, Program({}))
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,10 +11,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..program import OUR_FOLDER
 from ..report import Finding, Fix
 from ..rules import Requirement
 from ..rules.pieces import PIECE, compact, to_host
-from ..rules.sites import MODULE_CALL, OUR_FOLDER, TORCH_FOLDER, Site, in_notebook, line_of
+from ..rules.sites import MODULE_CALL, TORCH_FOLDER, Site, line_of
 from ..rules.tally import Tally
 from .names import Holder, Layout, Placement, Scope, find_holder, place_module
 
@@ -46,14 +46,12 @@ class Evidence:
 
     @property
     def namespace(self) -> dict[str, Any]:
-        return sys.modules["__main__"].__dict__
+        return self.site.program.namespace
 
     @cached_property
     def source(self) -> str:
         """The code of every cell that has run, oldest first, without comments."""
-        cells = self.namespace.get("In")
-        text = "\n".join(cells) if isinstance(cells, list) else ""
-        return re.sub(r"(?m)(^|\s)#.*$", "", text)
+        return self.site.program.source
 
     @cached_property
     def module(self) -> nn.Module | None:
@@ -71,7 +69,7 @@ class Evidence:
         for frame in reversed(self.frames):
             ours_or_torchs = frame.f_code.co_filename.startswith((OUR_FOLDER, TORCH_FOLDER))
             if frame.f_code.co_name != "<module>" and not ours_or_torchs:
-                scopes.append(Scope(frame.f_locals, line_of(frame) if in_notebook(frame) else None))
+                scopes.append(Scope(frame.f_locals, line_of(frame) if self.site.program.runs_in(frame) else None))
         return scopes
 
     @cached_property

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import json
 import os
 import subprocess
 import sys
 from typing import Any
-
-import torch
 
 _KEYS = "name", "major", "minor", "total_memory", "multi_processor_count"
 _ASK = (
@@ -18,11 +17,31 @@ _ASK = (
 )
 
 
+def may_have_gpu() -> bool:
+    """False only where there is surely none to use. It is quick, and does not import torch."""
+    torch = sys.modules.get("torch")
+    if torch and (torch.cuda.is_initialized() or not torch.backends.cuda.is_built()):
+        return torch.cuda.is_initialized()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    is_hidden = visible == "-1" or (visible == "" and os.name != "nt")  # Windows takes an empty value as none
+    return not is_hidden and _has_driver()
+
+
+@functools.cache
+def _has_driver() -> bool:
+    """Loading NVIDIA's library does not start it."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return any(map(os.path.exists, ("/dev/kfd", "/dev/dxg")))  # AMD's driver, and any GPU under WSL
+    return True
+
+
 def visible_gpus() -> list[dict[str, Any]]:
+    import torch
+
     if not torch.cuda.is_initialized():
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        is_hidden = visible == "-1" or (visible == "" and os.name != "nt")
-        return _seen_by_another_process(visible) if torch.backends.cuda.is_built() and not is_hidden else []
+        return _seen_by_another_process(os.environ.get("CUDA_VISIBLE_DEVICES")) if may_have_gpu() else []
     try:  # torch has cached these, so they can be read on a dead context
         cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         return [{key: getattr(card, key) for key in _KEYS} for card in cards]

@@ -13,17 +13,17 @@ from typing import Any
 import torch
 
 from ..advice import Evidence, Layout, explain
+from ..program import Program, stack
 from ..report import Finding, Report, publish
 from ..rules import Check, Rule
 from ..rules.calls import call_of
 from ..rules.fault import describe
 from ..rules.pieces import compact, to_host
-from ..rules.sites import stack
 from . import hooks
 from .probe import sticky_in
 from .recorder import running_site
 
-EAGER_NOTICE = "Code under `torch.compile` runs uncompiled while the guard is on, so that it can be checked."
+_EAGER_NOTICE = "Code under `torch.compile` runs uncompiled while the guard is on, so that it can be checked."
 _LARGEST_COPY = 256 << 10
 _log = logging.getLogger("cudadoctor")
 
@@ -32,6 +32,7 @@ class Guard:
     """On for the whole process, autograd's threads included, while anyone holds it."""
 
     def __init__(self) -> None:
+        self.program = Program.main()
         self.annotate: Callable[[Report], None] = lambda report: None
         self.notify: Callable[[str], object] = warnings.warn
         self._faulty_rules: set[Rule] = set()
@@ -63,7 +64,7 @@ class Guard:
             if check is None:
                 _mention_compiled_code(caller)
                 return
-            finding = _describe(op, rule, args, check, caller)
+            finding = _describe(op, rule, args, check, caller, self.program)
         report = Report("healthy", "guard", "found", findings=[finding])
         report.notes.append("The guard stopped this before the GPU ran it. Your variables are intact.")
         with contextlib.suppress(Exception):
@@ -93,10 +94,12 @@ def _holds(check: Check) -> bool:
     return requirement.holds(values.cpu() if values.nbytes <= _LARGEST_COPY else values)
 
 
-def _describe(op: Any, rule: Rule, args: tuple[Any, ...], check: Check, caller: FrameType | None) -> Finding:
+def _describe(
+    op: Any, rule: Rule, args: tuple[Any, ...], check: Check, caller: FrameType | None, program: Program
+) -> Finding:
     tensor, requirement = check
     try:
-        site, values = running_site(caller), to_host(tensor)
+        site, values = running_site(caller, program), to_host(tensor)
         finding = describe(call_of(op, rule, args, check, caller), requirement, site, values)
         explain(Evidence(finding, site, list(stack(caller)), requirement, Layout.of(tensor), values))
     except Exception:
@@ -112,7 +115,7 @@ def _mention_compiled_code(innermost: FrameType | None) -> None:
     global _mentioned
     if not _mentioned and any(frame.f_code.co_name == "compile_wrapper" for frame in stack(innermost)):
         _mentioned = True
-        warnings.warn(f"cudadoctor: {EAGER_NOTICE}", stacklevel=1)
+        warnings.warn(f"cudadoctor: {_EAGER_NOTICE}", stacklevel=1)
 
 
 _mentioned = False

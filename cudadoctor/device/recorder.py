@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..advice import Evidence, Layout, explain
+from ..program import Program
 from ..report import Finding
 from ..rules import Check, Requirement, Rule
 from ..rules.calls import Call, call_of
@@ -60,11 +61,11 @@ class _Note(NamedTuple):
     is_summary: bool
 
 
-def running_site(frame: FrameType | None) -> Site:
-    site = site_of(frame)
+def running_site(frame: FrameType | None, program: Program) -> Site:
+    site = site_of(frame, program)
     if not site.lines and torch._C._current_autograd_node() is not None:
         # An autograd thread has no Python stack. The main thread is waiting in backward().
-        return site_of(sys._current_frames().get(threading.main_thread().ident or 0))
+        return site_of(sys._current_frames().get(threading.main_thread().ident or 0), program)
     return site
 
 
@@ -72,6 +73,7 @@ class Recorder:
     _memory: PinnedMemory
 
     def __init__(self) -> None:
+        self.program = Program.main()
         self.notify: Callable[[str], object] = warnings.warn
         self.skipped = 0
         self.ring: Ring | None = None
@@ -104,7 +106,7 @@ class Recorder:
             with hooks.unobserved():
                 if not (checks := rule.checks(args, kwargs)):
                     return None
-                site, stream = running_site(caller), _stream_of(checks[0][0], args)
+                site, stream = running_site(caller, self.program), _stream_of(checks[0][0], args)
                 with self._lock:
                     launch = _Launch(rule, site, self._count(rule, site, caller))
                     for check in checks:

@@ -7,9 +7,9 @@ import sys
 from typing import Any, NamedTuple
 
 from ..device.probe import is_cuda_error
+from ..program import Program
 from ..report import Report
-from ..rules.sites import in_notebook, traceback_frames
-from ..snapshot.reach import Reach, reach_of
+from ..rules.sites import traceback_frames
 
 
 class Cell(NamedTuple):
@@ -23,10 +23,6 @@ class Cell(NamedTuple):
         lines = enumerate(self.source.splitlines(), 1)
         found = next((at for at, line in lines if at >= number and line.strip() == text), None)
         return f"{self.name}, line {found + self.lines_above}" if found else self.name
-
-
-def reach_in(shell: Any, source: str) -> Reach:
-    return reach_of(shell.input_transformer_manager.transform_cell(source))
 
 
 def numbered(shell: Any, source: str) -> Cell:
@@ -44,10 +40,10 @@ def _cell_of(shell: Any, file: str) -> Cell | None:
     return None
 
 
-def last_to_raise_cuda_error(shell: Any) -> Cell | None:
+def last_to_raise_cuda_error(shell: Any, program: Program) -> Cell | None:
     error = getattr(sys, "last_value", None)
     frames = traceback_frames(error.__traceback__) if error and is_cuda_error(error) else []
-    outermost = next((frame for frame, _ in reversed(frames) if in_notebook(frame)), None)
+    outermost = next((frame for frame, _ in reversed(frames) if program.runs_in(frame)), None)
     return outermost and _cell_of(shell, outermost.f_code.co_filename)
 
 

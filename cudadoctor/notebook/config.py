@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 
 from traitlets import Bool, Float, Unicode
 from traitlets.config import Configurable
 
-from ..snapshot.capture import Limits
-from ..snapshot.memory import available_memory
+from ..snapshot.budget import Limits
+from ..snapshot.memory import available_memory, recently_available_memory
 from ..snapshot.store import default_folder
 
 _MB = 1_000_000
@@ -17,12 +18,19 @@ _MB = 1_000_000
 class CudaDoctor(Configurable):
     recorder = Bool(True, help="Name the bad value at once when the GPU fails.").tag(config=True)
     guard = Bool(False, help="Raise at a bad value before the GPU sees it.").tag(config=True)
+    snapshots = Bool(True, help="Copy variables before each cell, so that a GPU error cannot lose them.").tag(
+        config=True
+    )
     autosave = Bool(True, help="Save the variables as soon as the GPU has failed.").tag(config=True)
     state_folder = Unicode(
         "", help="Saved variables go in a `cudadoctor` folder inside this one. The default is your cache folder."
     ).tag(config=True)
     snapshot_memory_mb = Float(
-        None, min=0, allow_none=True, help="The most that is copied. The default is a quarter of the free memory."
+        None,
+        min=0,
+        allow_none=True,
+        help="The most that is copied. The default is a quarter of the free memory, "
+        "and for training also half the free disk.",
     ).tag(config=True)
     snapshot_seconds = Float(
         10, min=0, help="The longest that copying may take, before a cell and again after it."
@@ -34,8 +42,8 @@ class CudaDoctor(Configurable):
     def snapshot_limits(self, patient: bool = False) -> Limits:
         """`patient` is for a copy that the user has asked for, and can interrupt."""
         given = self.snapshot_memory_mb
-        memory = available_memory() // 4 if given is None else int(given * _MB)
-        return Limits(memory) if patient else Limits(memory, self.snapshot_seconds)
+        memory = recently_available_memory() // 4 if given is None else int(given * _MB)
+        return Limits(memory, math.inf if patient else self.snapshot_seconds, may_use_disk=given is None)
 
     def worker_memory(self) -> int:
         given = self.worker_memory_mb

@@ -1,4 +1,4 @@
-"""Watches every cell: a snapshot before it, and a probe after it."""
+"""Watches every cell: a checkpoint before it, and a look at the GPU after it. It never imports torch unasked."""
 
 from __future__ import annotations
 
@@ -8,65 +8,41 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import torch
-from IPython.core.error import InputRejected
+from IPython.core.error import InputRejected, UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from ..device.guard import GUARD
-from ..device.pinned import make_freeing_safe
-from ..device.probe import ASSERT, Sticky, devices_in_use, is_cuda_error, library_behind, probe
-from ..device.recorder import RECORDER
-from ..device.startup import when_cuda_starts
-from ..report import publish
-from ..rules.sites import stack
-from ..snapshot import scratch
-from ..snapshot.capture import Snapshot, refresh
-from ..snapshot.frozen import Frozen, keep_alive
-from ..snapshot.mirror import Mirror
-from ..snapshot.reach import ALL, Reach
+from ..device.gpus import may_have_gpu
+from ..imports import when_imported
+from ..program import Program, stack
+from ..snapshot import environment, scratch
+from ..snapshot.reach import Reach, reach_of
 from ..snapshot.store import Store
-from . import cells, front_ends, keeping, page
-from .cells import Cell
+from ..torch_version import UnsupportedTorch, check_torch
+from . import front_ends, keeping, page
 from .config import CudaDoctor
-from .folding import AssertFilter
-from .incident import Incident
-from .prompt import Prompt
-from .replays import Replays
-from .restart import restart
+from .copying import Copying
+
+if TYPE_CHECKING:
+    from .watch import Watch
 
 _log = logging.getLogger("cudadoctor")
 
 
-class CorruptedContext(RuntimeError):
-    """Stops Run All at a cell that killed the context without raising anything."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"{type(self).__name__}: {self}"]
-
-
-class _Running(NamedTuple):
-    reach: Reach
-    snapshot: Snapshot | None = None
-
-
 class Doctor:
     def __init__(self, shell: Any) -> None:
-        self.shell, self.config, self.mirror = shell, CudaDoctor(parent=shell), Mirror()
-        self.replays = Replays(shell, self.config, self.mirror)
-        self.incident: Incident | None = None
-        self.prompt: Prompt | None = None
-        self.failed_cell: Cell | None = None
+        self.shell, self.config, self.program = shell, CudaDoctor(parent=shell), Program(shell.user_ns)
+        self.copying = Copying(self.program, self.config, can_update=hasattr(shell, "kernel"))
+        self.watch: Watch | None = None
+        """All that needs torch, from when that has been imported."""
+        self.is_attached = False
         self.has_spoken = False
         """Whether this cell has shown something of ours, so that it needs no reminder."""
-        self._asserts, self._running = AssertFilter(), _Running(ALL)
-        self._is_attached = self._is_guarding = False
+        self._executions = 0
         self._complaints: set[str] = set()
-        self.config.observe(lambda _: self.apply_switches(), ["recorder", "guard"])
-        RECORDER.notify = GUARD.notify = lambda text: page.Outlet(page.notice(text, page.UNSURE))
-        GUARD.annotate = lambda report: cells.name_places(shell, report)
-        when_cuda_starts(make_freeing_safe)
+        environment.at_start()
+        self.config.observe(lambda _: self.watch.apply_switches() if self.watch else None, ["recorder", "guard"])
         atexit.register(self._release, os.getpid())
 
     @property
@@ -78,45 +54,61 @@ class Doctor:
         return Store(self.config.state_path(), front_ends.notebook_key(self.shell))
 
     def attach(self) -> None:
-        if self._is_attached:
+        if self.is_attached:
             return
-        self._is_attached, self._running = True, _Running(ALL)
+        self.is_attached = True
+        self.copying.catch_up_after_cell()
         self.shell.configurables.append(self.config)
-        self.shell.events.register("pre_run_cell", self._before)
-        self.shell.events.register("post_run_cell", self._after)
+        for event, callback in self._callbacks().items():
+            self.shell.events.register(event, callback)
         with self._harmless("tidy up"):
             scratch.sweep()
             self.store.sweep()
-        with self._harmless("check the GPU"):
-            if not self.incident and (death := probe()):
-                self._open_incident(death, cells.last_to_raise_cuda_error(self.shell), getattr(sys, "last_value", None))
-            elif not self.incident and self.store.is_waiting:
+        when_imported("torch", self._on_torch)
+        with self._harmless("look for saved variables"):
+            if not (self.watch and self.watch.incident) and self.store.is_waiting:
                 page.Outlet(keeping.waiting(self.store))
-        with self._harmless("start the recorder"):
-            self.apply_switches()
 
     def detach(self) -> None:
-        self._is_attached, self._running = False, _Running(ALL)
+        self.is_attached = False
         self.shell.configurables.remove(self.config)
-        self.shell.events.unregister("pre_run_cell", self._before)
-        self.shell.events.unregister("post_run_cell", self._after)
-        self._asserts.stop()
-        self.apply_switches()
-        self.replays.dismiss_worker()
-        if not self.incident:  # after a failure these copies are all that is left of the tensors
-            self.mirror.close()
+        for event, callback in self._callbacks().items():
+            self.shell.events.unregister(event, callback)
+        if self.watch:
+            self.watch.stop()
+        if not (self.watch and self.watch.incident):  # after a failure these copies are all that is left of the tensors
+            self.copying.forget()
 
-    def apply_switches(self) -> None:
-        RECORDER.switch(self._is_attached and self.config.recorder)
-        guarding = self._is_attached and self.config.guard
-        if guarding != self._is_guarding:
-            (GUARD.hold if guarding else GUARD.release)()
-            self._is_guarding = guarding
+    def with_torch(self) -> Watch:
+        """For a command that needs torch. It imports that, if the user has not."""
+        try:
+            check_torch()
+        except UnsupportedTorch as error:
+            raise UsageError(str(error)) from None
+        if not self.watch:
+            from .watch import Watch
+
+            self.watch = Watch(self)
+        return self.watch
+
+    def _callbacks(self) -> dict[str, Any]:
+        return {"pre_execute": self._count_execution, "pre_run_cell": self._before, "post_run_cell": self._after}
+
+    def _on_torch(self, _: Any) -> None:
+        if not self.is_attached:
+            return
+        with self._harmless("start watching the GPU"):
+            try:
+                self.with_torch().start()
+            except UsageError as error:
+                self.detach()
+                page.Outlet(page.notice(f"{error} Until then, cudadoctor is off.", page.UNSURE))
 
     def _release(self, owner: int) -> None:
         if os.getpid() == owner:  # and not a forked child
-            self.replays.dismiss_worker()
-            self.mirror.close()
+            if self.watch:
+                self.watch.replays.dismiss_worker()
+            self.copying.forget()
 
     @contextlib.contextmanager
     def _harmless(self, task: str) -> Iterator[None]:
@@ -129,100 +121,59 @@ class Doctor:
                 self._complaints.add(task)
                 page.Outlet(page.notice(f"Could not {task} ({error!r}). Your cell was not affected.", page.UNSURE))
 
+    def _count_execution(self) -> None:
+        """IPython announces a cell in this way, and also a hidden request or a widget's callback."""
+        self._executions += 1
+
+    def _is_cell(self, info: Any) -> bool:
+        """A front end keeps its own requests, such as a variable viewer's, out of the history."""
+        return info.store_history or not hasattr(self.shell, "kernel")
+
     def _before(self, info: Any) -> None:
-        if _cells_in_progress() > 1:
+        if _cells_in_progress() > 1 or not self._is_cell(info):
             return
-        self.has_spoken, self._running = False, _Running(Reach(frozenset()))
+        self.has_spoken = False
+        if self._executions > 1:
+            self.copying.checkpoints.note_unseen_code()
         try:
             with self._harmless("copy your variables"):
-                if hasattr(self.shell, "kernel"):
-                    self._asserts.start()
-                if not info.raw_cell.lstrip().startswith("%%cudacheck"):
-                    self._prepare_for(cells.reach_in(self.shell, info.raw_cell))
+                self._prepare_for(info.raw_cell)
         except KeyboardInterrupt:  # IPython would report it, and then run the cell all the same
             self.shell.ast_transformers.append(_Interruption(self.shell))
 
-    def _prepare_for(self, reach: Reach) -> None:
-        self._running = _Running(reach)
-        if self.incident:
-            keep_alive()
-            self.incident.frozen.touched |= reach.names
-        elif torch.backends.cuda.is_built():
+    def _prepare_for(self, source: str) -> None:
+        watch, is_replay = self.watch, source.lstrip().startswith("%%cudacheck")
+        if watch:
+            watch.before_cell()
+        if is_replay or not may_have_gpu() or not (watch or "import" in source):
+            return
+        reach = self.reach_of(source)
+        if watch and watch.incident:
+            watch.incident.frozen.touched |= reach.names
+        elif watch or _may_import_torch(reach):
             try:
-                snapshot = Snapshot.take(reach, self.mirror, self.config.snapshot_limits(), cell_will_run=True)
-                self._running = _Running(reach, snapshot)
+                self.copying.before_cell(reach)
             except RuntimeError:
-                if not self.notice_earlier_failure():
+                if not (watch and watch.notice_earlier_failure()):
                     raise
 
-    def notice_earlier_failure(self) -> Incident | None:
-        """A thread or a widget's callback can kill the context between cells."""
-        if not self.incident and (death := probe()):
-            self._open_incident(death, None, None)
-        return self.incident
+    def reach_of(self, source: str) -> Reach:
+        return reach_of(self.shell.input_transformer_manager.transform_cell(source))
 
     def _after(self, result: Any) -> None:
-        if _cells_in_progress() or (result and not result.info.raw_cell.strip()):
+        if _cells_in_progress() or (result and not (self._is_cell(result.info) and result.info.raw_cell.strip())):
             return
-        try:
-            with self._harmless("check the GPU"), contextlib.suppress(KeyboardInterrupt):
-                if not self.incident:
-                    self._examine(result)
-                elif not self.has_spoken:
-                    page.Outlet(self.incident.reminder())
-        finally:
-            self._running = _Running(Reach(frozenset()))
-            self._asserts.stop()
-
-    def _examine(self, result: Any) -> None:
-        error = result and result.error_in_exec
-        cell = result and cells.numbered(self.shell, result.info.raw_cell)
-        if death := probe():
-            if result and result.success:
-                self._stop_run_all(result, death)
-            self._open_incident(death, cell, error)
-            return
-        RECORDER.forget()
-        if error and not self.has_spoken:
-            self.failed_cell = cell
-        if is_cuda_error(error) and devices_in_use():
-            page.Outlet(page.notice(f"{_passing_error(error)} The GPU still works, so no restart is needed."))
-        reach, self._running = self._running.reach, _Running(Reach(frozenset()))
-        self.copy_tensors(reach)
-
-    def copy_tensors(self, reach: Reach) -> None:
-        if devices_in_use():
-            refresh(reach, self.mirror, self.config.snapshot_limits())
-
-    def _stop_run_all(self, result: Any, death: Sticky) -> None:
-        result.error_in_exec = error = CorruptedContext(
-            f"This cell raised nothing, but the GPU failed: {death.message}"
-        )
-        self.shell.showtraceback((CorruptedContext, error, None))
-
-    def _open_incident(self, death: Sticky, cell: Cell | None, error: BaseException | None) -> None:
-        keep_alive(error)
-        snapshot, self.has_spoken = self._running.snapshot, True
-        frozen = Frozen(snapshot, self.mirror)
-        assert_line = self._asserts.own_assert() if death.code == ASSERT else None
-        self.incident = incident = Incident(self.shell, death, cell, frozen, assert_line)
-        self.failed_cell = cell
-        publish(incident.report)
-        self.prompt = Prompt(incident, self.front_end, saving=self.config.autosave)
-        if self.config.autosave:
-            incident.save(self.store)
-            self.prompt.redraw()
-        self.prompt.offer(self.replays, lambda show: restart(self, show))
-        self.replays.warm_up(snapshot.modules if snapshot else set())
+        self._executions = 0
+        with self._harmless("check the GPU"), contextlib.suppress(KeyboardInterrupt):
+            if self.watch:
+                self.watch.after_cell(result)
+            else:
+                self.copying.after_healthy_cell()
 
 
-def _passing_error(error: BaseException) -> str:
-    """What to say of a CUDA error that left the context healthy."""
-    if "out of memory" in str(error):
-        return "The GPU ran out of memory."
-    if library := library_behind(error):
-        return f"An error from {library} often means that the GPU is out of memory, so try a smaller batch."
-    return "This CUDA error is not permanent."
+def _may_import_torch(reach: Reach) -> bool:
+    """One cell can import torch, train and fail. Any library that is not loaded yet may bring torch with it."""
+    return any(name not in sys.modules and name not in sys.stdlib_module_names for name in reach.imports)
 
 
 def _cells_in_progress() -> int:

@@ -21,36 +21,38 @@ AFTER_RESTART = "run `%load_ext cudadoctor` and `%cudadoctor restore`"
 
 
 class Incident:
-    def __init__(self, shell: Any, death: Sticky, cell: Cell | None, frozen: Frozen, assert_line: str | None) -> None:
-        self.death, self.cell, self.frozen, self._assert_line = death, cell, frozen, assert_line
-        self.report = self._diagnose(shell)
+    def __init__(self, death: Sticky, cell: Cell | None, frozen: Frozen) -> None:
+        self.death, self.cell, self.frozen = death, cell, frozen
+        self.report = Report("corrupted", "probe", "inconclusive", error_code=death.code)
+        self.report.summary = f"{death.message}. {death.explanation}"
         self.saved: Saved | None = None
         self.save_error: BaseException | None = None
+        self._assert_line: str | None = None
+        self._names_at_save: set[str] = set()
 
-    def _diagnose(self, shell: Any) -> Report:
+    def diagnose(self, shell: Any, assert_line: str | None) -> None:
+        """Fills in the report. An error of our own becomes a caveat, since the card and the save matter more."""
+        report, self._assert_line = self.report, assert_line
         try:
-            findings, own_error = RECORDER.culprits(self.death), None
-        except Exception as error:  # the card and the save matter more
-            findings, own_error = [], error
-        source, verdict = ("recorder", "found") if findings else ("probe", "inconclusive")
-        report = Report("corrupted", source, verdict, findings=findings, error_code=self.death.code)
-        report.summary = f"{self.death.message}. {self.death.explanation}"
-        if self._assert_line and not findings:
-            report.notes.append(f"The GPU's own message points to {assert_text.family(self._assert_line)}.")
-        if findings and self.death.code != ASSERT:
+            report.findings = RECORDER.culprits(self.death)
+        except Exception as error:
+            report.add_caveats(f"cudadoctor could not look for the value, because of an error of its own: {error}")
+            return
+        if report.findings:
+            report.source, report.verdict = "recorder", "found"
+        elif assert_line:
+            report.notes.append(f"The GPU's own message points to {assert_text.family(assert_line)}.")
+        if report.findings and self.death.code != ASSERT:
             report.add_caveats(f'The GPU said "{self.death.message}". That this value caused it is a guess.')
-        if len(findings) > 1:
+        if len(report.findings) > 1:
             report.add_caveats("Several streams had bad values, and which of them failed first is a guess.")
         if RECORDER.skipped:
             skipped = counted(RECORDER.skipped, "check")
             report.add_caveats(f"The recorder had no room for {skipped}, so it may have missed an earlier fault.")
-        if own_error:
-            report.add_caveats(f"cudadoctor could not look for the value, because of an error of its own: {own_error}")
-        elif not findings:
+        if not report.findings:
             report.add_caveats(self._why_nothing_was_seen())
         with contextlib.suppress(Exception):
             cells.name_places(shell, report)
-        return report
 
     def _why_nothing_was_seen(self) -> str:
         if not RECORDER.is_on:
@@ -59,14 +61,13 @@ class Incident:
 
     def save(self, store: Store) -> None:
         """A failure is kept in `save_error`. A second call writes again only if there are new ones."""
-        if (
-            self.saved
-            and store.newest.exists()
-            and set(self.frozen.new_names()) <= {*self.saved.safe, *self.saved.lost}
-        ):
+        if self.saved and store.newest.exists() and self._names_at_save >= set(self.frozen.new_names()):
+            self.save_error = None
             return
         try:
-            self.saved, self.save_error = save(self.frozen, store, replace=self.saved is not None), None
+            state, unfinished = self.frozen.for_saving()
+            self.saved, self.save_error = save(state, store, self.saved is not None, unfinished), None
+            self._names_at_save = set(self.frozen.new_names())
         except (Exception, KeyboardInterrupt) as error:
             self.save_error = error
 

@@ -4,25 +4,37 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..report import counted, listed
 from ..snapshot.archive import Unreadable
 from ..snapshot.memory import size_text
-from ..snapshot.restoring import Outcome, Restored
+from ..snapshot.records import Status
 from ..snapshot.saving import Saved
 from ..snapshot.store import KEPT_DAYS, Store
 from . import page
 from .page import NOTHING, Block
 
+if TYPE_CHECKING:
+    from ..snapshot.restoring import Outcome, Restored
+
 _MOST_OPEN_ROWS = 12
+_GROUPS = {
+    "Not saved": [Status.LOST],
+    "Only the trained weights are saved": [Status.WEIGHTS_ONLY],
+    "Saved, but with a difference": [Status.MAY_BE_OLDER, Status.READ_LATE, Status.WITHOUT_A_PART],
+}
 
 
 def what_is_safe(saved: Saved, moment: str) -> Block:
-    count = len(saved.safe)
+    count = sum(record.comes_back for record in saved.records.values())
     lead = f"{counted(count, 'variable')} ({size_text(saved.size)}) {'is' if count == 1 else 'are'} saved,"
-    reasons = page.grid(["variable", "why"], sorted(saved.lost.items()), prose=True)
-    lost = page.folded(f"Not saved: {listed(saved.lost)}", reasons) if saved.lost else NOTHING
-    return page.stack(page.sentence(moment, lead=lead), lost)
+    blocks = [page.sentence(moment, lead=lead)]
+    for title, statuses in _GROUPS.items():
+        if reasons := {name: f"it {record.why}" for name, record in saved.records.items() if record.status in statuses}:
+            grid = page.grid(["variable", "why"], sorted(reasons.items()), prose=True)
+            blocks.append(page.folded(f"{title}: {listed(reasons)}", grid))
+    return page.stack(*blocks)
 
 
 def why_not_saved(error: BaseException) -> str:
@@ -35,11 +47,12 @@ def why_not_saved(error: BaseException) -> str:
 
 def _contents(store: Store, path: Path) -> str:
     try:
-        manifest = store.open(path).manifest
+        archive = store.open(path)
     except (Unreadable, OSError) as error:
         return f"a file that cannot be used ({error})"
-    when = time.strftime("%d %b at %H:%M", time.localtime(manifest["saved_at"]))
-    return f"{counted(len(manifest['safe']), 'variable')} ({size_text(path.stat().st_size)}), saved on {when}"
+    when = time.strftime("%d %b at %H:%M", time.localtime(archive.manifest["saved_at"]))
+    count = sum(record.comes_back for name, record in archive.records.items() if ":" not in name)
+    return f"{counted(count, 'variable')} ({size_text(path.stat().st_size)}), saved on {when}"
 
 
 def waiting(store: Store) -> Block:

@@ -1,4 +1,7 @@
-"""The magics parse their arguments and hand over. Their docstrings are what `?` shows."""
+"""The magics parse their arguments and hand over. Their docstrings are what `?` shows.
+
+What needs torch is imported only once a magic needs it.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +12,21 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 
-from ..device.guard import EAGER_NOTICE
-from ..device.probe import devices_in_use
-from ..device.recorder import RECORDER
 from ..report import counted
+from ..snapshot import environment
 from ..snapshot.archive import Unreadable
 from ..snapshot.memory import size_text
-from ..snapshot.reach import ALL
-from ..snapshot.restoring import restore
-from . import cards, keeping, page
-from .cells import Cell
+from . import keeping, page
 from .doctor import Doctor
-from .replays import InCell
-from .restart import restart
-from .table import Table, has_rows
 
 _CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full]"
 _CUDADOCTOR_USAGE = (
     "%cudadoctor [status | restart [--discard] | restore [--overwrite] [--previous] | delete | guard on|off "
     "| recorder on|off]"
+)
+_GUARD_IS_ON = (
+    " It raises at a bad value before the GPU sees it. Code under `torch.compile` runs uncompiled while the guard is "
+    "on, so that it can be checked."
 )
 _FLAGS = {"status": set(), "restart": {"--discard"}, "restore": {"--overwrite", "--previous"}, "delete": set()}
 
@@ -71,20 +70,7 @@ class DoctorMagics(Magics):
             options = parse_argstring(self.cudacheck, line.partition("#")[0])
         except (UsageError, ValueError) as error:
             raise UsageError(f"{error}\nusage: {_CUDACHECK_USAGE}") from None
-        incident = doctor.notice_earlier_failure()
-        replayed = doctor.failed_cell if cell is None else Cell(cell, "this cell", lines_above=1)
-        if replayed is None:
-            raise UsageError("No failed cell is known. Put %%cudacheck on the first line of the cell to check.")
-        if doctor.prompt:
-            doctor.prompt.stop_replay()
-        listener = InCell(doctor.front_end.can_update)
-        try:
-            report = doctor.replays.run(replayed, incident, listener, options.timeout, options.full)
-        finally:
-            listener.finish()
-        page.Outlet(cards.replay_card(report))
-        if doctor.front_end.can_update and has_rows(report):
-            page.Outlet(Table(report))
+        doctor.with_torch().replay_in_cell(cell, options.timeout, options.full)
 
     @no_var_expand
     @line_magic
@@ -120,43 +106,49 @@ class DoctorMagics(Magics):
 
     def _switch(self, name: str, state: str) -> None:
         setattr(self.doctor.config, name, state == "on")
-        self.doctor.apply_switches()  # the recorder may have turned itself off, whatever the setting says
-        more = f" It raises at a bad value before the GPU sees it. {EAGER_NOTICE}" if name + state == "guardon" else ""
-        page.Outlet(page.notice(f"The {name} is {state}.{more}"))
+        if self.doctor.watch:
+            self.doctor.watch.apply_switches()  # the recorder may have turned itself off, whatever the setting says
+        page.Outlet(page.notice(f"The {name} is {state}.{_GUARD_IS_ON if (name, state) == ('guard', 'on') else ''}"))
 
     def _status(self) -> None:
-        doctor, mirror = self.doctor, self.doctor.mirror
-        alive = "healthy" if devices_in_use() else "absent: nothing has used a GPU yet"
+        doctor, watch, mirror = self.doctor, self.doctor.watch, self.doctor.copying.checkpoints.mirror
         copied = f"{size_text(mirror.size)}, of at most {size_text(doctor.config.snapshot_limits().memory)}"
+        if doctor.config.snapshot_memory_mb is None:
+            copied += " (weights in training and optimizer state may also use the disk)"
         for reason, count in mirror.left_out().items():
             copied += f"; {counted(count, 'tensor')} left out, since {reason}"
         facts = {
-            "CUDA context:": "corrupted: the GPU needs a restart" if doctor.notice_earlier_failure() else alive,
-            "Recorder:": "on" if RECORDER.is_on else "off",
+            "CUDA context:": (watch and watch.describe_context()) or "absent: nothing has used a GPU yet",
+            "Recorder:": "on" if (watch.is_recording if watch else doctor.config.recorder) else "off",
             "Guard:": "on" if doctor.config.guard else "off",
-            "Copied from the GPU:": copied,
+            "Copied from the GPU:": copied if doctor.config.snapshots else "nothing: `CudaDoctor.snapshots` is off",
             "Stored on disk:": keeping.stored(doctor.store),
         }
         page.Outlet(page.box(page.PLAIN, *(page.sentence(text, lead) for lead, text in facts.items())))
 
     def _restart(self, discard: bool = False) -> None:
-        restart(self.doctor, page.Outlet, discard)
+        self.doctor.with_torch().restart(page.Outlet, discard)
 
     def _restore(self, overwrite: bool = False, previous: bool = False) -> None:
-        store = self.doctor.store
+        doctor, store = self.doctor, self.doctor.store
         path = store.previous if previous else store.newest
-        if self.doctor.notice_earlier_failure():
+        if doctor.watch and doctor.watch.notice_earlier_failure():
             raise UsageError("The CUDA context is still corrupted. Restart first, with %cudadoctor restart.")
         if not path.exists():
             raise UsageError(f"No {'earlier ' * previous}variables are saved for this notebook.")
         try:
-            result = restore(store.open(path), overwrite)
+            archive = store.open(path)
+            environment.apply(archive.manifest.get("environment", {}))  # torch reads some of it as it is imported
+            doctor.with_torch()
+            from ..snapshot.restoring import restore
+
+            result = restore(archive, doctor.program, overwrite)
         except (Unreadable, OSError) as error:
             raise UsageError(f"Nothing was restored from {path}: {error}. The file is still there.") from None
         if result.exhausted and not previous:
             store.mark_restored()
         page.Outlet(keeping.restored_card(result))
-        self.doctor.copy_tensors(ALL)
+        doctor.copying.adopt_restored_variables()
 
     def _delete(self) -> None:
         store = self.doctor.store

@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from IPython.display import publish_display_data
@@ -15,8 +16,9 @@ from ..device.gpus import visible_gpus
 from ..device.probe import ASSERT
 from ..replay.session import Listener, Progress, Replayer, Request
 from ..report import Report, publish
-from ..snapshot.capture import Snapshot
-from ..snapshot.mirror import Mirror
+from ..snapshot.checkpoint import Checkpoints
+from ..snapshot.reach import Reach
+from ..snapshot.state import State
 from . import cells, page
 from .cells import Cell
 from .config import CudaDoctor
@@ -24,8 +26,10 @@ from .incident import Incident
 
 
 class Replays:
-    def __init__(self, shell: Any, config: CudaDoctor, mirror: Mirror) -> None:
-        self._shell, self._config, self._mirror = shell, config, mirror
+    def __init__(
+        self, shell: Any, config: CudaDoctor, checkpoints: Checkpoints, reach_of: Callable[[str], Reach]
+    ) -> None:
+        self._shell, self._config, self._checkpoints, self._reach_of = shell, config, checkpoints, reach_of
         self._replayer = Replayer()
         self._busy = threading.Lock()
 
@@ -40,7 +44,7 @@ class Replays:
     def run(
         self, cell: Cell, incident: Incident | None, listener: Listener, timeout: float | None, full: bool
     ) -> Report:
-        reach = cells.reach_in(self._shell, cell.source)
+        reach = self._reach_of(cell.source)
         extras = witnesses(self._shell.user_ns)
         is_rerun = bool(incident and incident.cell and _code(incident.cell.source) == _code(cell.source))
         recorded = next(iter(incident.report.findings), None) if incident else None
@@ -48,17 +52,19 @@ class Replays:
             self._replayer.warm_up(())  # it imports torch while the state is copied
             try:
                 if incident:
-                    snapshot, caveats = incident.frozen.for_replay(reach, extras)
+                    state, caveats = incident.frozen.for_replay(reach, extras)
                 else:
-                    limits = self._config.snapshot_limits(patient=True)
-                    snapshot, caveats = Snapshot.take(reach, self._mirror, limits, cell_will_run=False), []
-                    snapshot = snapshot.completed().with_extras(extras)
+                    present = self._checkpoints.now(reach, self._config.snapshot_limits(patient=True))
+                    state, caveats = State(present, is_for_replay=True), []
+                    state.add_for_advice(extras)
                 gpus, memory = visible_gpus(), self._config.worker_memory()
-                request = Request(cell.source, snapshot, gpus, memory, timeout, full, recorded, is_rerun)
+                request = Request(cell.source, state, gpus, memory, timeout, full, recorded, is_rerun)
                 report = self._replayer.replay(request, listener)
             finally:
                 if not incident:
                     self.dismiss_worker()
+                if not (incident or self._config.snapshots):
+                    self._checkpoints.forget()
         report.add_caveats(*caveats)
         report.context = "corrupted" if incident else "healthy" if gpus else "absent"
         report.started_from = _starting_point(incident)

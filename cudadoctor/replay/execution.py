@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import torch
 import torch._dynamo  # before CUDA is faked, since it looks for Triton as it is imported
 
+from ..program import Program
 from . import state
 from .channel import Channel, Stream
 from .checking import batches, training
@@ -50,8 +51,9 @@ def run(job: Job, shell: Shell, channel: Channel) -> NoReturn:
     try:
         _enter(job, channel)
         with _watching():
-            keep_alive = state.load(job, shell.user_ns)  # noqa: F841
-            shell.user_ns["In"] = [*job.history, job.source]
+            program = Program(shell.user_ns)
+            keep_alive = state.load(job, program)  # noqa: F841
+            program.cells = [*job.history, job.source]
             OUTCOME.operations = 0
             OUTCOME.restart_clock()
             shell.run_cell(job.source)

@@ -16,12 +16,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from ..program import MAIN, is_users_module
 from ..report import Finding, Report, counted
 from ..snapshot import archive, scratch
-from ..snapshot.capture import Snapshot
-from ..snapshot.graph import is_users_module
 from ..snapshot.memory import size_text
-from ..snapshot.reach import variables
+from ..snapshot.records import Status
+from ..snapshot.state import State
 from .job import FULL, SCAN, SCAN_CAVEAT, TRACE, Job
 from .process import Worker
 
@@ -31,7 +31,7 @@ _SIGNS_OF_WEIGHTS = re.compile(r"\bnn\b|import|pretrained|[Mm]odel|Trainer|load\
 
 class Request(NamedTuple):
     source: str
-    snapshot: Snapshot
+    state: State
     gpus: list[dict[str, Any]]
     memory_limit: int
     timeout: float | None = None
@@ -99,8 +99,10 @@ class Replayer:
         folder = scratch.new_folder()
         session = _Session(self, request, listener, folder)
         try:
-            self.warm_up(request.snapshot.modules)  # it imports while the archive is written
-            return session.run()
+            self.warm_up(request.state.graph.modules)  # it imports while the archive is written
+            report = session.run()
+            report.add_caveats(*session.doubts)
+            return report
         except (KeyboardInterrupt, _Stopped, OSError) as error:
             self.stop()
             reason = str(error) or "You interrupted the replay"
@@ -115,6 +117,8 @@ class _Session:
         self._deadline = time.monotonic() + (request.timeout or math.inf)
         self._numbers = itertools.count()
         self.progress = Progress()
+        self.doubts: list[str] = []
+        """About variables that may not be as they were before the cell."""
 
     def run(self) -> Report:
         request = self._request
@@ -137,11 +141,9 @@ class _Session:
 
     def _may_have_weights(self) -> bool:
         """Without any, a scan would only do the full replay's work twice."""
-        snapshot = self._request.snapshot
-        reaches_code = snapshot.files or any(map(is_users_module, snapshot.modules))
-        reaches_weights = any(
-            name.startswith("torch.nn.") and name != "torch.nn.functional" for name in snapshot.modules
-        )
+        graph = self._request.state.graph
+        reaches_code = graph.files or any(map(is_users_module, graph.modules))
+        reaches_weights = any(name.startswith("torch.nn.") and name != "torch.nn.functional" for name in graph.modules)
         return bool(reaches_code or reaches_weights or _SIGNS_OF_WEIGHTS.search(self._request.source))
 
     def _scan(self, job: Job) -> Report | None:
@@ -171,22 +173,27 @@ class _Session:
         )
 
     def _prepare(self) -> Job:
-        snapshot, namespace = self._request.snapshot, sys.modules["__main__"].__dict__
+        state = self._request.state
         path = self._folder / "state"
         with path.open("wb") as file:
-            archive.write(snapshot, file, {}, for_worker=True)
+            records = archive.write(state, file, {})
+        self.doubts = [
+            f"`{name.rpartition(':')[2]}` {record.why}."
+            for name, record in records.items()
+            if record.status in (Status.READ_LATE, Status.MAY_BE_OLDER) and name not in state.unremarked
+        ]
         gpus = self._request.gpus
         return Job(
             source=self._request.source,
             archive=str(path),
             scratch="",
-            history=[str(cell) for cell in namespace.get("In", ())],
-            absent=sorted(set(variables(namespace, namespace)) - set(snapshot.names)),
+            history=state.program.cells,
+            absent=sorted(set(state.program.variables()) - set(state.names)),
             gpus=gpus,
             # With no GPU, `device` meant the CPU when the earlier cells ran, so their tensors are all there.
-            checks_devices=bool(gpus) or not snapshot.spans,
+            checks_devices=bool(gpus) or not state.graph.spans,
             environment=dict(os.environ),
-            modules=_libraries(snapshot.modules),
+            modules=_libraries(state.graph.modules),
         )
 
     def _pass(self, job: Job, method: str, stage: str, opposite: bool = False, show_output: bool = False) -> _Outcome:
@@ -237,4 +244,4 @@ def _crash(status: int) -> str:
 
 def _libraries(modules: Iterable[str]) -> list[str]:
     """Not the user's own modules, whose top-level code belongs inside the sandbox."""
-    return sorted(name for name in modules if name in sys.modules and name != "__main__" and not is_users_module(name))
+    return sorted(name for name in modules if name in sys.modules and name != MAIN and not is_users_module(name))

@@ -11,9 +11,10 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from ..snapshot import settings
+from ..program import Program
+from ..snapshot import modules, settings
 from ..snapshot.archive import Archive
-from ..snapshot.capture import MODULE
+from ..snapshot.graph import USERS_MODULE
 from ..snapshot.loader import Loader
 from ..snapshot.substitutes import Inert, Missing, Unavailable
 from .cuda import marks, randomness
@@ -26,8 +27,8 @@ _SMALLEST_MAPPED = 64 << 10  # a mapping cannot be resized, which only small ten
 class _Loader(Loader):
     replaying = True
 
-    def __init__(self, archive: Archive) -> None:
-        super().__init__(archive)
+    def __init__(self, archive: Archive, program: Program) -> None:
+        super().__init__(archive, program)
         self._whole = UntypedStorage.from_file(str(archive.path), False, archive.path.stat().st_size)
         self._users = collections.Counter(span[0] for span in self.manifest["spans"])
 
@@ -56,9 +57,9 @@ class _Loader(Loader):
         return tensor
 
 
-def load(job: Job, namespace: dict[str, Any]) -> Loader:
+def load(job: Job, program: Program) -> Loader:
     """The caller must keep the loader: weak references point at objects that only it holds."""
-    loader = _Loader(Archive(Path(job.archive)))
+    loader, namespace = _Loader(Archive(Path(job.archive)), program), program.namespace
     sys.path[:] = loader.manifest["path"]
     with contextlib.suppress(OSError, TypeError):
         os.chdir(loader.settings["folder"])
@@ -66,14 +67,16 @@ def load(job: Job, namespace: dict[str, Any]) -> Loader:
     namespace.update({name: Missing(reason.format(name)) for name in job.absent})
     loader.load()
     for name, value in loader.values.items():
-        if name.startswith(MODULE) and (module := sys.modules.get(name.removeprefix(MODULE))):
-            vars(module).update(value if type(value) is dict else {})
+        if name.startswith(USERS_MODULE) and (module := sys.modules.get(name.removeprefix(USERS_MODULE))):
+            for path, member in value.items() if type(value) is dict else ():
+                with contextlib.suppress(AttributeError):  # the file has been edited since
+                    setattr(*modules.place_of(module, path), member)
         elif ":" not in name:
             namespace[name] = value
     _mention_losses(loader)
     Missing.on_use = lambda why: OUTCOME.inconclusive(f"The cell needs something that the replay lacks: {why}.")
     Inert.on_use = lambda caveat: OUTCOME.caveat(caveat, may_cause_errors=True)
-    if loader.settings["cuda_random"]:
+    if loader.settings.get("cuda_random"):
         randomness.set_state(settings.state_tensor(loader.settings["cuda_random"][0]))
     settings.apply(loader.settings)
     return loader
@@ -81,7 +84,7 @@ def load(job: Job, namespace: dict[str, Any]) -> Loader:
 
 def _mention_losses(loader: Loader) -> None:
     for name, value in loader.values.items():
-        if why := loader.what_is_missing(value):
-            name = name.removeprefix(MODULE)
+        if not name.startswith("large:") and (why := loader.what_is_missing(value)):
+            name = name.removeprefix(USERS_MODULE)
             text = f"{why}." if why.startswith("`") else f"Part of `{name}` is missing: {why}."
             OUTCOME.caveat(text, may_cause_errors=bool(loader.broken))

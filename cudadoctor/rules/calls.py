@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..program import OUR_FOLDER, stack
 from .requirement import Check
-from .sites import OUR_FOLDER, TORCH_FOLDER, stack
+from .sites import TORCH_FOLDER
 from .table import Rule
 
 # Rules whose tensor torch.nn.functional may reshape, and that tensor's name there.

@@ -2,32 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import linecache
 import os
-import site
-import sys
-import sysconfig
 import weakref
-from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
 import torch
 
-OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from ..program import Program, is_library, stack
+
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_LIBRARY_FOLDERS = (
-    OUR_FOLDER,
-    *(path + os.sep for path in (sysconfig.get_path("stdlib"), *site.getsitepackages())),
-    "<frozen",
-)
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-
-
-@functools.lru_cache(maxsize=8192)
-def is_library(filename: str) -> bool:
-    return filename.startswith(_LIBRARY_FOLDERS) or "site-packages" in filename or "dist-packages" in filename
 
 
 class Line(NamedTuple):
@@ -51,6 +37,7 @@ class Site(NamedTuple):
     lines: list[Line]
     """The user's lines, innermost first."""
     module: weakref.ref[torch.nn.Module] | None
+    program: Program
 
     @property
     def line(self) -> str | None:
@@ -63,12 +50,6 @@ class Site(NamedTuple):
         # A loss module is often built afresh for each call, so only one with state tells routes apart.
         owner = id(module) if module is not None and (module._parameters or module._modules) else 0
         return (owner, id(self.lines[0].code), self.lines[0].number) if self.lines else (owner,)
-
-
-def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def traceback_frames(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:
@@ -88,13 +69,9 @@ def line_of(frame: FrameType, number: int | None = None) -> Line:
     return Line(code, number or frame.f_lineno or 0, source)
 
 
-def in_notebook(frame: FrameType) -> bool:
-    return frame.f_globals is sys.modules["__main__"].__dict__ and not is_library(frame.f_code.co_filename)
-
-
-def site_of(innermost: FrameType | None) -> Site:
+def site_of(innermost: FrameType | None, program: Program) -> Site:
     """The recorder calls this for every checked op, so it reads as little of each frame as it can."""
-    notebook = sys.modules["__main__"].__dict__
+    notebook = program.namespace
     lines, module = [], None
     frame = innermost
     while frame is not None:
@@ -109,11 +86,11 @@ def site_of(innermost: FrameType | None) -> Site:
         frame = frame.f_back
     if not lines:  # a test or a thread may run no notebook code at all
         lines = [line_of(one) for one in stack(innermost) if not is_library(one.f_code.co_filename)]
-    return Site(lines, module)
+    return Site(lines, module, program)
 
 
-def site_of_error(error: BaseException) -> Site:
+def site_of_error(error: BaseException, program: Program) -> Site:
     frames = traceback_frames(error.__traceback__)
-    lines = [line_of(frame, number) for frame, number in frames if in_notebook(frame)]
+    lines = [line_of(frame, number) for frame, number in frames if program.runs_in(frame)]
     modules = (frame.f_locals["self"] for frame, _ in frames if frame.f_code is MODULE_CALL)
-    return Site(lines, next(map(weakref.ref, modules), None))
+    return Site(lines, next(map(weakref.ref, modules), None), program)

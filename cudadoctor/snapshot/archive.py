@@ -1,4 +1,4 @@
-"""A snapshot as one file. docs/saved-state.md describes the format."""
+"""A state as one file. docs/saved-state.md describes the format."""
 
 from __future__ import annotations
 
@@ -6,18 +6,21 @@ import json
 import linecache
 import os
 import pickle
-import re
 import struct
 import sys
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
+from . import modules
 from .blocks import CHUNK, Block
-from .capture import Snapshot
+from .records import Record, Status
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from .state import State
+
+FORMAT = 2
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _MAGIC = b"cudadoctor state"
 _HEADER = struct.Struct("<16sI")
@@ -29,26 +32,47 @@ class Unreadable(Exception):
     """Says why, for the user."""
 
 
-def write(snapshot: Snapshot, file: IO[bytes], details: dict[str, Any], for_worker: bool) -> None:
-    """For the worker, the mirror's files are named instead of copied, and nothing is checksummed."""
+class _Section:
+    """A stretch of the file that is being written, with a checksum for each chunk of it."""
+
+    def __init__(self, file: IO[bytes], is_checked: bool) -> None:
+        self._file, self._is_checked = file, is_checked
+        self.entry: dict[str, Any] = {"start": file.tell(), "size": 0, "checksums": []}
+
+    def write(self, data: Any) -> None:
+        rest, checksums = pickle.PickleBuffer(data).raw(), self.entry["checksums"]
+        while len(rest):
+            filled = self.entry["size"] % CHUNK
+            part, rest = rest[: CHUNK - filled], rest[CHUNK - filled :]
+            self._file.write(part)
+            so_far = checksums.pop() if filled else 0
+            checksums.append(zlib.crc32(part, so_far) if self._is_checked else 0)
+            self.entry["size"] += len(part)
+
+    def clear(self) -> _Section:
+        self._file.seek(self.entry["start"])
+        self._file.truncate()
+        self.entry |= {"size": 0, "checksums": []}
+        return self
+
+
+def write(state: State, file: IO[bytes], details: dict[str, Any]) -> dict[str, Record]:
+    """Returns each variable's record. For a replay, the mirror's files are named, and nothing is checksummed."""
+    from .writing import write_variables  # here, since cloudpickle is not needed to load the extension
 
     def section(chunks: Iterable[Any]) -> dict[str, Any]:
-        start, checksums = file.tell(), []
+        one = _Section(file, is_checked=not state.is_for_replay)
         for chunk in chunks:
-            file.write(chunk)
-            checksums.append(0 if for_worker else zlib.crc32(chunk))
-        return {"start": start, "size": file.tell() - start, "checksums": checksums}
-
-    def pickled(data: bytes) -> dict[str, Any]:
-        return section(memoryview(data)[start : start + CHUNK] for start in range(0, len(data), CHUNK))
+            one.write(chunk)
+        return one.entry
 
     def entry(block: Block) -> dict[str, Any]:
         known = {"device": block.device, "size": block.size}
         if missing := block.why_missing():
             return known | {"missing": missing}
-        if for_worker and block.path:
+        if state.is_for_replay and block.path:
             return known | {"path": str(block.path)}
-        if for_worker:
+        if state.is_for_replay:
             file.write(bytes(-file.tell() % _ALIGNMENT))
         stored = section(block.chunks())
         if stored["size"] != block.size:
@@ -56,28 +80,24 @@ def write(snapshot: Snapshot, file: IO[bytes], details: dict[str, Any], for_work
         return known | stored
 
     file.write(_HEADER.pack(_MAGIC, FORMAT))
-    blocks = {block: number for number, block in enumerate(dict.fromkeys(span.block for span in snapshot.spans))}
+    pickles = _Section(file, is_checked=not state.is_for_replay)
+    written = write_variables(state, pickles.clear)
+    numbers = {block: number for number, block in enumerate(dict.fromkeys(written.blocks))}
+    spans = zip(written.blocks, state.graph.spans)
     manifest = details | {
         "python": PYTHON,
-        "blocks": [entry(block) for block in blocks if block],
-        "spans": [[blocks[span.block], span.offset, span.size, span.variable] for span in snapshot.spans],
-        "layers": [{"key": layer.key, "names": layer.names} | pickled(layer.data) for layer in snapshot.layers],
-        "settings": pickled(pickle.dumps(snapshot.settings, 5)),
-        "failed": snapshot.failed,
-        "sources": {name: linecache.getlines(name) for name in snapshot.files},
-        "submodules": _imported_submodules(),
+        "records": written.records,
+        "layers": [{"names": written.names} | pickles.entry],
+        "blocks": list(map(entry, numbers)),
+        "spans": [[numbers[block], span.offset, span.size, span.variable.rpartition(":")[2]] for block, span in spans],
+        "settings": section([pickle.dumps(state.checkpoint.settings, 5)]),
+        "sources": {name: linecache.getlines(name) for name in state.graph.files},
+        "submodules": modules.submodules(state.program),
         "path": [str(entry) for entry in sys.path],
     }
     text = json.dumps(manifest).encode()
     file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
-
-
-def _imported_submodules() -> list[str]:
-    """`import sklearn.metrics` binds only `sklearn`, and importing that again would not bring the rest."""
-    cells = sys.modules["__main__"].__dict__.get("In")
-    text = "\n".join(cells) if isinstance(cells, list) else ""
-    statements = re.findall(r"(?m)\b(?:import|from) ([\w., ]+)", text)
-    return sorted({name for one in statements for name in re.findall(r"\w+\.[\w.]+", one) if name in sys.modules})
+    return written.records
 
 
 class Archive:
@@ -97,6 +117,7 @@ class Archive:
         if not text or zlib.crc32(text) != checksum:
             raise Unreadable("it has been cut short or altered")
         self.manifest: dict[str, Any] = json.loads(text)
+        self.records = _records_of_format_1(self.manifest) if version == 1 else _records(self.manifest)
 
     def read_chunk(self, section: dict[str, Any], number: int, into: memoryview, verify: bool = True) -> None:
         with self.path.open("rb") as file:
@@ -110,3 +131,15 @@ class Archive:
         for number, start in enumerate(range(0, len(data), CHUNK)):
             self.read_chunk(section, number, memoryview(data)[start : start + CHUNK], verify)
         return data
+
+
+def _records(manifest: dict[str, Any]) -> dict[str, Record]:
+    return {name: Record(Status(status), why) for name, (status, why) in manifest["records"].items()}
+
+
+def _records_of_format_1(manifest: dict[str, Any]) -> dict[str, Record]:
+    """It called some variables lost that load all the same. Those get no record, so that loading them decides."""
+    notes = {
+        name: Record(Status.READ_LATE, f"was saved with this note: {note}") for name, note in manifest["notes"].items()
+    }
+    return {name: notes.get(name, Record(Status.WHOLE)) for name in manifest["safe"]}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import os
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
@@ -10,20 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import UntypedStorage
-
 CHUNK = 16 << 20
-MOST_COPIED = 64 << 20
-MOST_CHECKSUMMED = 256 << 20
+_ROW = 1021  # a prime, so that few reorderings leave every word in its column
 
 Owner = Any
-"""A storage or a NumPy array."""
+"""What owns some bytes: a torch storage or a NumPy array."""
+
+
+def is_storage(owner: Owner) -> bool:
+    return hasattr(type(owner), "data_ptr")
 
 
 def address_of(owner: Owner) -> tuple[int, int]:
-    if not isinstance(owner, UntypedStorage):
-        return owner.__array_interface__["data"][0], owner.nbytes
-    return owner.data_ptr(), owner.nbytes()
+    """Where its bytes start, and how many there are."""
+    if is_storage(owner):
+        return owner.data_ptr(), owner.nbytes()
+    return owner.__array_interface__["data"][0], owner.nbytes
 
 
 def bytes_of(owner: Owner) -> memoryview:
@@ -32,72 +36,89 @@ def bytes_of(owner: Owner) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(address) if size else b"").cast("B")
 
 
-@dataclass(eq=False)
+def copy_of(owner: Owner) -> Any:
+    """The bytes of something on the host."""
+    data = bytes_of(owner)
+    if len(data) < 1 << 20:
+        return bytes(data)
+    import numpy as np
+
+    return np.frombuffer(data, np.uint8).copy()  # in huge pages, which is several times faster
+
+
+def fingerprint(owner: Owner) -> int:
+    """A number that changes when bytes on the host do. It is several times faster than a CRC of them all."""
+    import numpy as np
+
+    data = bytes_of(owner)
+    whole = len(data) - len(data) % (8 * _ROW)
+    columns = np.frombuffer(data[:whole], np.uint32).reshape(-1, 2 * _ROW).sum(0, np.uint32)
+    return zlib.crc32(data[whole:], zlib.crc32(columns.data))
+
+
+@dataclass(frozen=True, eq=False)
 class Block:
-    """Its bytes are in `data`, in the file at `path` or `borrowed`; or else `missing` says why not."""
+    """Bytes that are in `data`, in the file at `path`, or still with their owner; or else `missing` says why not."""
 
     device: str
     size: int
-    data: bytes | None = None
+    data: Any = None
     path: Path | None = None
-    borrowed: Callable[[], Owner | None] | None = None
-    checksum: int | None = None
+    owner: Owner | None = None
     missing: str | None = None
 
+    @classmethod
+    def in_file(cls, path: Path, source: Block, on_chunk: Callable[[], None]) -> Block:
+        """A copy of `source` in a new file, which lasts for as long as anything holds the block."""
+        block = cls(source.device, source.size, path=path)
+        remove = weakref.finalize(block, _remove, path, os.getpid())
+        try:
+            # Written, not mapped: a full disk is then an exception instead of a crash.
+            with path.open("wb") as file:
+                for chunk in source.chunks():
+                    on_chunk()
+                    file.write(chunk)
+        except BaseException:
+            remove()
+            raise
+        return block
+
     def why_missing(self) -> str | None:
-        if self.borrowed and ((owner := self.borrowed()) is None or address_of(owner)[1] != self.size):
-            return "the cell freed it"
+        try:
+            if self.path and self.path.stat().st_size != self.size:
+                return "its temporary copy was cut short"
+        except OSError:
+            return "its temporary copy was deleted"
         return self.missing
 
-    def change(self) -> str | None:
-        """How borrowed bytes may differ from what they were."""
-        if not self.borrowed or (owner := self.borrowed()) is None:
-            return None
-        if self.checksum is None:
-            return "may have been changed in place"
-        return "was changed in place" if zlib.crc32(bytes_of(owner)) != self.checksum else None
-
     def chunks(self) -> Iterator[Any]:
+        """Each is valid only until the next is asked for."""
         if self.path:
             with self.path.open("rb") as file:
                 yield from iter(lambda: file.read(CHUNK), b"")
-            return
-        owner = self.borrowed and self.borrowed()
-        data = memoryview(self.data or b"") if owner is None else bytes_of(owner)
-        yield from (data[start : start + CHUNK] for start in range(0, self.size, CHUNK))
-
-
-@dataclass(eq=False)
-class Span:
-    """One storage or array, as a part of a block."""
-
-    owner: weakref.ref[Any]
-    variable: str
-    size: int
-    block: Block | None = None
-    offset: int = 0
-
-
-def keep_on_host(spans: list[tuple[Span, Owner]], budget: int, will_change: bool, may_hold: bool) -> None:
-    """Give each span a block. The smallest are copied if a cell is about to run, and the rest are borrowed."""
-    blocks: list[tuple[Block, Owner]] = []
-    start = end = 0
-    for (address, size), span, owner in sorted(
-        ((address_of(owner), span, owner) for span, owner in spans), key=lambda one: (one[0][0], -one[0][1])
-    ):
-        if not (blocks and size and address + size <= end):  # else it aliases the one before, as `from_numpy` does
-            blocks.append((Block("cpu", size), owner))
-            start, end = address, address + size
-        span.block, span.offset = blocks[-1][0], address - start
-    total = 0
-    for block, owner in sorted(blocks, key=lambda one: one[0].size):
-        total += block.size
-        if will_change and total <= min(MOST_COPIED, budget):
-            block.data = bytes(bytes_of(owner))
-            continue
-        if will_change and total <= MOST_CHECKSUMMED:
-            block.checksum = zlib.crc32(bytes_of(owner))
-        if may_hold and total <= budget:
-            block.borrowed = lambda owner=owner: owner  # type: ignore[misc]
+        elif self.owner is not None and self.device != "cpu":
+            yield from _download(self.owner)
         else:
-            block.borrowed = weakref.ref(owner)
+            data = (
+                memoryview(self.data if self.data is not None else b"") if self.owner is None else bytes_of(self.owner)
+            )
+            yield from (data[start : start + CHUNK] for start in range(0, self.size, CHUNK))
+
+
+def _download(storage: Owner) -> Iterator[memoryview]:
+    import torch
+
+    from .checksum import as_bytes
+
+    source = as_bytes(storage)
+    staging = torch.empty(min(CHUNK, len(source)), dtype=torch.uint8, device="cpu")
+    for start in range(0, len(source), CHUNK):
+        piece = source[start : start + CHUNK]
+        staging[: len(piece)].copy_(piece)
+        yield bytes_of(staging.untyped_storage())[: len(piece)]
+
+
+def _remove(path: Path, creator: int) -> None:
+    if os.getpid() == creator:  # and not a forked child
+        with contextlib.suppress(OSError):  # on Windows, a worker may still have it mapped
+            path.unlink()

@@ -16,13 +16,14 @@ def as_bytes(storage: UntypedStorage) -> Tensor:
 
 
 def checksums(storages: Sequence[UntypedStorage]) -> list[int | None]:
-    """One for each storage, with one wait for each device. None where there was no room to work."""
+    """One for each storage, with one wait for each device. None where it could not be taken."""
     results: list[int | None] = [None] * len(storages)
     for device in {storage.device for storage in storages}:
         places = [at for at, storage in enumerate(storages) if storage.device == device]
         try:
             sums = _sums([as_bytes(storages[at]) for at in places])
-        except torch.OutOfMemoryError:
+        except Exception:
+            torch.cuda.synchronize(device)  # which raises if the context is dead
             continue
         for at, value in zip(places, sums):
             results[at] = value

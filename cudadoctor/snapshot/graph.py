@@ -1,124 +1,142 @@
-"""Walks the objects that variables refer to, without running any of their code."""
+"""Some variables as they were at one moment: inert nodes, which keep no object of the user's alive by themselves."""
 
 from __future__ import annotations
 
-import functools
-import gc
-import itertools
-import math
-import sys
-import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+import copy
+import enum
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from ..program import Program
+from .blocks import Block, Owner, address_of, is_storage
+from .budget import Thing
+from .kinds import TENSOR, Kind
 
-from ..rules.sites import is_library
-from .reach import Reach, globals_of
+Link = tuple[int]
+"""A node's number, as it stands among constants. No constant is a plain tuple."""
 
-ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
-CONTAINERS = frozenset({list, tuple, dict, set})
-LARGE = 10_000
-"""A container with more items than this is not read through before every cell."""
-
-# These lead to the whole kernel, to other processes or to the network.
-FRONT_END = frozenset({"IPython", "ipykernel", "ipywidgets", "comm", "google.colab", "cudadoctor.notebook"})
-TRACKERS = frozenset({"wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "trackio", "swanlab"})
-CONNECTIONS = frozenset({"zmq", "tornado", "asyncio", "jupyter_client", "multiprocessing", "concurrent"})
+TOO_LARGE = "was too large to copy. If the failed cell changed it, those changes are included"
+USERS_MODULE = "module:"
+"""With a module's name, the variable that holds the values on that module and its classes."""
 
 
-def belongs_to(kind: type, packages: Collection[str]) -> bool:
-    parts = str(kind.__module__).split(".")
-    return parts[0] in packages or ".".join(parts[:2]) in packages
+class Verbatim(NamedTuple):
+    """A value that is known never to change, so that it needs no nodes."""
+
+    value: Any
 
 
-@functools.lru_cache(maxsize=4096)
-def is_users_module(name: str) -> bool:
-    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-    return isinstance(file, str) and name != "__main__" and not is_library(file)
+class Holds(enum.Enum):
+    PLAIN = "`contents` are its items, and `fields` its `__dict__`, its setting and its slots"
+    RECIPE = "`contents` are the parts of a reduced value, as pickle defines that"
+    SPAN = "`contents` are the recipe of a tensor or an array, and `fields` its state, if that needs nodes"
+    CLASS = "`contents` are one of the program's classes, and `fields` its attributes' names and then their values"
+    CONSTANT = "`contents` are the object itself"
+    KEPT = "`contents` are a Kept"
 
 
-def data_globals(module: ModuleType) -> dict[str, Any]:
-    code = (ModuleType, FunctionType, BuiltinFunctionType, type)
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if not name.startswith("__")
-        and not issubclass(type(value), code)
-        and type(value).__module__ not in ("typing", "__future__", "functools")
-    }
+class Node(NamedTuple):
+    holds: Holds
+    kind: Kind
+    contents: Any
+    fields: Any = ()
+    original: weakref.ref[Any] | None = None
 
 
-def sample(container: Any) -> list[Any]:
-    """A few items from a large container, which stand for the rest."""
-    if type(container) in (list, tuple):
-        return [*container[:: len(container) // 8], container[-1]]
-    return list(itertools.islice(container.values() if type(container) is dict else container, 8))
+@dataclass(eq=False)
+class Kept:
+    """An object that could not be copied, and so is read when the state is written."""
+
+    identity: int
+    cls: type
+    variable: str
+    size: int = 0
+    strong: Any = None
+    weak: weakref.ref[Any] | None = None
+    doubt: str | None = None
+    """Why it may no longer be as it was, if a cell has run since."""
+    fingerprint: tuple[Callable[[Any], Any], Any] | None = None
+    """A function and what it gave. If it still gives that, there is no doubt."""
+    has_waited: bool = False
+    """Whether a cell has run since it was kept."""
+    may_hold: bool = False
+    """Whether it may be kept alive through a cell: it holds no GPU memory and no open resource."""
+
+    @classmethod
+    def of(cls, item: Any, kind: Kind, variable: str, doubt: str | None, size: int | None = None) -> Kept:
+        """It may be held if its size is known."""
+        weak = weakref.ref(item) if kind.takes_weak_references else None
+        return cls(id(item), kind.cls, variable, size or 0, item, weak, doubt, may_hold=size is not None)
+
+    def get(self) -> Any:
+        return self.weak() if self.strong is None and self.weak else self.strong
+
+    def doubt_about(self, item: Any) -> str | None:
+        return None if self.fingerprint and self.fingerprint[0](item) == self.fingerprint[1] else self.doubt
 
 
-def holds_device_tensors(container: Any) -> bool:
-    items = itertools.islice(walk(sample(container), whole=lambda _: False), 2_000)
-    return any(issubclass(type(item), Tensor) and item.is_cuda for item in items)
+@dataclass(eq=False, slots=True)
+class Span:
+    """One storage or array, as a part of a block."""
+
+    variable: str
+    device: str
+    address: int
+    size: int
+    storage: weakref.ref[Any] | None
+    offset: int = 0
+    block: Block | None = None
+    kept: Kept | None = None
+    """The owner of the whole block, where that is on the host and was too large to copy."""
+    thing: Thing | None = None
+    version: int = 0
 
 
-def walk(
-    roots: Iterable[Any],
-    follow_globals: bool = False,
-    stop: Callable[[Any], bool] = lambda _: False,
-    whole: Callable[[Any], bool] = holds_device_tensors,
-    deadline: float = math.inf,
-) -> Iterator[Any]:
-    """Each object once, breadth first. `whole` says whether to enter a large container."""
-    namespace = sys.modules["__main__"].__dict__
-    seen, level = {id(namespace)}, list(roots)
-    while level:
-        ordinary, further = [], []
-        for item in level:
-            kind: Any = type(item)
-            if kind in ATOMS or id(item) in seen:
-                continue
-            seen.add(id(item))
-            if not len(seen) % 4096 and time.monotonic() > deadline:
-                return
-            yield item
-            if stop(item):
-                continue
-            if kind in CONTAINERS:
-                if len(item) <= LARGE or whole(item):
-                    ordinary.append(item)
-            elif (special := _special(kind)) is None:
-                ordinary.append(item)
-            else:
-                further += special(item, namespace if follow_globals else None)
-        level = gc.get_referents(*ordinary) + further
+@dataclass(eq=False)
+class Graph:
+    program: Program
+    nodes: list[Node] = field(default_factory=list)
+    roots: dict[str, Any] = field(default_factory=dict)
+    """Each variable's link or constant."""
+    links: dict[int, Link] = field(default_factory=dict)
+    """By the id that each object had. Another may have taken that id since."""
+    spans: list[Span] = field(default_factory=list)
+    span_numbers: dict[int, int] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)
+    """Every name that was looked for, bound or not."""
+    modules: set[str] = field(default_factory=set)
+    files: set[str] = field(default_factory=set)
+    """Of the program's functions."""
 
+    def copy(self) -> Graph:
+        """One that can be added to."""
+        parts = {name: part if name == "program" else copy.copy(part) for name, part in vars(self).items()}
+        return Graph(**parts)
 
-_Members = Callable[[Any, dict[str, Any] | None], list[Any]]
+    def proven_link(self, item: Any) -> Link | None:
+        """The link to this very object, if its id is not the only sign of that."""
+        link = self.links.get(id(item))
+        node = link and self.nodes[link[0]]
+        if not node or node.kind.cls is not type(item):
+            return None
+        if node.holds is Holds.KEPT:
+            return link if node.contents.get() is item else None
+        if node.holds in (Holds.CLASS, Holds.CONSTANT):
+            return link if node.contents is item else None
+        if node.holds is Holds.SPAN and TENSOR in node.kind.lineage:
+            from .tensors import is_view_of
 
+            span, _, place, *_ = node.contents[1]
+            storage = self.spans[span].storage
+            return link if storage and is_view_of(item, storage(), place) else None
+        return link if node.original and node.original() is item else None
 
-@functools.lru_cache(maxsize=4096)
-def _special(kind: type) -> _Members | None:
-    if issubclass(kind, Tensor):
-        return lambda tensor, _: [tensor.grad if tensor.is_leaf else None, *vars(tensor).values()]
-    if kind is FunctionType:
-        return _function_members
-    if issubclass(kind, type):
-        return lambda cls, _: [*vars(cls).values(), *cls.__bases__] if cls.__module__ == "__main__" else []
-    if issubclass(kind, ModuleType):
-        return lambda module, ns: _module_members(vars(module).get("__name__"), ns)
-    if kind in (FrameType, CodeType) or belongs_to(kind, FRONT_END | TRACKERS | CONNECTIONS | {"logging"}):
-        return lambda *_: []
-    return None
-
-
-def _function_members(function: FunctionType, namespace: dict[str, Any] | None) -> list[Any]:
-    members = [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
-    if namespace is not None and function.__globals__ is namespace:
-        members += [namespace[name] for name in Reach(globals_of(function.__code__)).among(namespace)]
-    return members + _module_members(function.__module__, namespace)
-
-
-def _module_members(name: str | None, namespace: dict[str, Any] | None) -> list[Any]:
-    followed = namespace is not None and isinstance(name, str) and is_users_module(name) and name in sys.modules
-    return list(data_globals(sys.modules[str(name)]).values()) if followed else []
+    def is_span_of(self, number: int, owner: Owner, may_be_new: bool) -> bool:
+        """For the span that has this owner's id. A new array can have both the id and the address of a freed one."""
+        span = self.spans[number]
+        if is_storage(owner):
+            return span.storage is not None and span.storage() is owner
+        is_held = span.kept is not None and span.kept.get() is owner
+        return is_held or (not may_be_new and address_of(owner) == (span.address, span.size))

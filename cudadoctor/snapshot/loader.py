@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..program import Program
 from . import revive
 from .archive import Archive
-from .capture import BULK
-from .graph import walk
-from .substitutes import Missing, Unavailable
+from .referents import reachable
+from .substitutes import Inert, Missing, Unavailable
 
 
 class Loader:
@@ -26,15 +26,15 @@ class Loader:
 
     replaying: bool
 
-    def __init__(self, archive: Archive) -> None:
-        self.archive, self.manifest = archive, archive.manifest
+    def __init__(self, archive: Archive, program: Program) -> None:
+        self.archive, self.manifest, self.program = archive, archive.manifest, program
         verify = not self.replaying
         self._layers = [(layer, archive.read(layer, verify)) for layer in self.manifest["layers"]]
         self.settings = pickle.loads(archive.read(self.manifest["settings"], verify))
         self.values: dict[str, Any] = {}
         self.broken: dict[int, str] = {}
         """By id, objects that were made but whose state could not be set."""
-        self._incomplete = False
+        self.has_inert_parts = self._incomplete = False
         self._memos: dict[int, dict[int, Any]] = {}
         self._storages: dict[int, torch.UntypedStorage] = {}
 
@@ -54,18 +54,26 @@ class Loader:
         return self._storages[span]
 
     def bulk(self, number: int) -> Any:
-        name = f"{BULK}{number}"
+        """Format 1 wrote large containers ahead of the rest."""
+        name = f"bulk:{number}"
         return self.values[name] if name in self.values else Missing("a large container cannot be copied")
 
     def resolve(self, reference: tuple[Any, ...]) -> Any:
-        if reference[0] == "shared":
-            return self._memos[reference[1]][reference[2]]
-        return self.bulk(reference[1]) if reference[0] == "bulk" else sys.modules["__main__"].__dict__
+        match reference:
+            case ("reviver", tag):
+                return revive.BY_TAG[tag]
+            case ("same", value):
+                return value
+            case ("shared", layer, place):  # format 1 had several pickles
+                return self._memos[layer][place]
+            case ("bulk", number):
+                return self.bulk(number)
+        return self.program.namespace
 
     def load(self) -> None:
         for name, lines in self.manifest["sources"].items():
             linecache.cache.setdefault(name, (sum(map(len, lines)), None, lines, name))
-        made_before = Missing.made
+        made_before, inert_before = Missing.made, Inert.made
         token = revive.TARGET.set(self)
         try:
             while self._layers:
@@ -76,8 +84,9 @@ class Loader:
                     self._load_layer(layer, _TolerantUnpickler(data, self))
         finally:
             revive.TARGET.reset(token)
-        self.values.update({name: Missing(reason) for name, reason in self.manifest["failed"].items()})
+        self.values.update({name: Missing(reason) for name, reason in self.manifest.get("failed", {}).items()})
         self._incomplete = bool(self.broken) or Missing.made != made_before
+        self.has_inert_parts = Inert.made != inert_before
         for name in self.manifest["submodules"]:
             if name.partition(".")[0] in sys.modules:
                 with contextlib.suppress(Exception):  # using it will then say what is wrong
@@ -85,17 +94,17 @@ class Loader:
 
     def what_is_missing(self, value: Any) -> str | None:
         """Why a loaded value is not whole, if it is not."""
-        with torch._C.DisableTorchFunction():
-            for item in walk([value], whole=lambda _: True) if self._incomplete else ():
-                if type(item) is Missing:
-                    return item.why_missing
-                if id(item) in self.broken:
-                    return self.broken[id(item)]
+        for item, _ in reachable([value], self.program) if self._incomplete else ():
+            if type(item) is Missing:
+                return item.why_missing
+            if id(item) in self.broken:
+                return self.broken[id(item)]
         return None
 
     def _load_layer(self, layer: dict[str, Any], unpickler: Any) -> None:
         self.values.update([unpickler.load() for _ in layer["names"]])
-        self._memos[layer["key"]] = unpickler.memo.copy()
+        if self._layers:
+            self._memos[layer["key"]] = unpickler.memo.copy()
 
 
 class _Unpickler(pickle.Unpickler):
@@ -105,6 +114,9 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, reference: Any) -> Any:
         return self._resolve(reference)
+
+    def find_class(self, module: str, name: str) -> Any:
+        return revive.named_in_format_1(module, name) or super().find_class(module, name)
 
 
 def _reason(error: Exception) -> str:
@@ -182,3 +194,6 @@ class _TolerantUnpickler(pickle._Unpickler):
 
     def persistent_load(self, reference: Any) -> Any:
         return self.loader.resolve(reference)
+
+    def find_class(self, module: str, name: str) -> Any:
+        return revive.named_in_format_1(module, name) or super().find_class(module, name)

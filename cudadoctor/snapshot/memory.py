@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from pathlib import Path
 
 import psutil
@@ -14,8 +15,18 @@ _FILES = [  # version 2, then version 1: limit, usage, and the reclaimable part 
 ]
 
 
+def recently_available_memory() -> int:
+    """As it was at most a few seconds ago, which is enough for the budget of every cell."""
+    return _available_at(time.monotonic() // 5)
+
+
+@functools.lru_cache(maxsize=1)
+def _available_at(_: float) -> int:
+    return available_memory()
+
+
 def available_memory(root: Path = _ROOT) -> int:
-    free = _free_on_the_machine()
+    free = psutil.virtual_memory().available
     for folder, (limit, usage, cache) in _limited_groups(root):
         try:
             stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
@@ -24,14 +35,6 @@ def available_memory(root: Path = _ROOT) -> int:
         except (OSError, ValueError):
             continue
     return max(free, 0)
-
-
-def _free_on_the_machine() -> int:
-    try:  # this runs twice for every cell, and psutil parses the whole file
-        with open("/proc/meminfo", "rb", buffering=0) as file:
-            return int(file.read(200).split(b"MemAvailable:")[1].split()[0]) * 1024
-    except (OSError, IndexError):
-        return psutil.virtual_memory().available
 
 
 @functools.cache

@@ -2,47 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
+import os
 import shutil
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from pathlib import Path
-
-import torch
-from torch import Tensor, UntypedStorage
+from typing import Any, NamedTuple
 
 from . import scratch
-from .blocks import CHUNK, Block, bytes_of
-from .checksum import as_bytes, checksums
+from .blocks import Block
+from .budget import Limits, Rank, Thing, plan
 
+NEVER_COPIED = "it was not copied before the GPU failed"
+NO_ROOM = "it did not fit in the snapshot's memory budget"
+NO_TIME = "there was no time to copy it"
 _SMALLEST_FILE = 256 << 10
-_NEVER_COPIED = "it was not copied before the GPU failed"
-_NO_ROOM = "it did not fit in the snapshot's memory budget"
+_SHARE_OF_DISK = 0.5
+_MANY = 5_000
 
-_Key = weakref.ref[UntypedStorage]
+Key = weakref.ref[Any]
+"""A weak reference to a storage."""
 
 
-@dataclass(eq=False)
-class _Copy:
+class Sighting(NamedTuple):
+    """A CUDA storage that a walk has met."""
+
+    key: Key
+    thing: Thing
+    version: int
+    """The highest `_version` of its tensors. That can show that a copy is stale, but never that it is current."""
+
+
+class Copy(NamedTuple):
     block: Block
+    thing: Thing
+    version: int
     checksum: int | None = None
-    version: int = 0
-
-    @property
-    def size(self) -> int:
-        return 0 if self.block.missing else self.block.size
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _absent(storage: UntypedStorage, reason: str) -> Block:
-    return Block(str(storage.device), storage.nbytes(), missing=reason if storage.nbytes() else None)
 
 
 class Mirror:
@@ -52,111 +50,132 @@ class Mirror:
     """
 
     def __init__(self) -> None:
-        self._copies: dict[_Key, _Copy] = {}
-        self._freed: list[_Key] = []  # their copies stay until the next refresh, since a snapshot may need them
+        self.copies: dict[Key, Copy] = {}
+        self.size = self.downloads = 0
+        self._needed = 0  # the size, if nothing were left out
         self._folder: Path | None = None
         self._numbers = itertools.count()
-        self.size = self.downloads = 0
 
-    def left_out(self) -> Counter[str]:
+    def left_out(self, rank: Rank | None = None) -> Counter[str]:
         """How many storages have no copy, for each reason."""
-        return Counter(filter(None, (copy.block.missing for key, copy in self._copies.items() if key() is not None)))
+        if self.size == self._needed:
+            return Counter()
+        copies = (copy for key, copy in self.copies.items() if key() is not None and rank in (None, copy.thing.rank))
+        return Counter(copy.block.missing for copy in copies if copy.block.missing)
 
-    def block_of(self, tensor: Tensor) -> Block:
-        """Never touches the device."""
-        storage = tensor.untyped_storage()
-        copy = self._copies.get(weakref.ref(storage))
-        if copy and _version(tensor) <= copy.version and copy.block.size == storage.nbytes():
-            return copy.block
-        return _absent(storage, "it changed after it was last copied" if copy else _NEVER_COPIED)
+    def refresh(
+        self, sightings: Iterable[Sighting], limits: Limits, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        """Bring the copies of these storages up to date. If it raises, no copy is left that it knew to be stale."""
+        for key in [key for key in self.copies if key() is None]:
+            self._set(key, None)
+        sightings = list(sightings)
+        storages = {one.key: storage for one in sightings if (storage := one.key()) is not None}
+        for key, thing, _ in sightings:
+            if key in storages:
+                self._track(key, storages[key], thing)
+        if storages and self._needed > limits.memory:
+            chosen = self._make_room(limits)
+            storages = {key: storage for key, storage in storages.items() if self.copies[key].thing in chosen}
+        stale = self._stale(storages)
+        for key in stale:
+            self._leave_out(key, NO_TIME)
+        for key, _, version in sightings:
+            if key in storages and self.copies[key].version != version:
+                self._set(key, self.copies[key]._replace(version=version))
+        self._copy(stale, storages, time.monotonic() + limits.seconds, on_progress)
 
-    def refresh(self, tensors: Iterable[Tensor], budget: int, deadline: float) -> None:
-        """Copy what has changed, integers and small tensors first. Older copies make room for these."""
-        while self._freed:
-            if copy := self._copies.pop(self._freed.pop(), None):
-                self._replace(copy, Block("", 0))
-        wanted: dict[_Copy, UntypedStorage] = {}
-        for tensor in sorted(tensors, key=lambda one: (one.is_floating_point(), one.untyped_storage().nbytes())):
-            storage = tensor.untyped_storage()
-            key = weakref.ref(storage, self._freed.append)
-            copy = self._copies.get(key) or self._copies.setdefault(key, _Copy(_absent(storage, _NEVER_COPIED)))
-            copy.version = max(copy.version, _version(tensor))
-            wanted[copy] = storage
-        for copy, storage in list(wanted.items()):
-            if storage.nbytes() <= budget:
-                budget -= storage.nbytes()
-            else:
-                self._replace(copy, _absent(wanted.pop(copy), _NO_ROOM))
-        self._evict(wanted, budget)
-        self._update(wanted, deadline)
+    def has_changed(self, keys: Iterable[Key]) -> bool:
+        """Whether any of these storages differs from its copy. One that found no room has nothing to differ from."""
+        wanted = (key for key in keys if key in self.copies and self.copies[key].block.missing != NO_ROOM)
+        return bool(self._stale({key: storage for key in wanted if (storage := key()) is not None}))
 
     def close(self) -> None:
-        self._copies.clear()
+        self.copies, self.size, self._needed = {}, 0, 0
         if self._folder:
             scratch.remove(self._folder)
-        self._folder, self.size = None, 0
+        self._folder = None
 
-    def _evict(self, wanted: dict[_Copy, UntypedStorage], room: int) -> None:
-        """The largest of the others go first."""
-        most = room + sum(copy.size for copy in wanted)
-        if self.size <= most:
-            return
-        for copy in sorted(self._copies.values(), key=lambda copy: -copy.size):
-            if self.size > most and copy not in wanted:
-                self._replace(copy, Block(copy.block.device, copy.block.size, missing=_NO_ROOM))
+    def _set(self, key: Key, copy: Copy | None) -> None:
+        for one, sign in ((self.copies.pop(key, None), -1), (copy, 1)):
+            if one:
+                self._needed += sign * one.block.size
+                self.size += 0 if one.block.missing else sign * one.block.size
+        if copy:
+            self.copies[key] = copy
 
-    def _update(self, wanted: dict[_Copy, UntypedStorage], deadline: float) -> None:
-        try:
-            sums = dict(zip(wanted, checksums(list(wanted.values()))))
-        except KeyboardInterrupt:  # these copies can no longer be vouched for
-            self._drop(wanted, "you interrupted its copying")
-            raise
-        stale = {copy: wanted[copy] for copy, value in sums.items() if value is None or value != copy.checksum}
-        self._drop(stale, "there was no time to copy it")  # first, so that an interrupt leaves no stale copy behind
-        for copy, storage in stale.items():
+    def _track(self, key: Key, storage: Any, thing: Thing) -> None:
+        copy = self.copies.get(key)
+        if copy is None or copy.block.size != storage.nbytes():
+            self._set(key, Copy(Block(str(storage.device), storage.nbytes(), missing=NEVER_COPIED), thing, 0))
+        elif thing != copy.thing:
+            self._set(key, copy._replace(thing=thing.or_else(copy.thing)))
+
+    def _make_room(self, limits: Limits) -> set[Thing]:
+        """Plans over every storage that is known, and drops the copies that have lost their place."""
+        sizes: dict[Thing, int] = {}
+        for copy in self.copies.values():
+            sizes[copy.thing] = sizes.get(copy.thing, 0) + copy.block.size
+        disk = int((scratch.free_disk() + self.size) * _SHARE_OF_DISK) if limits.may_use_disk else 0
+        chosen = plan(sizes, limits.memory, disk)
+        for key, copy in list(self.copies.items()):
+            if copy.thing not in chosen and copy.block.missing != NO_ROOM:
+                self._leave_out(key, NO_ROOM)
+        return chosen
+
+    def _stale(self, storages: dict[Key, Any]) -> dict[Key, int | None]:
+        """The new checksum of each storage whose copy is not known to be current."""
+        if not storages:
+            return {}
+        from .checksum import checksums
+
+        sums = dict(zip(storages, checksums(list(storages.values()))))
+        has_files = any(self.copies[key].block.path for key in sums)
+        files = set(os.listdir(self._folder)) if has_files and self._folder and self._folder.exists() else set()
+
+        def is_current(copy: Copy, checksum: int | None) -> bool:
+            is_there = copy.block.path is None or copy.block.path.name in files
+            return checksum is not None and checksum == copy.checksum and is_there
+
+        return {key: checksum for key, checksum in sums.items() if not is_current(self.copies[key], checksum)}
+
+    def _copy(
+        self, stale: dict[Key, int | None], storages: dict[Key, Any], deadline: float, on_progress: Callable[[], None]
+    ) -> None:
+        def keep_time() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            on_progress()
+
+        def urgency(key: Key) -> tuple[Any, ...]:
+            # A replay buffer of countless small tensors must not take the model's time.
+            thing = self.copies[key].thing
+            return counts[thing] > _MANY, thing.rank, places[thing]
+
+        counts = Counter(self.copies[key].thing for key in stale)
+        places = {thing: place for place, thing in enumerate(counts)}
+        for key in sorted(stale, key=urgency):
             try:
-                self._replace(copy, self._download(storage, deadline), sums[copy])
+                block = self._download(storages[key], keep_time)
+                self._set(key, self.copies[key]._replace(block=block, checksum=stale[key]))
             except TimeoutError:
                 return
             except OSError as error:
-                self._replace(copy, _absent(storage, f"it could not be copied ({error.strerror or error})"))
+                self._leave_out(key, f"it could not be copied ({error.strerror or error})")
 
-    def _drop(self, copies: dict[_Copy, UntypedStorage], reason: str) -> None:
-        for copy, storage in copies.items():
-            self._replace(copy, _absent(storage, reason))
+    def _leave_out(self, key: Key, reason: str) -> None:
+        copy = self.copies[key]
+        block = Block(copy.block.device, copy.block.size, missing=reason if copy.block.size else None)
+        self._set(key, copy._replace(block=block, checksum=None))
 
-    def _replace(self, copy: _Copy, block: Block, checksum: int | None = None) -> None:
-        if copy.block.path:
-            with contextlib.suppress(OSError):  # on Windows, a worker may still have it mapped
-                copy.block.path.unlink()
-        self.size -= copy.size
-        copy.block, copy.checksum = block, checksum
-        self.size += copy.size
-
-    def _download(self, storage: UntypedStorage, deadline: float) -> Block:
-        if time.monotonic() > deadline:
-            raise TimeoutError
+    def _download(self, storage: Any, on_chunk: Callable[[], None]) -> Block:
+        on_chunk()
         self.downloads += 1
-        source, block = as_bytes(storage), Block(str(storage.device), storage.nbytes())
-        if block.size < _SMALLEST_FILE:
-            on_host = source.cpu().untyped_storage()
-            block.data = bytes(bytes_of(on_host))
-            return block
+        source = Block(str(storage.device), storage.nbytes(), owner=storage)
+        if source.size < _SMALLEST_FILE:
+            return Block(source.device, source.size, data=b"".join(map(bytes, source.chunks())))
         if not (self._folder and self._folder.exists()):
             self._folder = scratch.new_folder()
-        if shutil.disk_usage(self._folder).free < 2 * block.size + (256 << 20):
+        if shutil.disk_usage(self._folder).free < 2 * source.size + (256 << 20):
             raise OSError("the disk is nearly full")  # what is left is for the user's checkpoints
-        block.path = self._folder / str(next(self._numbers))
-        staging = torch.empty(min(CHUNK, block.size), dtype=torch.uint8, device="cpu")
-        try:
-            # Written, not mapped: a full disk is then an exception instead of a crash.
-            with block.path.open("wb") as file:
-                for piece in source.split(CHUNK):
-                    if time.monotonic() > deadline:
-                        raise TimeoutError
-                    staging[: len(piece)].copy_(piece)
-                    file.write(bytes_of(staging.untyped_storage())[: len(piece)])
-        except BaseException:
-            block.path.unlink(missing_ok=True)
-            raise
-        return block
+        return Block.in_file(self._folder / str(next(self._numbers)), source, on_chunk)

@@ -1,218 +1,190 @@
-"""Pickles a notebook's variables, with bulk data by reference."""
+"""Pickles twins, and whatever had to be kept by reference. It notes what each object loses on the way."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-import io
-import mmap
+import math
 import sys
-import time
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
-from typing import Any
+import types
+from collections.abc import Callable, Iterator
+from typing import IO, Any
 
 import cloudpickle
-import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import DataLoader
 
-from . import dataloaders, revive
-from .blocks import Owner, address_of
-from .graph import CONTAINERS, LARGE, holds_device_tensors
-from .reach import globals_of
-from .reducers import CannotCopy, Reducer, is_importable, reduce_instance, reducer_for
-from .substitutes import Missing
+from ..program import MAIN, globals_of_module, is_users_module
+from . import pure, reducers, revive
+from .kinds import Form, Kind, kind_finder, module_of
+from .records import Record, Status
+from .substitutes import CannotCopy, Inert, Missing, Sealed
+from .twins import Twins
+from .walk import Walk
 
-_SIZED = CONTAINERS | {str, bytes}
-_LONG_TEXT = 1 << 20
-_FUNCTION_STATE = (
-    "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__",
-)  # fmt: skip
-
-
-class OverLimit(BaseException):
-    """Not an Exception, so that no reducer takes it for a fault of its object."""
-
-
-class Sink(io.BytesIO):
-    def __init__(self, deadline: float, most_bytes: float) -> None:
-        super().__init__()
-        self._deadline, self._most_bytes = deadline, most_bytes
-
-    def write(self, data: Any) -> int:
-        if time.monotonic() > self._deadline or self.tell() + memoryview(data).nbytes > self._most_bytes:
-            raise OverLimit
-        return super().write(data)
-
-
-@dataclass
-class Seen:
-    """What pickling comes across, besides bytes."""
-
-    span_of: Callable[[Owner, Tensor | None, str], int]
-    defer: Callable[[Any, str], int] | None
-    earlier: Callable[[Any], tuple[Any, ...] | None] | None
-    """The reference to an object that an earlier pickle holds."""
-    variable: str = ""
-    names: set[str] = field(default_factory=set)
-    """The globals of notebook functions."""
-    modules: set[str] = field(default_factory=set)
-    files: set[str] = field(default_factory=set)
-    identities: dict[int, weakref.ref[Any]] = field(default_factory=dict)
-    lost: dict[int, tuple[str, str]] = field(default_factory=dict)
-    """By the object's id: its variable, and the reason."""
+_SMALLEST_SPAN = 4096
+_DID_NOTHING = "held a widget, a tracker or a thread of the old kernel. That part now does nothing"
+_UNHASHABLE = Record(Status.LOST, "holds a dict or a set whose keys cannot be copied")
+_WAS_WRITING = "held a file that was open for writing. That part now does nothing, so open the file again"
 
 
 class Pickler(cloudpickle.Pickler):
-    def __init__(self, sink: Sink, seen: Seen) -> None:
-        super().__init__(sink, protocol=5)
-        self.seen = seen
-        self._namespace = sys.modules["__main__"].__dict__
-        self._reducers: dict[type, Callable[[Pickler, Any], Any]] = {}
+    most_items = math.inf
+
+    def __init__(self, file: IO[bytes], walk: Walk, twins: Twins, for_replay: bool) -> None:
+        super().__init__(file, protocol=5)
+        self.program, self.variable = walk.program, ""
+        self.span_of, self.meet_code, self.meet_module = walk.span_of, walk.meet_code, walk.meet_module
+        self.flaws: dict[int, Record] = {}
+        """By the id of the object that has them."""
+        self.parts: dict[int, Any] = {}
+        """By id, what each object was pickled as. The memo keeps all these objects alive."""
+        self.doubts: dict[int, Record] = {}
+        """By id, the kept objects that may have changed."""
+        self.large: dict[int, dict[int, Any]] = {}
+        """By the id of each large container, the objects in it that may matter to its record."""
+        self._inside: dict[int, Any] | None = None
+        self._walk, self._twins, self._for_replay, self._kind_of = walk, twins, for_replay, kind_finder()
+        self._ways: dict[type, Callable[[Any], Any]] = {}
+        self._twin_ids: set[int] = set()
+        self._references: dict[int, Any] = {id(reviver): ("reviver", tag) for tag, reviver in revive.BY_TAG.items()}
+        self._references[id(self.program.namespace)] = ("namespace",)
+
+    def learn_twins(self) -> None:
+        """From now on, an original that turns up inside a kept object is written as its twin."""
+        self._twin_ids.update(map(id, self._twins.objects))
+        self.flaws |= dict.fromkeys(map(id, self._twins.incomplete), _UNHASHABLE)
+        for original in self._walk.met:
+            twin = self._twins.of(self._walk.links[id(original)])
+            if twin is not original and not (type(twin) is Sealed and _is_seal_of(twin, original)):
+                self._references[id(original)] = "same", twin
+
+    def twin_for(self, item: Any) -> Any:
+        reference = self._references.get(id(item))
+        return reference[1] if reference and reference[0] == "same" else item
+
+    @contextlib.contextmanager
+    def writing_large(self, container: Any) -> Iterator[None]:
+        self._inside = self.large[id(container)] = {}
+        yield
+        self._inside = None
+
+    def close(self) -> None:
+        self.clear_memo()
+        self.__dict__.clear()
 
     def persistent_id(self, item: Any) -> Any:
-        kind, seen = type(item), self.seen
-        if item is self._namespace:
-            return ("namespace",)
-        if seen.earlier and (reference := seen.earlier(item)):
-            return reference
-        if kind in _SIZED and len(item) > LARGE and seen.defer:
-            large = len(item) > _LONG_TEXT if kind in (str, bytes) else not holds_device_tensors(item)
-            return ("bulk", seen.defer(item, seen.variable)) if large else None
-        return None
+        identity = id(item)
+        reference = self._references.get(identity)
+        if self._inside is not None and (reference or identity in self._twin_ids or identity in self.parts):
+            self._inside[identity] = item
+        return reference
 
     def reducer_override(self, item: Any) -> Any:
-        kind, seen = type(item), self.seen
-        reducer = self._reducers.get(kind) or self._reducers.setdefault(kind, self._choose(kind))
-        if kind.__weakrefoffset__:
-            seen.identities[id(item)] = weakref.ref(item)
+        cls = type(item)
+        way = self._ways.get(cls) or self._ways.setdefault(cls, self._choose(self._kind_of(cls)))
+        is_twin = id(item) in self._twin_ids
         try:
-            return reducer(self, item)
+            link = None if is_twin else self._walk.graph.proven_link(item)
+            twin = item if link is None else self._twins.of(link)
+            is_replaced = twin is not item and not (type(twin) is Sealed and _is_seal_of(twin, item))
+            reduced = (revive.same, (twin,)) if is_replaced else way(item)
+        except RecursionError:
+            raise
         except Exception as error:
-            if isinstance(error, RecursionError):
-                raise
-            why = "" if str(error).startswith("cannot pickle") else f" ({str(error).partition(chr(10))[0]})"
-            reason = f"`{seen.variable}` holds a `{kind.__name__}`, which cannot be copied{why}"
-            seen.lost[id(item)] = seen.variable, reason
-            return Missing, (reason,)
+            why = "" if str(error).startswith("cannot pickle") else f" ({str(error).partition(chr(10))[0][:200]})"
+            reduced = Missing, (f"`{self.variable}` holds a `{cls.__name__}`, which cannot be copied{why}",)
+        if type(reduced) is tuple:
+            self._note(item, reduced, is_twin)
+        return reduced
 
-    def _choose(self, kind: type) -> Callable[[Pickler, Any], Any]:
-        self.seen.modules.add(kind.__module__)
-        if issubclass(kind, type):
-            return Pickler._class
-        if issubclass(kind, Tensor):
-            return Pickler._tensor
-        if issubclass(kind, ModuleType):
-            return Pickler._module
-        if kind in (np.ndarray, np.memmap):
-            return Pickler._array
-        if kind is FunctionType:
-            return Pickler._function
-        if issubclass(kind, DataLoader):
-            return lambda _, loader: dataloaders.without_workers(loader, reduce_instance(loader))
-        if issubclass(kind, (torch.UntypedStorage, torch.TypedStorage)):
-            return Pickler._storage
-        if self.seen.defer and kind.__module__ == "pyarrow.lib" and hasattr(kind, "nbytes"):
-            return Pickler._arrow
-        reducer: Reducer = reducer_for(kind) or self.dispatch_table.get(kind) or reduce_instance
-        return lambda _, item: reducer(item)
+    def _note(self, item: Any, reduced: tuple[Any, ...], is_twin: bool) -> None:
+        build, arguments = reduced[:2]
+        if build is Missing:
+            self.flaws[id(item)] = Record(Status.LOST, arguments[0].partition("` ")[2])
+        elif build is Inert:
+            self.flaws[id(item)] = Record(Status.WITHOUT_A_PART, _DID_NOTHING)
+        elif build is revive.file and arguments[3] is None:
+            self.flaws[id(item)] = Record(Status.WITHOUT_A_PART, _WAS_WRITING)
+        has_span = build is revive.tensor or build is revive.array
+        if self._inside is None or is_twin:
+            self.parts[id(item)] = reduced
+        elif has_span or id(item) in self.flaws:  # the rest of a large container is too many objects to remember
+            self.parts[id(item)], self._inside[id(item)] = reduced, item
+
+    def _choose(self, kind: Kind) -> Callable[[Any], Any]:
+        self.meet_module(module_of(kind.cls))
+        if kind.cls is Sealed:
+            return lambda sealed: sealed.sealed_recipe
+        if kind.form is Form.CLASS:
+            return self._class
+        if kind.form is Form.MODULE:
+            return self._module
+        if recipe := pure.recipe_for(kind):
+            return lambda item: self._by_recipe(item, recipe)
+        if reducer := reducers.reducer_for(kind) or self.dispatch_table.get(kind.cls):
+            return reducer
+        if kind.form is Form.PLAIN:
+            return lambda item: self._plain(item, kind)
+        if kind.lineage & {"torch.storage.UntypedStorage", "torch.storage.TypedStorage"}:
+            return _storage
+        return lambda item: item.__reduce_ex__(5)
+
+    def _by_recipe(self, item: Any, recipe: pure.Recipe) -> Any:
+        if self._inside is not None and _is_small_array(item) and id(item) not in self._walk.graph.span_numbers:
+            return item.__reduce_ex__(4)  # a replay buffer has too many of these for a span each
+        try:
+            reduced = recipe(item, self)
+        except NotImplementedError:
+            return item.__reduce_ex__(5)
+        return super().reducer_override(item) if reduced is NotImplemented else reduced
+
+    def _plain(self, item: Any, kind: Kind) -> Any:
+        attributes = kind.attributes.__get__(item) if kind.attributes else {}
+        is_librarys = module_of(kind.cls) != MAIN and not is_users_module(module_of(kind.cls))
+        # A library's object would wait for its thread for ever. So might the user's, which matters in a replay.
+        if (is_librarys or self._for_replay) and reducers.has_running_thread(attributes):
+            return Inert, (f"A `{kind.cls.__name__}` has a thread of its own, so calls to it did nothing.",)
+        is_twin = id(item) in self._twin_ids and id(item) not in self._twins.originals
+        twin = item if is_twin or not reducers.has_own_way(kind) else self._twins.shallow(item, kind)
+        reduced = reducers.reduce_twin(twin, kind)
+        if isinstance(reduced, str):  # a singleton's name
+            return revive.attribute, (getattr(twin, "__module__", None) or module_of(kind.cls), reduced)
+        return reduced
 
     def _class(self, cls: type) -> Any:
-        self.seen.modules.add(cls.__module__)
-        return super().reducer_override(cls)
+        self.meet_module(module_of(cls))
+        reduced = super().reducer_override(cls)
+        earlier = self._twins.class_attributes.get(cls)
+        if (
+            earlier is None
+            or type(reduced) is not tuple
+            or len(reduced) < 3
+            or "enum.Enum" in self._kind_of(cls).lineage
+        ):
+            return reduced
+        now, slots = reduced[2]
+        attributes = {name: value for name, value in now.items() if name.startswith(("__", "_abc_"))}
+        # cloudpickle leaves out what it will make again, such as the descriptors of slots.
+        attributes |= {name: value for name, value in earlier.items() if name in now or name not in vars(cls)}
+        return (*reduced[:2], (attributes, slots), *reduced[3:])
 
-    def _module(self, module: ModuleType) -> Any:
-        name = vars(module).get("__name__")
+    def _module(self, module: types.ModuleType) -> Any:
+        name = globals_of_module(module).get("__name__")
         if sys.modules.get(str(name)) is not module:
             raise CannotCopy("it was not imported by name")
-        self.seen.modules.add(str(name))
+        self.meet_module(str(name))
         return importlib.import_module, (name,)
 
-    def _function(self, function: Any) -> Any:
-        if original := vars(function).get("_torchdynamo_orig_callable"):
-            return revive.same, (original,)
-        self.seen.modules.add(function.__module__)
-        if is_importable(function):
-            return NotImplemented
-        module = function.__globals__.get("__name__")
-        if getattr(sys.modules.get(module), "__dict__", None) is not function.__globals__:
-            return super().reducer_override(function)
-        if function.__globals__ is self._namespace:
-            self.seen.names |= globals_of(function.__code__)
-            self.seen.files.add(function.__code__.co_filename)
-        state = {name: getattr(function, name) for name in _FUNCTION_STATE}
-        state["__annotations__"] = _annotations(function)
-        arguments = function.__code__, module, function.__closure__
-        return revive.function, arguments, state, None, None, revive.set_function_state
 
-    def _arrow(self, data: Any) -> Any:
-        """Arrow data never changes, so it can wait until it is needed."""
-        assert self.seen.defer
-        return revive.bulk, (self.seen.defer(data, self.seen.variable),)
-
-    def _storage(self, storage: Any) -> Any:
-        if getattr(storage, "_untyped_storage", storage).is_cuda:
-            raise CannotCopy("it is raw GPU memory")
-        return storage.__reduce_ex__(5)
-
-    def _tensor(self, tensor: Tensor) -> Any:
-        kind = type(tensor)
-        wrapper = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if wrapper or tensor.is_meta or tensor.is_quantized or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
-            return tensor.__reduce_ex__(5)
-        if not (tensor.is_cpu or tensor.is_cuda):
-            raise CannotCopy(f"it is on {tensor.device}")
-        state = {
-            "attributes": dict(vars(tensor)),
-            "grad": tensor.grad if tensor.is_leaf else None,
-            "hooks": list((tensor._backward_hooks or {}).values()),
-            "graph": None if tensor.is_leaf else self.seen.variable,
-        }
-        if tensor.layout is torch.strided:
-            span = self.seen.span_of(tensor.untyped_storage(), tensor, self.seen.variable)
-            layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-            build: Any = revive.tensor
-            arguments: Any = span, tensor.dtype, layout, (tensor.is_conj(), tensor.is_neg())
-        else:
-            coalesced = tensor.is_sparse and tensor.is_coalesced()
-            build = revive.sparse_tensor
-            arguments = str(tensor.layout).removeprefix("torch."), dense_parts(tensor), tensor.shape, coalesced
-        arguments += kind, tensor.requires_grad
-        if state["grad"] is None and not (state["attributes"] or state["hooks"] or state["graph"]):
-            return build, arguments
-        return build, arguments, state, None, None, revive.set_tensor_state
-
-    def _array(self, array: np.ndarray) -> Any:
-        root = array
-        while isinstance(root.base, np.ndarray):
-            root = root.base
-        owner: Owner = root.base.untyped_storage() if isinstance(root.base, Tensor) else root
-        scattered = owner is root and not (root.flags.c_contiguous or root.flags.f_contiguous)
-        if array.dtype.hasobject or array.dtype.kind == "T" or scattered or not array.nbytes:
-            return np.asarray(array).__reduce_ex__(4)
-        layout = array.dtype, array.shape, array.strides, address_of(array)[0] - address_of(owner)[0]
-        if isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename and root.mode != "c":
-            return revive.mapped_array, (str(root.filename), root.mode, root.offset, root.nbytes, *layout)
-        return revive.array, (self.seen.span_of(owner, None, self.seen.variable), *layout, array.flags.writeable)
+def _is_seal_of(twin: Sealed, original: Any) -> bool:
+    return twin.sealed_recipe[0] is revive.same and twin.sealed_recipe[1][0] is original
 
 
-def dense_parts(tensor: Tensor) -> list[Tensor]:
-    """The strided tensors that hold this one's data."""
-    if tensor.layout is torch.strided:
-        return [tensor]
-    tensor = tensor.detach()
-    if tensor.is_sparse:
-        return [tensor._indices(), tensor._values()]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+def _is_small_array(item: Any) -> bool:
+    is_array = type(item) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    return is_array and item.nbytes < _SMALLEST_SPAN and item.base is None
 
 
-def _annotations(function: Any) -> dict[str, Any]:
-    try:
-        return function.__annotations__
-    except NameError:  # from Python 3.14 they are evaluated on first use
-        return {}
+def _storage(storage: Any) -> Any:
+    if getattr(storage, "_untyped_storage", storage).is_cuda:
+        raise CannotCopy("it is raw GPU memory")
+    return storage.__reduce_ex__(5)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import ast
 import dis
 import functools
+import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from ..program import variables_in
+
 _BY_STRING = {"eval", "exec", "globals", "locals", "vars"}
 _MAGIC_CALLS = {"run_line_magic", "run_cell_magic", "system", "getoutput"}
-_SHELLS_OWN = re.compile(r"In|Out|get_ipython|exit|quit|_+|_i+|_i?\d+|_[iod]h|__\w+__|_exit_code")
+_MAGIC_THAT_DROPS = re.compile(r"^(xdel|reset)|\bdel\b|=\s*None\b")
 _ESCAPE = re.compile(r"""(\\[\\'"N{}\r])|\\.""")
 EVERYTHING = "*"
 
@@ -20,29 +23,17 @@ EVERYTHING = "*"
 class Reach(NamedTuple):
     names: frozenset[str]
     """Read or bound. Holds EVERYTHING if the code can name variables with strings."""
-    deletes: bool = False
+    dropped: frozenset[str] = frozenset()
+    """Those that it deletes or sets to None, in whole or in part. This too can hold EVERYTHING."""
+    resized: frozenset[str] = frozenset()
+    imports: frozenset[str] = frozenset()
+    """The packages that it imports."""
 
-    def among(self, namespace: Mapping[str, Any]) -> list[str]:
-        return variables(namespace if EVERYTHING in self.names else sorted(self.names), namespace)
+    def among(self, namespace: dict[str, Any]) -> list[str]:
+        return variables_in(namespace, None if EVERYTHING in self.names else sorted(self.names))
 
 
 ALL = Reach(frozenset([EVERYTHING]))
-
-
-def variables(names: Iterable[str], namespace: Mapping[str, Any]) -> list[str]:
-    """Those names that are the user's variables, and not IPython's."""
-    return [
-        name
-        for name in list(names)
-        if name in namespace
-        and isinstance(name, str)
-        and not _SHELLS_OWN.fullmatch(name)
-        and not (name == "open" and _is_ipythons(namespace[name]))
-    ]
-
-
-def _is_ipythons(function: Any) -> bool:
-    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("IPython")
 
 
 def reach_of(python: str) -> Reach:
@@ -52,36 +43,75 @@ def reach_of(python: str) -> Reach:
         tree = ast.parse(_ESCAPE.sub(lambda match: match[1] or " ", python))
     except (SyntaxError, ValueError, RecursionError):
         return Reach(frozenset())
-    names, deletes = set(), False
+    names: set[str] = set()
+    dropped: set[str] = set()
+    resized: set[str] = set()
+    imports: set[str] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
             names.add(node.id)
-        elif isinstance(node, ast.Delete):
-            deletes = True
+        elif isinstance(node, (ast.Delete, ast.Assign, ast.AnnAssign)):
+            dropped.update(_dropped_by(node))
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
             names.add(node.name)
-        elif isinstance(node, ast.alias):
-            names.add((node.asname or node.name).partition(".")[0])
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            names.update((one.asname or one.name).partition(".")[0] for one in node.names)  # `*` is EVERYTHING
+            modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [one.name for one in node.names]
+            imports.update(module.partition(".")[0] for module in modules)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and "@" in node.value:
             names.update(re.findall(r"@(\w+)", node.value))  # DataFrame.query
         elif isinstance(node, ast.Call):
-            names.update(_named_in_strings(node))
-    return Reach(frozenset(names), deletes)
+            names.update(in_strings := _named_in_strings(node))
+            if any(_MAGIC_THAT_DROPS.search(text) for text in _magic_texts(node)):
+                dropped.update(in_strings)
+            if isinstance(node.func, ast.Attribute) and node.func.attr == "resize":
+                resized.update(_roots(node.func.value))
+    return Reach(*map(frozenset, (names, dropped, resized, imports)))
+
+
+def _dropped_by(statement: ast.Delete | ast.Assign | ast.AnnAssign) -> Iterator[str]:
+    if not isinstance(statement, ast.Delete):
+        values = statement.value.elts if isinstance(statement.value, ast.Tuple) else [statement.value]
+        if not any(isinstance(value, ast.Constant) and value.value is None for value in values):
+            return
+    for target in [statement.target] if isinstance(statement, ast.AnnAssign) else statement.targets:
+        yield from _roots(target)
+
+
+def _roots(target: ast.expr) -> Iterator[str]:
+    """The variables that an expression such as `a.b[0], c` is about."""
+    if isinstance(target, (ast.Tuple, ast.List)):
+        yield from itertools.chain.from_iterable(map(_roots, target.elts))
+    elif isinstance(target, (ast.Attribute, ast.Subscript)):
+        yield from _roots(target.value)
+    elif isinstance(target, ast.Call):  # as in `del globals()[name]`
+        yield from _named_in_strings(target)
+    elif isinstance(target, ast.Name):
+        yield target.id
+
+
+def _magic_texts(call: ast.Call) -> list[str]:
+    is_magic = isinstance(call.func, ast.Attribute) and call.func.attr in _MAGIC_CALLS
+    return [str(arg.value) for arg in call.args if isinstance(arg, ast.Constant)] if is_magic else []
 
 
 def _named_in_strings(call: ast.Call) -> list[str]:
     if isinstance(call.func, ast.Name) and call.func.id in _BY_STRING:
         return [] if call.func.id == "vars" and call.args else [EVERYTHING]
-    if isinstance(call.func, ast.Attribute) and call.func.attr in _MAGIC_CALLS:
-        texts = [str(arg.value) for arg in call.args if isinstance(arg, ast.Constant)]
-        return [EVERYTHING] if texts[:1] == ["run"] else re.findall(r"[^\W\d]\w*", " ".join(texts))
-    return []
+    texts = _magic_texts(call)
+    return [EVERYTHING] if texts[:1] == ["run"] else re.findall(r"[^\W\d]\w*", " ".join(texts))
 
 
 @functools.lru_cache(maxsize=4096)
-def globals_of(code: CodeType) -> frozenset[str]:
-    names = {one.argval for one in dis.get_instructions(code) if one.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names |= globals_of(constant)
-    return frozenset(names | {EVERYTHING} if names & {"eval", "exec", "globals"} else names)
+def reach_of_code(code: CodeType) -> Reach:
+    """For a function, and those inside it."""
+    steps = list(dis.get_instructions(code))
+    names = {step.argval for step in steps if step.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
+    dropped = {
+        step.argval
+        for before, step in itertools.pairwise(steps)
+        if step.opname == "DELETE_GLOBAL" or (step.opname == "STORE_GLOBAL" and before.argrepr == "None")
+    }
+    for inner in (reach_of_code(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
+        names, dropped = names | inner.names, dropped | inner.dropped
+    return Reach(frozenset(names | {EVERYTHING} if names & {"eval", "exec", "globals"} else names), frozenset(dropped))

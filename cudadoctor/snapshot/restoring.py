@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 
-from . import settings
+from ..program import Program
 from .archive import PYTHON, Archive, Unreadable
 from .blocks import CHUNK, bytes_of
 from .checksum import as_bytes
-from .graph import walk
 from .loader import Loader
+from .records import WEIGHTS, Record, Status
+from .referents import reachable
 from .substitutes import Inert, Missing, Unavailable
+from .surroundings import Surroundings
+
+_DEFINED_SINCE = "you have defined it since the restart; `--overwrite` replaces it"
 
 
 class Outcome(NamedTuple):
@@ -35,8 +38,8 @@ class Restored(NamedTuple):
 class _Restorer(Loader):
     replaying = False
 
-    def __init__(self, archive: Archive) -> None:
-        super().__init__(archive)
+    def __init__(self, archive: Archive, program: Program) -> None:
+        super().__init__(archive, program)
         self.notes: list[str] = []
         self._blocks: list[torch.UntypedStorage | str] = []
 
@@ -83,54 +86,59 @@ def _allocate(block: dict[str, Any]) -> torch.UntypedStorage | str:
         return f"it needs room on {block['device']} ({str(error).partition('.')[0]})"
 
 
-def restore(archive: Archive, overwrite: bool) -> Restored:
-    manifest, namespace = archive.manifest, sys.modules["__main__"].__dict__
+def restore(archive: Archive, program: Program, overwrite: bool) -> Restored:
+    manifest = archive.manifest
     if manifest["python"] != PYTHON:
         raise Unreadable(f"it was saved by Python {manifest['python']}, and this is Python {PYTHON}")
-    restorer = _Restorer(archive)
-    if manifest["visible_devices"] and not torch.cuda.is_initialized():
-        os.environ.setdefault("CUDA_VISIBLE_DEVICES", manifest["visible_devices"])
+    restorer = _Restorer(archive, program)
+    surroundings = Surroundings(restorer)
+    surroundings.before_the_gpu_starts()
     restorer.read_blocks()
-    _return_to_folders(restorer)
-    inert_before = Inert.made
+    surroundings.before_loading()
     restorer.load()
+    surroundings.after_loading()
 
     outcomes, exhausted = [], True
-    for name, value in sorted(restorer.values.items()):
-        if ":" in name:
-            continue
-        kind = "" if type(value) in (Missing, Inert) else type(value).__name__
-        why = "it belonged to the old kernel" if type(value) is Inert else restorer.what_is_missing(value)
-        if not why and name in namespace and namespace[name] is not value and not overwrite:
-            why = "you have defined it since the restart; `--overwrite` replaces it"
-        if not why:
-            namespace[name] = value
-        exhausted &= not (why and name in manifest["safe"] and type(value) is not Inert)
-        note = why or manifest["notes"].get(name) or (_inert_part(value) if Inert.made != inert_before else "")
-        outcomes.append(Outcome(name, not why, kind, note))
+    for name in sorted(name for name in restorer.values if ":" not in name):
+        record = archive.records.get(name)
+        outcomes.append(outcome := _bring_back(restorer, name, record, overwrite))
+        exhausted &= outcome.restored or not (record and record.comes_back)
+        if WEIGHTS + name in restorer.values:
+            outcomes.append(outcome := _bring_back_weights(restorer, name))
+            exhausted &= outcome.restored
     outcomes += [
         Outcome(name, False, "", "newer: only the failed cell had bound it") for name in manifest["unfinished"]
     ]
-    _apply_settings(restorer)
     return Restored(outcomes, restorer.notes, exhausted)
 
 
-def _inert_part(value: Any) -> str:
-    found = any(type(item) is Inert for item in walk([value]))
-    return "a widget, tracker or thread inside it belonged to the old kernel, and now does nothing" if found else ""
+def _bring_back(restorer: _Restorer, name: str, record: Record | None, overwrite: bool) -> Outcome:
+    value, namespace = restorer.values[name], restorer.program.namespace
+    kind = "" if type(value) in (Missing, Inert) else type(value).__name__
+    note = f"it {record.why}" if record and record.status is not Status.WHOLE else ""
+    if record and not record.comes_back:
+        return Outcome(name, False, kind, note)
+    if why := "it belonged to the old kernel" if type(value) is Inert else restorer.what_is_missing(value):
+        return Outcome(name, False, kind, why)
+    if name in namespace and namespace[name] is not value and not overwrite:
+        return Outcome(name, False, kind, _DEFINED_SINCE)
+    namespace[name] = value
+    if (
+        not note
+        and restorer.has_inert_parts
+        and Inert in (type(part) for part, _ in reachable([value], restorer.program))
+    ):
+        note = "a widget, tracker, thread or open file inside it belonged to the old kernel, and now does nothing"
+    return Outcome(name, True, kind, note)
 
 
-def _return_to_folders(restorer: _Restorer) -> None:
-    """The user's own modules, and their relative paths, are found from there."""
-    folder = restorer.settings["folder"]
-    if folder and folder != os.getcwd() and os.path.isdir(folder):
-        os.chdir(folder)
-        restorer.note(f"The working folder is `{folder}` again.")
-    sys.path += [entry for entry in restorer.manifest["path"] if entry not in sys.path and os.path.exists(entry)]
-
-
-def _apply_settings(restorer: _Restorer) -> None:
-    settings.apply(restorer.settings)
-    states = restorer.settings["cuda_random"]
-    for device, state in enumerate(states[: torch.cuda.device_count()] if states else ()):
-        torch.cuda.set_rng_state(settings.state_tensor(state), device)
+def _bring_back_weights(restorer: _Restorer, model: str) -> Outcome:
+    """Under a name that is free."""
+    weights, name = restorer.values[WEIGHTS + model], f"{model}_weights"
+    while name in restorer.program.namespace or name in restorer.values:
+        name += "_"
+    if why := restorer.what_is_missing(weights):
+        return Outcome(name, False, "dict", why)
+    restorer.program.namespace[name] = {path: tensor.detach() for path, tensor in weights.items()}
+    how = f"Build `{model}` again, then run `{model}.load_state_dict({name}, strict=False)`"
+    return Outcome(name, True, "dict", f"the trained weights of `{model}`. {how}")

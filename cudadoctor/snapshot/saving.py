@@ -1,63 +1,49 @@
-"""Saves a frozen state for after the restart, and says what is safe."""
+"""Saves a state for after the restart, with what a restore needs besides the variables."""
 
 from __future__ import annotations
 
-import os
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from . import archive
-from .capture import Snapshot
-from .frozen import Frozen
-from .graph import FRONT_END, TRACKERS, belongs_to, walk
+from . import archive, environment, modules
+from .checkpoint import Checkpoints
+from .graph import USERS_MODULE
+from .reach import Reach
+from .records import Record
+from .state import State
 from .store import Store
 
 
 class Saved(NamedTuple):
-    safe: list[str]
+    records: dict[str, Record]
     size: int
-    lost: dict[str, str]
-    """With the reason for each."""
-    unfinished: list[str]
-    """Variables that only the failed cell had bound."""
 
 
-def save(frozen: Frozen, store: Store, replace: bool) -> Saved:
-    snapshot, notes, unfinished = frozen.for_saving()
-    lost = _lost(snapshot, frozen.values)
-    safe = [name for name in snapshot.names if name not in lost]
+def save_the_present(checkpoints: Checkpoints, store: Store) -> Saved:
+    """On a healthy context. The GPU can still be read, so nothing is given up for the sake of a budget."""
+    state = State(checkpoints.now(Reach(frozenset())))
+    state.leave_out_star_imports()
+    state.add(state.program.variables())
+    return save(state, store, replace=False)
+
+
+def save(state: State, store: Store, replace: bool, unfinished: list[str] | None = None) -> Saved:
+    """`unfinished` are the variables that only the failed cell had bound."""
+    for name in state.stars:
+        state.walk.meet_module(name)
+    state.add()
+    changes = environment.changes(state.checkpoint.environ, state.program)
     details = {
         "saved_at": time.time(),
-        "safe": safe,
-        "notes": notes,
-        "unfinished": unfinished,
-        "late": frozen.is_late,
-        "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "unfinished": unfinished or [],
+        "stars": state.stars,
+        "environment": changes.values,
+        "withheld": changes.withheld,
+        "versions": modules.versions(state.graph.modules),
+        "stamps": {
+            name: modules.stamp_of(name) for name in state.graph.modules if USERS_MODULE + name in state.graph.roots
+        },
     }
-    store.save(lambda file: archive.write(snapshot, file, details, for_worker=False), replace)
-    return Saved(safe, store.newest.stat().st_size, lost, unfinished)
-
-
-def _lost(snapshot: Snapshot, namespace: dict[str, Any]) -> dict[str, str]:
-    """The variables that need something which is not in the snapshot."""
-    by_id = dict(snapshot.lost)
-    lost = dict(snapshot.lost.values())
-    connected = (name for name in snapshot.names if belongs_to(type(namespace.get(name)), FRONT_END | TRACKERS))
-    lost |= dict.fromkeys(connected, "it belongs to this kernel")
-    for span in snapshot.spans:
-        if span.block and (why := span.block.why_missing()):
-            lost.setdefault(span.variable, f"it holds a tensor or array that is gone: {why}")
-            if (owner := span.owner()) is not None:
-                by_id[id(owner)] = span.variable, lost[span.variable]
-    with torch._C.DisableTorchFunction():
-        # An object is pickled once, so the variables that share it have to be searched for.
-        for name in set(snapshot.names) - set(lost) if by_id else ():
-            for item in walk([namespace.get(name)]):
-                has_storage = issubclass(type(item), Tensor) and torch._C._has_storage(item)
-                if found := by_id.get(id(item.untyped_storage() if has_storage else item)):
-                    lost[name] = found[1]
-                    break
-    return {name: why for name, why in lost.items() if name in snapshot.names} | snapshot.failed
+    records: dict[str, Record] = {}
+    store.save(lambda file: records.update(archive.write(state, file, details)), replace)
+    return Saved({name: record for name, record in records.items() if ":" not in name}, store.newest.stat().st_size)

@@ -40,3 +40,15 @@ def sweep() -> None:
                 remove(folder)
         except OSError:
             continue  # another kernel swept it first
+
+
+def free_disk() -> int:
+    """The free bytes where the folders go. It is 0 if that is a file system in memory."""
+    import psutil
+
+    folder = os.path.realpath(tempfile.gettempdir()) + os.sep
+    mounts = [
+        one for one in psutil.disk_partitions(all=True) if folder.startswith(one.mountpoint.rstrip(os.sep) + os.sep)
+    ]
+    innermost = max(reversed(mounts), key=lambda one: len(one.mountpoint), default=None)
+    return 0 if innermost and innermost.fstype in ("tmpfs", "ramfs") else shutil.disk_usage(folder).free

@@ -1,4 +1,4 @@
-"""What stands in a loaded snapshot for an object that could not be copied."""
+"""What stands for an object that could not be copied, or that must not be touched."""
 
 from __future__ import annotations
 
@@ -6,16 +6,44 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
 
+class CannotCopy(Exception):
+    """Says why, for the user."""
+
+
+class TooLarge(Exception):
+    """An object is more work to copy than its variable has left."""
+
+
 class Unavailable(Exception):
-    pass
+    """A substitute was used as if it were the real thing."""
 
 
 def _refuse(reason: str) -> NoReturn:
     raise Unavailable(reason)
 
 
-class Missing:
+class _Unusable:
     """Any use of it is refused, so that it can never pass for the real thing."""
+
+    def _refuse_use(self) -> NoReturn:
+        raise NotImplementedError
+
+    def _use(self, *_: Any, **__: Any) -> NoReturn:
+        self._refuse_use()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._use()
+
+    __call__ = __iter__ = __next__ = __len__ = __bool__ = __contains__ = __enter__ = __exit__ = _use
+    __getitem__ = __setitem__ = __setattr__ = __index__ = __float__ = __format__ = __array__ = _use
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _use
+    __lt__ = __le__ = __gt__ = __ge__ = _use
+
+
+class Missing(_Unusable):
+    """In a loaded state, an object that could not be copied."""
 
     on_use: ClassVar[Callable[[str], NoReturn]] = _refuse
     made: ClassVar[int] = 0
@@ -24,23 +52,29 @@ class Missing:
         Missing.made += 1
         self.__dict__["why_missing"] = reason
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self._use()
-
-    def _use(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse_use(self) -> NoReturn:
         Missing.on_use(self.why_missing)
-
-    __call__ = __iter__ = __next__ = __len__ = __bool__ = __contains__ = __enter__ = __exit__ = _use
-    __getitem__ = __setitem__ = __setattr__ = __index__ = __float__ = __format__ = __array__ = _use
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _use
-    __lt__ = __le__ = __gt__ = __ge__ = _use
 
     @classmethod
     def __torch_function__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
         found = (arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Missing))
         next(found, Missing("a value in a list could not be copied"))._use()
+
+
+class Sealed(_Unusable):
+    """In a twin, a tensor, an open file or the like. A `__getstate__` can pass it on or drop it, but not use it."""
+
+    def seal(self, recipe: Any) -> Sealed:
+        object.__setattr__(self, "sealed_recipe", recipe)
+        return self
+
+    def close(self) -> None:
+        """Datasets close their handle before they drop it."""
+
+    def _refuse_use(self) -> NoReturn:
+        raise Unavailable("a sealed object was used")
+
+    __str__ = __repr__ = _Unusable._use
 
 
 class Inert:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 
 import torch
@@ -16,7 +17,8 @@ from ...device.guard import guarding
 from ...device.pinned import PinnedMemory, make_freeing_safe
 from ...device.probe import ASSERT, Sticky, probe
 from ...device.recorder import RECORDER
-from ...snapshot.mirror import Mirror
+from ...snapshot.budget import Limits, Rank, Thing
+from ...snapshot.mirror import Mirror, Sighting
 from . import FAILED, LIMIT, PASSED, Result
 
 _ROWS, _BAD = 10, 77
@@ -160,15 +162,16 @@ def copy_is_exact() -> Iterator[Result]:
     table, _, bad = _table_and_ids()
     originals = [torch.randint(256, (size,), dtype=torch.uint8) for size in (1001, 40_000_003)]
     tensors, mirror = [original.cuda() for original in originals], Mirror()
+    sightings = [Sighting(weakref.ref(one.untyped_storage()), Thing(Rank.OTHER, 0), 0) for one in tensors]
     try:
-        mirror.refresh(tensors, 1 << 30, float("inf"))
+        mirror.refresh(sightings, Limits())
         for tensor in (*originals, *tensors):
             tensor.data[-2] ^= 1  # only the checksum can notice this
-        mirror.refresh(tensors, 1 << 30, float("inf"))
+        mirror.refresh(sightings, Limits())
         F.embedding(bad, table)
         _death()
-        for original, tensor in zip(originals, tensors):
-            copy = torch.frombuffer(bytearray().join(mirror.block_of(tensor).chunks()), dtype=torch.uint8)
+        for original, sighting in zip(originals, sightings):
+            copy = torch.frombuffer(bytearray().join(mirror.copies[sighting.key].block.chunks()), dtype=torch.uint8)
             _require(torch.equal(copy, original), f"The copy of {len(original):,} bytes differs.")
     finally:
         mirror.close()

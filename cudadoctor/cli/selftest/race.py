@@ -74,6 +74,8 @@ def serve(mode: str, loops: dict[str, Callable[[], object]]) -> None:
     from ...device.guard import guarding
     from ...device.recorder import RECORDER
 
+    if hasattr(os, "sched_setaffinity"):  # cores differ in speed, so every mode gets the same ones
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-4:])
     RECORDER.switch(mode == "recorder")
     with guarding() if mode == "guard" else contextlib.nullcontext():
         for step in loops.values():

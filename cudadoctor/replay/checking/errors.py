@@ -9,8 +9,9 @@ import torch
 from IPython.core.error import UsageError
 
 from ...advice import Evidence, Layout, explain
+from ...program import OUR_FOLDER, Program
 from ...rules.fault import finding_at
-from ...rules.sites import OUR_FOLDER, site_of_error, traceback_frames
+from ...rules.sites import site_of_error, traceback_frames
 from ..cuda.placement import DeviceMismatch
 from ..outcome import OUTCOME
 from . import training
@@ -40,7 +41,7 @@ def report_error(error: BaseException) -> NoReturn:
         raised: Raised = getattr(error, "cudadoctor", Raised())
         if raised.fault:
             OUTCOME.found(*raised.fault)
-        site = site_of_error(error)
+        site = site_of_error(error, Program.main())
         lines = str(error).strip().splitlines() or [""]
         # A DataLoader's worker sends a whole traceback, whose last line is the error.
         message = f"{type(error).__name__}: {lines[0]}" if not lines[0].startswith("Caught ") else lines[-1]

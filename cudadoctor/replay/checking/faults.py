@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...advice import Evidence, Layout, explain
+from ...program import OUR_FOLDER, Program, stack
 from ...report import Finding
 from ...rules.calls import call_of
 from ...rules.fault import describe
-from ...rules.sites import OUR_FOLDER, TORCH_FOLDER, site_of, stack
+from ...rules.sites import TORCH_FOLDER, site_of
 from ..cuda import marks
 from ..job import SCAN, TRACE
 from ..outcome import OUTCOME
@@ -37,7 +38,7 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
     checks = info.rule.checks(args, kwargs)
     if not checks:
         return None
-    site = site_of(frame)
+    site = site_of(frame, Program.main())
     caller = next(one for one in stack(frame) if not one.f_code.co_filename.startswith((OUR_FOLDER, TORCH_FOLDER)))
     route = info.rule, site.route, caller.f_lasti
     _calls[route] += 1

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from ...advice import Evidence, Layout
 from ...advice.names import instances, module_expression
+from ...program import Program, stack
 from ...report import Finding, number_text, plain_number
 from ...rules.pieces import unravel
-from ...rules.sites import Site, site_of, stack
+from ...rules.sites import Site, site_of
 from ..cuda import marks
 from ..outcome import OUTCOME
 from .operators import Operator
@@ -111,7 +112,9 @@ class Origins:
             kind = "float16" if result.dtype is torch.float16 else "overflow"
         step = OUTCOME.steps + (torch._C._current_autograd_node() is None and torch.is_grad_enabled())
         name = "to" if name == "to_copy" else name
-        return Origin(kind, number_text(plain_number(value)), name, site_of(sys._getframe()), None, step, growth)
+        return Origin(
+            kind, number_text(plain_number(value)), name, site_of(sys._getframe(), Program.main()), None, step, growth
+        )
 
     def _growth(self, args: Any) -> float:
         weights = [one for one in marks.tensors_in(args) if "_weight" in marks.home(one) and one.numel()]
@@ -146,7 +149,7 @@ def _already_there(tensor: Tensor, place: int, value: float) -> Origin:
     frame, text = sys._getframe(), number_text(plain_number(value))
     if value == -math.inf and bool(((tensor == 0) | (tensor == value)).all()):
         return Origin("mask", text)
-    position, site = unravel(place, tensor.shape), site_of(frame)
+    position, site = unravel(place, tensor.shape), site_of(frame, Program.main())
     finding = Finding("nonfinite", position=position, shape=list(tensor.shape))
     evidence = Evidence(finding, site, list(stack(frame)), None, Layout.of(tensor), tensor.detach(), readable=is_real)
     for root, model in instances(evidence.namespace, torch.nn.Module, depth=1):

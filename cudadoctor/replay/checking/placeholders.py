@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ...program import is_library, stack
 from ...report import listed
 from ...rules.indexing import MASK_TYPES
-from ...rules.sites import is_library, stack
 from ..cuda import marks
 from ..outcome import OUTCOME
 from .operators import Operator

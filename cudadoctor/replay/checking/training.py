@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ...rules.sites import Line, in_notebook, line_of, stack
+from ...program import Program, stack
+from ...rules.sites import Line, line_of
 from ..cuda import marks
 from ..job import TRACE
 from ..outcome import OUTCOME
@@ -35,7 +36,8 @@ def note_line(innermost: FrameType) -> None:
         frames = list(stack(innermost))
         # A custom Function's node is made by the line that applies it, and not by its forward().
         start = 0 if torch.is_grad_enabled() else max(at + 1 if _has_node(one) else 0 for at, one in enumerate(frames))
-        _lines.append((newest, next((line_of(frame) for frame in frames[start:] if in_notebook(frame)), None)))
+        users = filter(Program.main().runs_in, frames[start:])
+        _lines.append((newest, next(map(line_of, users), None)))
 
 
 def _has_node(frame: FrameType) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ...imports import when_imported
 from ..outcome import OUTCOME
-from ..patching import around, when_imported
+from ..patching import around
 
 
 def install() -> None:

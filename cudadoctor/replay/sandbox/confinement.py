@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from ...rules.sites import is_library, stack
+from ...program import is_library, stack
 from . import landlock
 from .layers import LAYERS
 from .overlay import WRITING

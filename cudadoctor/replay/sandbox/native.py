@@ -9,7 +9,8 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any
 
-from ..patching import around, when_imported
+from ...imports import when_imported
+from ..patching import around
 from .layers import LAYERS
 
 _Access = Callable[[Any, dict[Any, Any]], Any]

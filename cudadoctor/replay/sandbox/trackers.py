@@ -8,9 +8,10 @@ import pathlib
 from collections.abc import Callable
 from typing import Any
 
+from ...imports import when_imported
 from ...snapshot.substitutes import Inert
 from ..outcome import OUTCOME
-from ..patching import around, when_imported
+from ..patching import around
 
 _ENVIRONMENT = {
     "WANDB_MODE": "disabled",

@@ -1,0 +1,98 @@
+"""The checkpoint of the cell that is running, and the little that is ever said about copying."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from ..device.gpus import may_have_gpu
+from ..program import Program
+from ..snapshot import settings
+from ..snapshot.checkpoint import Checkpoint, Checkpoints
+from ..snapshot.frozen import Frozen
+from ..snapshot.mirror import NO_ROOM, NO_TIME
+from ..snapshot.reach import ALL, Reach
+from . import page
+from .config import CudaDoctor
+
+_QUIET_SECONDS = 1
+_REMEDIES = {
+    NO_ROOM: " To protect them, raise `%config CudaDoctor.snapshot_memory_mb`, or free some disk space.",
+    NO_TIME: " To protect them, raise `%config CudaDoctor.snapshot_seconds`.",
+}
+
+
+class Copying:
+    def __init__(self, program: Program, config: CudaDoctor, can_update: bool) -> None:
+        self.checkpoints = Checkpoints(program, self._on_progress)
+        self._config, self._can_update = config, can_update
+        self._checkpoint: Checkpoint | None = None
+        self._reach: Reach | None = None
+        self._line: page.Outlet | None = None
+        self._started: float | None = None
+        self._has_warned = False
+        config.observe(lambda change: None if change.new else self.forget(), "snapshots")
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether the GPU may have failed since it was last seen to be healthy."""
+        return self._checkpoint is not None or (self._config.snapshots and self.checkpoints.is_behind)
+
+    def before_cell(self, reach: Reach) -> None:
+        self._checkpoint, self._reach = None, reach
+        if self._config.snapshots:
+            with self._showing_progress():
+                self._checkpoint = self.checkpoints.before_cell(reach, self._config.snapshot_limits())
+
+    def torch_was_imported(self) -> None:
+        """In the middle of a cell. Its random state starts here."""
+        if self._checkpoint:
+            self._checkpoint.settings.update(settings.read(device_alive=False) | self._checkpoint.settings)
+
+    def catch_up_after_cell(self) -> None:
+        """For the cell that loads the extension: earlier cells may have left tensors on the GPU."""
+        self._reach = ALL
+
+    def adopt_restored_variables(self) -> None:
+        """They count as the state before this cell, in case it goes on and fails."""
+        if may_have_gpu():
+            self.before_cell((self._reach or ALL)._replace(names=ALL.names))
+
+    def after_healthy_cell(self) -> None:
+        reach, self._checkpoint, self._reach = self._reach, None, None
+        if reach and self._config.snapshots:
+            with self._showing_progress():
+                self.checkpoints.after_cell(reach, self._config.snapshot_limits())
+            self._warn_once()
+
+    def freeze(self) -> Frozen:
+        """On a dead context."""
+        return Frozen(self._checkpoint or self.checkpoints.too_late(), is_late=self._checkpoint is None)
+
+    def forget(self) -> None:
+        self._checkpoint = None
+        self.checkpoints.forget()
+
+    def _warn_once(self) -> None:
+        if not self._has_warned and (why := self.checkpoints.unprotected_weights()):
+            self._has_warned = True
+            text = (
+                f"If the GPU fails, your model's trained weights will be lost, because {why}.{_REMEDIES.get(why, '')}"
+            )
+            page.Outlet(page.notice(f"{text} You can also save them yourself with `torch.save`.", page.UNSURE))
+
+    @contextlib.contextmanager
+    def _showing_progress(self) -> Iterator[None]:
+        self._started = time.monotonic()
+        try:
+            yield
+        finally:
+            if self._line:
+                self._line.show(page.NOTHING)
+            self._line = self._started = None
+
+    def _on_progress(self) -> None:
+        is_slow = self._started is not None and time.monotonic() - self._started > _QUIET_SECONDS
+        if is_slow and self._can_update and not self._line:
+            self._line = page.Outlet(page.notice("Copying your tensors, so that a GPU error cannot lose them…"))

@@ -1,0 +1,96 @@
+"""The user's program: its variables, its source, and which code is theirs. Only this file knows of `__main__`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType, ModuleType
+from typing import Any
+
+MAIN = "__main__"
+OUR_FOLDER = os.path.dirname(__file__) + os.sep
+_LIBRARY_FOLDERS = (
+    OUR_FOLDER,
+    *(path + os.sep for path in (sysconfig.get_path("stdlib"), *site.getsitepackages())),
+    "<frozen",
+)
+_SHELLS_OWN = re.compile(r"In|Out|get_ipython|exit|quit|_+|_i+|_i?\d+|_[iod]h|__\w+__|_exit_code")
+
+
+@dataclass(eq=False)
+class Program:
+    namespace: dict[str, Any]
+    restored_source: list[str] = field(default_factory=list)
+    """Lines that stand for what a restore has done again, since the cells that first did it are gone."""
+
+    @classmethod
+    def main(cls) -> Program:
+        """The notebook or script that this process is running."""
+        return cls(vars(sys.modules[MAIN]))
+
+    @property
+    def cells(self) -> list[str]:
+        """The code of each cell that has run, oldest first."""
+        cells = self.namespace.get("In")
+        return [str(cell) for cell in cells] if isinstance(cells, list) else []
+
+    @cells.setter
+    def cells(self, cells: list[str]) -> None:
+        self.namespace["In"] = cells
+
+    @property
+    def source(self) -> str:
+        """All the code that has run, without comments."""
+        return re.sub(r"(?m)(^|\s)#.*$", "", "\n".join([*self.restored_source, *self.cells]))
+
+    def variables(self, names: Iterable[str] | None = None) -> list[str]:
+        """Those of these names, or of all, that are the user's variables and not IPython's."""
+        return variables_in(self.namespace, names)
+
+    def runs_in(self, frame: FrameType) -> bool:
+        """Whether this frame runs the program's own code."""
+        return frame.f_globals is self.namespace and not is_library(frame.f_code.co_filename)
+
+
+def variables_in(namespace: dict[str, Any], names: Iterable[str] | None = None) -> list[str]:
+    return [
+        name
+        for name in list(namespace if names is None else names)
+        if name in namespace
+        and isinstance(name, str)
+        and not _SHELLS_OWN.fullmatch(name)
+        and not (name == "open" and _is_ipythons(namespace[name]))
+    ]
+
+
+def _is_ipythons(function: Any) -> bool:
+    return type(function) is type(_is_ipythons) and str(function.__globals__.get("__name__")).startswith("IPython")
+
+
+@functools.lru_cache(maxsize=8192)
+def is_library(filename: str) -> bool:
+    return filename.startswith(_LIBRARY_FOLDERS) or "site-packages" in filename or "dist-packages" in filename
+
+
+def globals_of_module(module: Any) -> dict[str, Any]:
+    """`vars(module)`, which would wake a lazy module. Empty for anything else."""
+    return vars(ModuleType)["__dict__"].__get__(module) if issubclass(type(module), ModuleType) else {}
+
+
+def is_users_module(name: str) -> bool:
+    """Whether this imported module is one of the user's own files."""
+    file = globals_of_module(sys.modules.get(name)).get("__file__")
+    return isinstance(file, str) and name != MAIN and not is_library(file)
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """This frame and its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

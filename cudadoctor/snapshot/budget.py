@@ -1,0 +1,54 @@
+"""Which GPU data gets a copy when not all of it can. The plan is over whole things: half a model is of no use."""
+
+from __future__ import annotations
+
+import enum
+import math
+import sys
+from collections.abc import Hashable
+from typing import NamedTuple
+
+
+class Limits(NamedTuple):
+    memory: int = sys.maxsize
+    seconds: float = math.inf
+    may_use_disk: bool = False
+    """Whether trainable weights and optimizer state may go past `memory`, as files."""
+
+
+class Rank(enum.IntEnum):
+    """The order in which things get room."""
+
+    INTEGERS = enum.auto()
+    TRAINABLE = enum.auto()
+    """With the model's buffers."""
+    OTHER = enum.auto()
+    FROZEN = enum.auto()
+    OPTIMIZER = enum.auto()
+    GRADIENTS = enum.auto()
+
+
+class Thing(NamedTuple):
+    """The storages of one rank that one model, optimizer or variable holds."""
+
+    rank: Rank
+    holder: Hashable
+
+    def or_else(self, earlier: Thing | None) -> Thing:
+        """Which thing a storage belongs to, if it was met before. A weight stays one when it is seen through a view."""
+        is_plain = self.rank in (Rank.INTEGERS, Rank.OTHER)
+        return earlier if earlier and (is_plain or earlier.rank is self.rank) else self
+
+
+def plan(sizes: dict[Thing, int], memory: int, disk: int) -> set[Thing]:
+    """The things that fit. Within a rank, the smallest go first."""
+    chosen = set()
+    for thing in sorted(sizes, key=lambda thing: (thing.rank, sizes[thing])):
+        if sizes[thing] <= memory:
+            memory -= sizes[thing]
+        elif thing.rank in (Rank.TRAINABLE, Rank.OPTIMIZER) and sizes[thing] <= disk:
+            disk -= sizes[thing]
+        else:
+            continue
+        chosen.add(thing)
+    return chosen

@@ -1,0 +1,160 @@
+"""Takes a checkpoint before each cell, and keeps the mirror of the GPU's memory current."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..program import Program, is_library, stack
+from . import environment, hostdata, settings
+from .budget import Limits, Rank
+from .graph import Graph
+from .mirror import Copy, Key, Mirror, Sighting
+from .reach import ALL, EVERYTHING, Reach
+from .walk import BEFORE_A_CELL, WHEN_WRITING, Allowance, Walk, undisturbed
+
+_THREAD = "may be out of date, because a background thread was running when it was copied"
+_TRAINERS = {"transformers", "lightning", "pytorch_lightning", "trl", "fastai", "stable_baselines3", "ignite"}
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """One moment: the variables that a cell can reach, and a copy of each GPU storage that is known."""
+
+    graph: Graph
+    copies: dict[Key, Copy]
+    settings: dict[str, Any]
+    bound: frozenset[str]
+    """Every name that had a value."""
+    environ: dict[str, str] = field(default_factory=environment.current, kw_only=True)
+    verified: frozenset[Key] = frozenset()
+    """The storages whose copies were checked at this very moment. The rest were when something last used them."""
+    doubt: str | None = None
+    """Why every copy may be older than the moment."""
+    walk: Walk | None = field(default=None, repr=False)
+    """Only where no cell will run: it holds the objects."""
+
+    @property
+    def is_present(self) -> bool:
+        """Whether this is the present moment of a healthy context."""
+        return self.walk is not None
+
+
+class Checkpoints:
+    def __init__(self, program: Program, on_progress: Callable[[], None] = lambda: None) -> None:
+        self.program, self.mirror = program, Mirror()
+        self.saw_training = False
+        self._on_progress = on_progress
+        self.is_behind = True
+        """Whether the GPU's memory may have changed in ways that no walk has followed."""
+        self._allocations = 0
+        self._reached: list[Sighting] = []
+
+    def note_unseen_code(self) -> None:
+        """Code has run that was not a cell, such as a widget's callback."""
+        self.is_behind = True
+
+    def before_cell(self, reach: Reach, limits: Limits) -> Checkpoint:
+        """Raises if the context is dead. The mirror then keeps the copies that it had."""
+        is_behind = self.is_behind or _allocations() != self._allocations
+        has_thread = is_behind and _is_training_in_a_thread()
+        self.is_behind = True  # until `after_cell` has finished
+        with undisturbed():
+            state, walk = settings.read(device_alive=True), self._walk(reach, BEFORE_A_CELL)
+            self._reached = sightings = self._sightings(walk)
+            if is_behind and _uses_cuda() and EVERYTHING not in reach.names:
+                sightings = [*self._sightings(self._walk(ALL, BEFORE_A_CELL)), *sightings]
+            self._refresh(sightings, limits)
+            # The GPU's copies are mostly files, so they leave some of the budget to the host whatever their size.
+            hostdata.secure(walk, reach, max(limits.memory - self.mirror.size, limits.memory // 4))
+        self._allocations = _allocations()
+        bound, verified = frozenset(self.program.namespace), frozenset(one.key for one in sightings)
+        return Checkpoint(walk.graph, dict(self.mirror.copies), state, bound, verified, _THREAD if has_thread else None)
+
+    def after_cell(self, reach: Reach, limits: Limits) -> None:
+        """On a healthy context, so that a later failure can keep what this cell computed."""
+        self.is_behind, reached, self._reached = True, self._reached, []
+        with undisturbed():
+            has_allocated = _allocations() != self._allocations
+            if _uses_cuda() and EVERYTHING in reach.names:
+                self._refresh(self._sightings(self._walk(ALL, BEFORE_A_CELL)), limits)
+            elif has_allocated or self.mirror.has_changed(one.key for one in reached):
+                sightings = self._sightings(self._walk(reach, BEFORE_A_CELL))
+                # The cell may have come by a model in a way that no walk can follow, such as a library's globals.
+                if has_allocated and self.mirror.has_changed(
+                    self.mirror.copies.keys() - {one.key for one in sightings}
+                ):
+                    sightings = self._sightings(self._walk(ALL, BEFORE_A_CELL))
+                self._refresh(sightings, limits)
+        self._allocations, self.is_behind = _allocations(), _is_training_in_a_thread()
+
+    def now(self, reach: Reach, limits: Limits | None = None) -> Checkpoint:
+        """The present, to be written at once. Without `limits`, tensors are read straight from the GPU."""
+        walk = self._walk(reach, WHEN_WRITING)
+        sightings = self._sightings(walk) if limits else []
+        if limits:
+            with undisturbed():
+                self._refresh(sightings, limits)
+        verified = frozenset(one.key for one in sightings)
+        copies = {key: self.mirror.copies[key] for key in verified}
+        bound = frozenset(self.program.namespace)
+        return Checkpoint(walk.graph, copies, settings.read(device_alive=True), bound, verified, walk=walk)
+
+    def too_late(self) -> Checkpoint:
+        """For a dead context, if no checkpoint was taken before the cell that failed."""
+        doubt = "may be out of date, because its GPU data was copied some time before the failure"
+        state, bound = settings.read(device_alive=False), frozenset(self.program.namespace)
+        return Checkpoint(Graph(self.program), dict(self.mirror.copies), state, bound, doubt=doubt)
+
+    def unprotected_weights(self) -> str | None:
+        """Why some weights that are being trained have no copy, if that is so."""
+        return next(iter(self.mirror.left_out(Rank.TRAINABLE)), None) if self.saw_training else None
+
+    def forget(self) -> None:
+        self.mirror.close()
+        self.is_behind = True
+
+    def _walk(self, reach: Reach, allowance: Allowance) -> Walk:
+        walk = Walk(Graph(self.program), self.program.namespace, allowance)
+        # What the cell drops goes first, so that it is known by that name and not held on behalf of another.
+        walk.add(sorted(reach.names, key=lambda name: (name not in reach.dropped, name)))
+        self.saw_training |= walk.saw_training
+        return walk
+
+    def _sightings(self, walk: Walk) -> list[Sighting]:
+        spans = walk.graph.spans
+        return [Sighting(span.storage, span.thing, span.version) for span in spans if span.storage and span.thing]
+
+    def _refresh(self, sightings: list[Sighting], limits: Limits) -> None:
+        self.mirror.refresh(sightings, limits, self._on_progress)
+
+
+def _uses_cuda() -> bool:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return bool(cuda and cuda.is_initialized())
+
+
+def _allocations() -> int:
+    """How many times GPU memory has been asked for. Nearly all work on the GPU raises this."""
+    if not _uses_cuda():
+        return 0
+    cuda = sys.modules["torch"].cuda
+    stats = (cuda.memory_stats_as_nested_dict(device) for device in range(cuda.device_count()))
+    return sum(one["allocation"]["all"]["allocated"] for one in stats if one)
+
+
+def _is_training_in_a_thread() -> bool:
+    """Whether another thread is inside the user's code or a trainer's, and so may be changing a model."""
+    own = threading.get_ident()
+    frames = (frame for thread, top in sys._current_frames().items() if thread != own for frame in stack(top))
+    return any(_may_train(frame.f_code.co_filename) for frame in frames)
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_train(file: str) -> bool:
+    return not is_library(file) or not _TRAINERS.isdisjoint(re.split(r"[/\\]", file))

@@ -1,0 +1,40 @@
+"""One record for each variable, of what a save holds of it. The card, the file and the restore all read it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from typing import NamedTuple
+
+WEIGHTS = "weights:"
+"""With a model's name, the variable that holds its weights if the model itself could not be saved."""
+
+
+class Status(str, enum.Enum):
+    """From best to worst. The values are part of the saved format."""
+
+    WHOLE = "whole"
+    WITHOUT_A_PART = "without a part"
+    READ_LATE = "read after the failure"
+    MAY_BE_OLDER = "may be older"
+    WEIGHTS_ONLY = "weights only"
+    LOST = "lost"
+
+
+class Record(NamedTuple):
+    status: Status
+    why: str = ""
+    """For every status but WHOLE: a sentence without its subject, which is the variable."""
+
+    @property
+    def comes_back(self) -> bool:
+        return self.status not in (Status.WEIGHTS_ONLY, Status.LOST)
+
+
+def combined(records: Iterable[Record]) -> Record:
+    """The record of a variable, from those of its parts. One lost part is reason enough."""
+    ordered = sorted(dict.fromkeys(records), key=lambda record: -list(Status).index(record.status))
+    if not ordered or not ordered[0].comes_back:
+        return ordered[0] if ordered else Record(Status.WHOLE)
+    reasons = {record.status: record.why for record in ordered}
+    return Record(ordered[0].status, ". It also ".join(reasons.values()))
