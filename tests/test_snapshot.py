@@ -174,7 +174,8 @@ def test_what_a_save_calls_whole_equals_a_run_that_never_failed(in_process, tmp_
 @gpu
 def test_an_adapter_is_kept_when_its_frozen_base_does_not_fit(in_process):
     in_process.must("""
-        notebook = start(MODEL, "model[0].requires_grad_(False); train(); bias = model[1].bias.tolist()", memory=100_000)
+        training = "model[0].requires_grad_(False); train(); bias = model[1].bias.tolist()"
+        notebook = start(MODEL, training, memory=100_000)
         assert statuses(notebook.fail("train()")) == {"model": "WEIGHTS_ONLY", "optimizer": "LOST"}
         after = notebook.restored()
         assert after["model_weights['1.bias'].tolist() == bias and '0.weight' not in model_weights"]
@@ -209,7 +210,8 @@ def test_weights_that_changed_unseen_are_copied_again(in_process, training):
 @gpu
 def test_weights_that_a_thread_may_be_training_come_with_a_note(in_process):
     in_process.must("""
-        notebook = start(MODEL, "train(); done = threading.Event(); threading.Thread(target=lambda: done.wait()).start()")
+        notebook = start(MODEL, "train(); done = threading.Event()")
+        notebook.run("threading.Thread(target=lambda: done.wait()).start()")
         found = statuses(notebook.fail())
         notebook["done.set()"]
         assert found["model"] == found["optimizer"] == "MAY_BE_OLDER"
@@ -219,9 +221,11 @@ def test_weights_that_a_thread_may_be_training_come_with_a_note(in_process):
 @gpu
 def test_a_missing_block_costs_only_its_variables(in_process):
     in_process.must("""
-        notebook = start("first, second = torch.ones(100_000).cuda(), torch.ones(200_000).cuda(); both = [first, second]")
+        notebook = start("first, second = torch.ones(100_000).cuda(), torch.ones(200_000).cuda()")
+        notebook.run("both = [first, second]")
         def delete_first():
-            min((copy.block for copy in notebook.checkpoints.mirror.copies.values()), key=lambda one: one.size).path.unlink()
+            blocks = (copy.block for copy in notebook.checkpoints.mirror.copies.values())
+            min(blocks, key=lambda one: one.size).path.unlink()
         delete_first()
         frozen = notebook.freeze("first")  # which copies it again
         assert statuses(notebook.save(frozen)) == {}

@@ -85,10 +85,10 @@ class Checkpoints:
                 self._refresh(self._sightings(self._walk(ALL, BEFORE_A_CELL)), limits)
             elif has_allocated or self.mirror.has_changed(one.key for one in reached):
                 sightings = self._sightings(self._walk(reach, BEFORE_A_CELL))
-                # The cell may have come by a model in a way that no walk can follow, such as a library's globals.
-                if has_allocated and self.mirror.has_changed(
-                    self.mirror.copies.keys() - {one.key for one in sightings}
-                ):
+                # The cell may have changed a tensor and then let go of it. If it did real work, it may also have
+                # come by one in a way that no walk can follow, such as through a library's globals.
+                suspects = self.mirror.copies.keys() if has_allocated else {one.key for one in reached}
+                if self.mirror.has_changed(suspects - {one.key for one in sightings}):
                     sightings = self._sightings(self._walk(ALL, BEFORE_A_CELL))
                 self._refresh(sightings, limits)
         self._allocations, self.is_behind = _allocations(), _is_training_in_a_thread()
