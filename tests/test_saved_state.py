@@ -240,6 +240,6 @@ def test_the_fixtures_of_format_1_reach_all_of_its_revivers():
             for _ in layer["names"]:
                 words |= {value for _, value, _ in pickletools.genops(pickles) if isinstance(value, str)}
     revivers = """same bulk tensor sparse_tensor set_tensor_state array mapped_array generator cuda_handle script
-        function set_function_state cell set_cell cached blank set_attributes stream file closed_file database progress_bar
-        dead_reference Missing Inert resumed RestartedWorkers shared set_shared"""
+        function set_function_state cell set_cell cached blank set_attributes stream file closed_file database
+        progress_bar dead_reference Missing Inert resumed RestartedWorkers shared set_shared"""
     assert set(revivers.split()) - words == set()

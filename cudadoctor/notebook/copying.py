@@ -40,10 +40,11 @@ class Copying:
         return self._checkpoint is not None or (self._config.snapshots and self.checkpoints.is_behind)
 
     def before_cell(self, reach: Reach) -> None:
-        self._checkpoint, self._reach = None, reach
+        self._checkpoint = self._reach = None
         if self._config.snapshots:
             with self._showing_progress():
                 self._checkpoint = self.checkpoints.before_cell(reach, self._config.snapshot_limits())
+        self._reach = reach
 
     def torch_was_imported(self) -> None:
         """In the middle of a cell. Its random state starts here."""

@@ -6,6 +6,7 @@ import functools
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,44 +63,46 @@ class Checkpoints:
     def before_cell(self, reach: Reach, limits: Limits) -> Checkpoint:
         """Raises if the context is dead. The mirror then keeps the copies that it had."""
         is_behind = self.is_behind or _allocations() != self._allocations
-        has_thread = is_behind and _is_training_in_a_thread()
+        doubt = _THREAD if is_behind and _is_training_in_a_thread() else None
         self.is_behind = True  # until `after_cell` has finished
         with undisturbed():
             state, walk = settings.read(device_alive=True), self._walk(reach, BEFORE_A_CELL)
-            self._reached = sightings = self._sightings(walk)
-            if is_behind and _uses_cuda() and EVERYTHING not in reach.names:
-                sightings = [*self._sightings(self._walk(ALL, BEFORE_A_CELL)), *sightings]
-            self._refresh(sightings, limits)
-            # The GPU's copies are mostly files, so they leave some of the budget to the host whatever their size.
-            hostdata.secure(walk, reach, max(limits.memory - self.mirror.size, limits.memory // 4))
+            self._reached = sightings = _sightings(walk)
+            if is_behind and _uses_cuda():
+                sightings = [*self._everything(sightings if EVERYTHING in reach.names else None), *sightings]
+            self.mirror.refresh(sightings, limits, self._on_progress)
+            # Copies that have gone to the disk leave some memory for the host's own data.
+            room = max(limits.memory - self.mirror.size, limits.memory // 4 if limits.may_use_disk else 0)
+            hostdata.secure(walk, reach, room)
+            graph, verified = walk.graph, frozenset(one.key for one in sightings)
+            del walk  # now, so that the collector need not look through it
         self._allocations = _allocations()
-        bound, verified = frozenset(self.program.namespace), frozenset(one.key for one in sightings)
-        return Checkpoint(walk.graph, dict(self.mirror.copies), state, bound, verified, _THREAD if has_thread else None)
+        return Checkpoint(graph, dict(self.mirror.copies), state, frozenset(self.program.namespace), verified, doubt)
 
     def after_cell(self, reach: Reach, limits: Limits) -> None:
         """On a healthy context, so that a later failure can keep what this cell computed."""
-        self.is_behind, reached, self._reached = True, self._reached, []
+        self.is_behind, reached, self._reached = True, {one.key for one in self._reached}, []
         with undisturbed():
             has_allocated = _allocations() != self._allocations
             if _uses_cuda() and EVERYTHING in reach.names:
-                self._refresh(self._sightings(self._walk(ALL, BEFORE_A_CELL)), limits)
-            elif has_allocated or self.mirror.has_changed(one.key for one in reached):
-                sightings = self._sightings(self._walk(reach, BEFORE_A_CELL))
+                self.mirror.refresh(self._everything(), limits, self._on_progress)
+            elif has_allocated or self.mirror.has_changed(reached):
+                sightings = _sightings(self._walk(reach, BEFORE_A_CELL))
                 # The cell may have changed a tensor and then let go of it. If it did real work, it may also have
                 # come by one in a way that no walk can follow, such as through a library's globals.
-                suspects = self.mirror.copies.keys() if has_allocated else {one.key for one in reached}
+                suspects = self.mirror.copies.keys() if has_allocated else reached
                 if self.mirror.has_changed(suspects - {one.key for one in sightings}):
-                    sightings = self._sightings(self._walk(ALL, BEFORE_A_CELL))
-                self._refresh(sightings, limits)
+                    sightings = [*self._everything(), *sightings]
+                self.mirror.refresh(sightings, limits, self._on_progress)
         self._allocations, self.is_behind = _allocations(), _is_training_in_a_thread()
 
     def now(self, reach: Reach, limits: Limits | None = None) -> Checkpoint:
         """The present, to be written at once. Without `limits`, tensors are read straight from the GPU."""
         walk = self._walk(reach, WHEN_WRITING)
-        sightings = self._sightings(walk) if limits else []
+        sightings = _sightings(walk) if limits else []
         if limits:
             with undisturbed():
-                self._refresh(sightings, limits)
+                self.mirror.refresh(sightings, limits)
         verified = frozenset(one.key for one in sightings)
         copies = {key: self.mirror.copies[key] for key in verified}
         bound = frozenset(self.program.namespace)
@@ -126,12 +129,16 @@ class Checkpoints:
         self.saw_training |= walk.saw_training
         return walk
 
-    def _sightings(self, walk: Walk) -> list[Sighting]:
-        spans = walk.graph.spans
-        return [Sighting(span.storage, span.thing, span.version) for span in spans if span.storage and span.thing]
+    def _everything(self, seen: list[Sighting] | None = None) -> list[Sighting]:
+        """Each storage that has a copy, and each that a variable leads to, unless those are `seen` already."""
+        known = [Sighting(key, copy.thing, copy.version) for key, copy in self.mirror.copies.items()]
+        return known + (_sightings(self._walk(ALL, BEFORE_A_CELL)) if seen is None else seen)
 
-    def _refresh(self, sightings: list[Sighting], limits: Limits) -> None:
-        self.mirror.refresh(sightings, limits, self._on_progress)
+
+def _sightings(walk: Walk) -> list[Sighting]:
+    return [
+        Sighting(span.storage, span.thing, span.version) for span in walk.graph.spans if span.storage and span.thing
+    ]
 
 
 def _uses_cuda() -> bool:
@@ -144,6 +151,8 @@ def _allocations() -> int:
     if not _uses_cuda():
         return 0
     cuda = sys.modules["torch"].cuda
+    if cuda.get_allocator_backend() != "native":
+        return time.monotonic_ns()  # it keeps no count, so there may always have been work
     stats = (cuda.memory_stats_as_nested_dict(device) for device in range(cuda.device_count()))
     return sum(one["allocation"]["all"]["allocated"] for one in stats if one)
 

@@ -81,7 +81,7 @@ class Mirror:
         for key in stale:
             self._leave_out(key, NO_TIME)
         for key, _, version in sightings:
-            if key in storages and self.copies[key].version != version:
+            if key in storages and self.copies[key].version < version:
                 self._set(key, self.copies[key]._replace(version=version))
         self._copy(stale, storages, time.monotonic() + limits.seconds, on_progress)
 
