@@ -129,6 +129,14 @@ def test_a_slow_variable_costs_only_itself(start):
     )  # fmt: skip
 
 
+def test_small_arrays_in_a_large_container_keep_their_values_and_their_sharing(start):
+    notebook = start(
+        "states = [np.full((2, 1), n) for n in range(30_000)]; steps = list(zip(states, states[1:])); del states"
+    )
+    notebook.save()
+    assert notebook.restored()["steps[7][1].tolist(), steps[7][1] is steps[8][0]"] == ([[8], [8]], True)
+
+
 def test_a_chain_that_is_too_deep_costs_only_itself(start):
     notebook = start(
         "class Link: pass\nhead, safe = None, [1]\nfor _ in range(100_000): link = Link(); link.next, head = head, link"
@@ -314,3 +322,18 @@ def test_the_budget_is_planned_over_whole_things_in_order():
         ("TRAINABLE", "large"),
         ("TRAINABLE", "model"),
     ]
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("cell", ["figure, vocabulary", "pass"])
+def test_a_figure_comes_back_in_one_piece_and_costs_a_vocabulary_nothing(start, cell):
+    notebook = start("""
+        from matplotlib.figure import Figure
+        figure = Figure(); plots = figure.subplots(2, 2); plots[0, 0].plot([1, 2]); figure.savefig(io.BytesIO())
+        vocabulary = {str(number): number for number in range(30_000)}
+    """)
+    records = notebook.fail(cell)
+    assert records["figure"].comes_back and records["vocabulary"].status is Status.WHOLE
+    notebook.restored().run(
+        "figure.savefig(io.BytesIO()); assert plots[0, 0].figure is figure and figure.axes[0].lines"
+    )

@@ -11,8 +11,9 @@ from .kinds import ATOMS, Form, Kind, belongs_to, class_field
 
 _MOST_REFERENTS = 64
 _READ_LATE = "holds a `{}`, which was read after the failure. If the failed cell changed it, that is included"
-# The native objects of these packages hold nothing but host memory. Those of the first set also never change.
-_IMMUTABLE = {"pyarrow", "polars", "sentencepiece", "tiktoken", "regex", "_regex", "zoneinfo", "operator"}
+# The native objects of these packages hold nothing but host memory. Those of the first set also never change, but
+# for a tokenizer.
+_IMMUTABLE = {"pyarrow", "polars", "tokenizers", "sentencepiece", "tiktoken", "regex", "_regex", "zoneinfo", "operator"}
 _HOST_ONLY = {"builtins", "PIL", "numpy", "pandas", "scipy", "sklearn"}
 
 
@@ -40,8 +41,9 @@ def kept(item: Any, kind: Kind, variable: str) -> Kept:
     result = Kept.of(item, kind, variable, doubt)
     result.may_hold = is_host_only and not is_resource and not belongs_to(kind.cls, {"torch"})
     if "tokenizers.Tokenizer" in kind.lineage:
+        result.doubt = _READ_LATE.format("Tokenizer")
         with contextlib.suppress(Exception):  # another thread is using it
-            result.fingerprint, result.may_hold = (_added_tokens, _added_tokens(item)), True
+            result.fingerprint = _added_tokens, _added_tokens(item)
     return result
 
 

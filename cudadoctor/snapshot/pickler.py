@@ -44,6 +44,7 @@ class Pickler(cloudpickle.Pickler):
         self._inside: dict[int, Any] | None = None
         self._walk, self._twins, self._for_replay, self._kind_of = walk, twins, for_replay, kind_finder()
         self._ways: dict[type, Callable[[Any], Any]] = {}
+        self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
         self._twin_ids: set[int] = set()
         self._references: dict[int, Any] = {id(reviver): ("reviver", tag) for tag, reviver in revive.BY_TAG.items()}
         self._references[id(self.program.namespace)] = ("namespace",)
@@ -130,7 +131,8 @@ class Pickler(cloudpickle.Pickler):
 
     def _by_recipe(self, item: Any, recipe: pure.Recipe) -> Any:
         if self._inside is not None and _is_small_array(item) and id(item) not in self._walk.graph.span_numbers:
-            return item.__reduce_ex__(4)  # a replay buffer has too many of these for a span each
+            # A replay buffer has too many of these for a span each, and the memo keeps every part of each recipe.
+            return revive.small_array, (item.dtype, self._shapes.setdefault(item.shape, item.shape), item.tobytes())
         try:
             reduced = recipe(item, self)
         except NotImplementedError:
@@ -181,7 +183,7 @@ def _is_seal_of(twin: Sealed, original: Any) -> bool:
 
 def _is_small_array(item: Any) -> bool:
     is_array = type(item) is getattr(sys.modules.get("numpy"), "ndarray", None)
-    return is_array and item.nbytes < _SMALLEST_SPAN and item.base is None
+    return is_array and item.nbytes < _SMALLEST_SPAN and item.base is None and item.dtype.kind in "biufc"
 
 
 def _storage(storage: Any) -> Any:

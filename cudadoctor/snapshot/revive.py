@@ -112,6 +112,12 @@ def array(span: int, dtype: np.dtype, shape: Any, strides: Any, offset: int, wri
     return result
 
 
+def small_array(dtype: np.dtype, shape: tuple[int, ...], data: bytes) -> np.ndarray:
+    import numpy as np
+
+    return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
 def mapped_array(file: str, mode: str, start: int, size: int, *layout: Any) -> np.ndarray:
     import numpy as np
 
@@ -298,6 +304,7 @@ BY_TAG: dict[str, Any] = {
     "sparse_tensor": sparse_tensor,
     "set_tensor": set_tensor,
     "array": array,
+    "small_array": small_array,
     "mapped_array": mapped_array,
     "generator": generator,
     "cuda_handle": cuda_handle,

@@ -12,7 +12,7 @@ from .kinds import ATOMS, MODEL, TENSOR, TEXTS, Form, Kind
 from .referents import reachable
 
 # Work is counted in objects. These are as much work as one, or take as much memory.
-ATOMS_AN_OBJECT, BYTES_AN_OBJECT = 50, 2048
+ATOMS_AN_OBJECT, BYTES_AN_OBJECT = 100, 4096
 FEW = 64
 """A container with more items than this is long."""
 

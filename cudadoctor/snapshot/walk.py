@@ -20,7 +20,20 @@ from . import modules, natives, pure, revive
 from .blocks import Owner, address_of, is_storage
 from .budget import Rank, Thing
 from .graph import TOO_LARGE, USERS_MODULE, Graph, Holds, Kept, Link, Node, Span, Verbatim
-from .kinds import ATOMS, LONG_TEXT, MODEL, NUMBERS, OPTIMIZER, TEXTS, Form, Kind, class_field, kind_of, module_of
+from .kinds import (
+    ATOMS,
+    LONG_TEXT,
+    MODEL,
+    NUMBERS,
+    OPTIMIZER,
+    TENSOR,
+    TEXTS,
+    Form,
+    Kind,
+    class_field,
+    kind_of,
+    module_of,
+)
 from .reach import EVERYTHING, reach_of_code
 from .substitutes import TooLarge
 from .survey import ATOMS_AN_OBJECT, BYTES_AN_OBJECT, FEW, survey
@@ -28,6 +41,7 @@ from .survey import ATOMS_AN_OBJECT, BYTES_AN_OBJECT, FEW, survey
 _WORK_OF_A_SURVEY, _WORK_OF_A_RECIPE, _MOST_WORK_FOR_GPU_DATA = 30, 3, 200_000
 # How many steps below these an object is still a part of them, and so is read whatever the allowance.
 _FREE_STEPS = {MODEL: 4, OPTIMIZER: 5}
+_ALWAYS_READ = {TENSOR, "numpy.ndarray", "builtins.function", "builtins.cell"}
 _BUILT_IN = frozenset({dict, list, tuple, set, collections.OrderedDict})
 
 
@@ -39,10 +53,10 @@ class Allowance(NamedTuple):
 
     def for_the_next(self, spent: float) -> float:
         """Once the total is spent, small variables are still read whole, and in the end only tiny ones."""
-        return max(min(self.each, self.total - spent), self.each / (8 if spent < 1.5 * self.total else 100))
+        return max(min(self.each, self.total - spent), self.each / (2.5 if spent < 1.5 * self.total else 50))
 
 
-BEFORE_A_CELL = Allowance(each=2_500, total=3_500)
+BEFORE_A_CELL = Allowance(each=2_000, total=3_000)
 WHEN_WRITING = Allowance(each=20_000, total=150_000)
 
 
@@ -53,6 +67,9 @@ class _Place(NamedTuple):
     """The outermost model or optimizer around it, or else its variable."""
     role: Rank | None = None
     free_steps: int = 0
+    """For how many more steps it is inside a model, an optimizer or a container of GPU tensors."""
+    recipe_steps: int = 0
+    """For how many it may be one of a recipe's own parts, which exist only now and so cannot be kept."""
     may_be_new: bool = True
     """Whether it may be younger than the graph's earlier nodes, and so have the id of an object that is gone."""
 
@@ -60,6 +77,8 @@ class _Place(NamedTuple):
 class _Type(NamedTuple):
     kind: Kind
     is_constant: bool
+    is_always_read: bool
+    """Even once the allowance is spent: a tensor must be copied, and code says what the cell reaches."""
     recipe: pure.Recipe | None
     free_steps: int
     empty: Node | None
@@ -195,7 +214,9 @@ class Walk:
         is_constant = (kind.form is Form.CONSTANT and cls not in TEXTS) or cls is Verbatim
         steps = max((steps for name, steps in _FREE_STEPS.items() if name in kind.lineage), default=0)
         empty = Node(Holds.PLAIN, kind, ()) if cls in _BUILT_IN else None
-        found = self._types[cls] = _Type(kind, is_constant, pure.recipe_for(kind), steps, empty)
+        recipe = pure.recipe_for(kind)
+        is_always_read = bool(kind.lineage & _ALWAYS_READ) or (kind.form is not Form.PLAIN and recipe is None)
+        found = self._types[cls] = _Type(kind, is_constant, is_always_read, recipe, steps, empty)
         self._meet_class(cls)
         return found
 
@@ -206,16 +227,18 @@ class Walk:
             self.meet_module(module_of(cls))
 
     def _read(self, item: Any, found: _Type) -> Node:
-        kind, (holder, role, steps, may_be_new) = found.kind, self._place
+        kind, (holder, role, steps, recipe_steps, may_be_new) = found.kind, self._place
         if found.free_steps:
             holder, steps = id(item) if holder == self.variable else holder, found.free_steps
             role = self._enter(item, kind) or role
-        if steps:
-            self._place = _Place(holder, role, steps - 1, may_be_new)
+        if steps or recipe_steps:
+            self._place = _Place(holder, role, max(steps - 1, 0), max(recipe_steps - 1, 0), may_be_new)
+        if self._left <= 0 and not (steps or found.is_always_read or (recipe_steps and (found.empty or found.recipe))):
+            return self._keep(item, kind, TOO_LARGE, size=None)
         if found.recipe:
             return self._recipe(item, kind, found.recipe)
         if kind.form is Form.PLAIN:
-            return self._plain(item, kind) if steps or self._left > 0 else self._keep(item, kind, TOO_LARGE, size=None)
+            return self._plain(item, kind)
         if kind.form is Form.CONSTANT:  # a long text
             self._left -= len(item) / BYTES_AN_OBJECT / 8
             return self._keep(item, kind, None, len(item))
@@ -284,7 +307,7 @@ class Walk:
 
     def _recipe(self, item: Any, kind: Kind, recipe: pure.Recipe) -> Node:
         if self._earlier and not self._place.may_be_new:
-            self._enter_recipe(item)
+            self._distrust_parts(item)
         self._left -= 0 if self._place.free_steps else _WORK_OF_A_RECIPE
         parts = recipe(item, self)
         if type(parts) is not tuple:
@@ -295,16 +318,14 @@ class Walk:
             return self._tensor(item, kind, parts)
         if any(one is not None for one in parts[3:5]):  # iterators, which can be read only once
             raise NotImplementedError
-        if self._left > 0:
-            self._free_the_next_two_steps()
+        self._begin_parts()
         original = weakref.ref(item) if kind.takes_weak_references else None
         return Node(Holds.RECIPE, kind, self._link_all(list(parts)), original=original)
 
-    def _free_the_next_two_steps(self) -> None:
-        """The tuples and dicts of a recipe are a part of its object."""
-        self._place = self._place._replace(free_steps=max(self._place.free_steps, 2))
+    def _begin_parts(self) -> None:
+        self._place = self._place._replace(recipe_steps=3)
 
-    def _enter_recipe(self, item: Any) -> None:
+    def _distrust_parts(self, item: Any) -> None:
         """A recipe is made of new objects, but for those that its object was holding already."""
         held = gc.get_referents(item)
         attributes = gc.get_referents(*(one for one in held if type(one) is dict and len(one) <= FEW))
@@ -325,7 +346,7 @@ class Walk:
             self._roles[id(state["grad"])] = Rank.GRADIENTS
         elif not state["hooks"] and NUMBERS.issuperset(map(type, state["attributes"].values())):
             return Node(Holds.SPAN, kind, parts)  # a flag, such as transformers puts on every weight
-        self._free_the_next_two_steps()
+        self._begin_parts()
         return Node(Holds.SPAN, kind, (*parts[:2], None, *parts[3:]), self._link_all([state]))
 
     @functools.cached_property
@@ -338,7 +359,7 @@ class Walk:
         if module_of(cls) != MAIN:
             self.meet_module(module_of(cls))
             return Node(Holds.CONSTANT, kind, cls)
-        self._free_the_next_two_steps()
+        self._begin_parts()
         members = dict(class_field(cls, "__dict__"))
         methods = [one for one in members.values() if type(one) is FunctionType]
         self._link_all([*class_field(cls, "__bases__"), *methods])

@@ -17,6 +17,7 @@ from .pickler import Pickler
 from .records import Record, combined
 from .state import State
 from .substitutes import Inert, Missing, Sealed
+from .survey import FEW
 from .twins import Twins, seal_original
 from .walk import undisturbed
 
@@ -110,7 +111,7 @@ class _Attempt:
             return _missing(f"`{kept.variable}` holds a `{kept.cls.__name__}` that is gone: {FREED}")
         if doubt:
             self._pickler.doubts[id(item)] = doubt
-        if kind.is_container and kept.variable not in self._failed:
+        if kind.is_container and kind.base.__len__(item) > FEW and kept.variable not in self._failed:
             self._large.append((kept.variable, item))
         is_used_up = kind.form is Form.NATIVE and kind.methods.keys() & {"close", "__next__"}
         return seal_original(item) if is_used_up or kind.form is Form.BOUNDARY else item
