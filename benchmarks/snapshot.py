@@ -67,7 +67,9 @@ def added_ms(kernel, cell, runs):
 
 def main():
     table("The cell reaches", "Added to it", "At ten times the size", "Goal")
-    with notebook(STOPWATCH, "device = 'cuda'; small = {'a': torch.ones(8).cuda(), 'b': [1, 2]}") as kernel:
+    # The simulator takes checksums with torch's threads, which would otherwise go on spinning beside the hooks.
+    small = "device = 'cuda'; small = {'a': torch.ones(8).cuda(), 'b': [1, 2]}"
+    with notebook(STOPWATCH, small, OMP_WAIT_POLICY="passive") as kernel:
         row("Small objects", f"{added_ms(kernel, 'small;', 51)[0]:.1f} ms", "", "2 ms")
         for name, making in HOST_DATA.items():
             times = []
