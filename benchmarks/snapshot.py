@@ -67,9 +67,7 @@ def added_ms(kernel, cell, runs):
 
 def main():
     table("The cell reaches", "Added to it", "At ten times the size", "Goal")
-    # The simulator takes checksums with torch's threads, which would otherwise go on spinning beside the hooks.
-    small = "device = 'cuda'; small = {'a': torch.ones(8).cuda(), 'b': [1, 2]}"
-    with notebook(STOPWATCH, small, OMP_WAIT_POLICY="passive") as kernel:
+    with notebook(STOPWATCH, "device = 'cuda'; small = {'a': torch.ones(8).cuda(), 'b': [1, 2]}") as kernel:
         row("Small objects", f"{added_ms(kernel, 'small;', 51)[0]:.1f} ms", "", "2 ms")
         for name, making in HOST_DATA.items():
             times = []
@@ -83,3 +81,13 @@ def main():
         bert, copied = added_ms(kernel, "model, tokenizer, trainer;", 7)
         assert not copied
         row("An unchanged BERT-base, its tokenizer and a used `Trainer`", f"{bert:.0f} ms", "", "30 ms")
+        # Simulated checksums empty the host's caches. Narrow layers are as many objects, without that.
+        kernel.must(
+            "del model, trainer", BERT.replace("Config()", "Config(hidden_size=12, intermediate_size=1)"), TRAINER
+        )
+        row(
+            "The same, with narrow layers",
+            f"{added_ms(kernel, 'model, tokenizer, trainer;', 15)[0]:.0f} ms",
+            "",
+            "30 ms",
+        )
