@@ -81,13 +81,3 @@ def main():
         bert, copied = added_ms(kernel, "model, tokenizer, trainer;", 7)
         assert not copied
         row("An unchanged BERT-base, its tokenizer and a used `Trainer`", f"{bert:.0f} ms", "", "30 ms")
-        # Simulated checksums empty the host's caches. Narrow layers are as many objects, without that.
-        kernel.must(
-            "del model, trainer", BERT.replace("Config()", "Config(hidden_size=12, intermediate_size=1)"), TRAINER
-        )
-        row(
-            "The same, with narrow layers",
-            f"{added_ms(kernel, 'model, tokenizer, trainer;', 15)[0]:.0f} ms",
-            "",
-            "30 ms",
-        )
