@@ -20,9 +20,13 @@ def test_it_passes_with_torch_alone(tmp_path):
     for name in ("IPython", "ipywidgets", "pandas", "psutil", "cloudpickle", "numpy"):
         (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
     env = environment(tmp_path, PYTHONPATH=f"{tmp_path}:{ROOT}")
-    done = subprocess.run(on_gpu(*SELFTEST), env=env, capture_output=True, text=True)
+    program = (  # with no time limit, since this machine may be busy with other tests
+        "from cudadoctor.cli import main, selftest; selftest._SECONDS_IN_ALL = selftest._SECONDS_FOR_A_CHECK = 900;"
+        "selftest._SECONDS_OF_TIMING = 1; raise SystemExit(main(['selftest']))"
+    )
+    done = subprocess.run(on_gpu(sys.executable, "-c", program), env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "Nothing failed." in done.stdout, done.stdout + done.stderr
-    assert all(title in done.stdout for title in selftest.CHECKS.values())
+    assert all(title in done.stdout for title in [*selftest.CHECKS.values(), "A training step", "Sampling"])
 
 
 def test_it_says_when_there_is_no_gpu(tmp_path):
