@@ -118,7 +118,9 @@ def test_the_assert_lines_of_a_subprocess_are_not_blamed(new_kernel, is_same_cel
 
 
 def test_our_own_assert_line_names_the_family_where_the_recorder_saw_nothing(new_kernel):
-    text = new_kernel("%cudadoctor recorder off", TABLE).run(LOOKUP).text
+    # Hardware prints the lines only if a wait is the first call to meet the fault.
+    kernel = new_kernel("%cudadoctor recorder off", TABLE, "table(ids[:1]);")
+    text = kernel.run("torch.cuda._sleep(500_000_000); table(ids); torch.cuda.synchronize()").text
     assert "The GPU's own message points to an index out of range" in text
 
 
