@@ -16,17 +16,17 @@ def one_round():
     from cudadoctor.snapshot.frozen import Frozen
     from cudadoctor.snapshot.reach import ALL
     from cudadoctor.snapshot.restoring import restore
-    from cudadoctor.snapshot.saving import save
+    from cudadoctor.snapshot.saving import save_the_failure
     store, limits = doctor.store, doctor.config.snapshot_limits(patient=True)
     frozen = Frozen(doctor.copying.checkpoints.before_cell(ALL, limits), is_late=False)
     times = [
-        seconds(lambda: save(frozen.for_saving()[0], store, replace=True)),
+        seconds(lambda: save_the_failure(frozen, store)),
         seconds(lambda: torch.save(tensors, "plain.pt")),
-        seconds(lambda: restore(store.open(store.newest), doctor.program, overwrite=False)),
+        seconds(lambda: restore(store.saves()[0].open(), doctor.program, overwrite=False)),
         seconds(lambda: torch.load("plain.pt")),
     ]
-    assert store.newest.stat().st_size > 1e9
-    store.delete(), os.remove("plain.pt")
+    assert store.saves()[0].size > 1e9
+    store.saves()[0].delete(), os.remove("plain.pt")
     return times
 """
 PEAK = """
@@ -38,7 +38,7 @@ def extra_megabytes():
         while not done.wait(0.002): sizes.append(process.memory_info().rss)
     (thread := threading.Thread(target=watch)).start()
     __import__("cudadoctor.snapshot.saving").snapshot.saving.save_the_present(doctor.copying.checkpoints, doctor.store)
-    done.set(), thread.join(), doctor.store.delete()
+    done.set(), thread.join(), doctor.store.saves()[0].delete()
     return (max(sizes) - sizes[0]) / 1e6
 """
 OBJECTS = {

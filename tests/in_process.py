@@ -1,30 +1,42 @@
 """A notebook without a kernel: cells run in this process, with a checkpoint before each as the extension takes it."""
 
+import math
 import textwrap
+import time
 
 import cloudpickle
 
+from cudadoctor.device import optimizers
 from cudadoctor.program import Program
+from cudadoctor.snapshot import environment
 from cudadoctor.snapshot.budget import Limits
 from cudadoctor.snapshot.checkpoint import Checkpoints
 from cudadoctor.snapshot.frozen import Frozen
+from cudadoctor.snapshot.owners import Owner
 from cudadoctor.snapshot.reach import reach_of
 from cudadoctor.snapshot.restoring import restore
-from cudadoctor.snapshot.saving import save, save_the_present
+from cudadoctor.snapshot.saving import save_the_failure, save_the_present
 from cudadoctor.snapshot.store import Store
+from cudadoctor.snapshot.training.pace import Pace
+from cudadoctor.snapshot.training.progress import Progress
 
 IMPORTS = "import collections, gc, io, os, random, threading, weakref, numpy as np, torch; from torch import nn"
 
 
 class Notebook:
-    def __init__(self, folder, *cells, limits=None):
-        self.folder, self.store, self.limits = folder, Store(folder / "saves", "test"), limits or Limits()
+    def __init__(self, folder, *cells, limits=None, checkpoint_seconds=math.inf):
+        self.folder, self.store, self.limits = folder, Store(folder / "saves", Owner("test")), limits or Limits()
         self.program = Program({"__name__": "__main__", "In": []})
         self.checkpoints = Checkpoints(self.program)
+        self.checkpoint_seconds, self.is_healthy = checkpoint_seconds, lambda: True
         self.run(*cells)
 
     def __getitem__(self, expression):
         return eval(expression, self.program.namespace)
+
+    @property
+    def file(self):
+        return self.store.saves()[0]
 
     def run(self, *cells):
         for cell in cells:
@@ -33,28 +45,39 @@ class Notebook:
 
     def freeze(self, cell):
         """Runs the cell, and takes it that the GPU failed at its end."""
-        return Frozen(self._execute(cell)[1], is_late=False)
+        return Frozen(self._execute(cell)[1], is_late=False, progress=self._progress)
 
     def fail(self, cell="pass"):
         """Returns the records that the card would show."""
         return self.save(self.freeze(cell))
 
     def save(self, frozen=None):
-        if frozen is None:
-            return save_the_present(self.checkpoints, self.store).records
-        state, unfinished = frozen.for_saving()
-        return save(state, self.store, False, unfinished).records
+        saved = save_the_failure(frozen, self.store) if frozen else save_the_present(self.checkpoints, self.store)
+        records = saved.file.open().records if saved.file else saved.records
+        return {name: record for name, record in records.items() if ":" not in name}
 
-    def restored(self):
-        """A new notebook, after `%cudadoctor restore`."""
+    def restored(self, *cells, latest=False):
+        """A new notebook, after these cells and `%cudadoctor restore`."""
         cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()  # as in a new process
-        fresh = Notebook(self.folder)
-        result = restore(self.store.open(self.store.newest), fresh.program, overwrite=False)
+        fresh, archive = Notebook(self.folder, *cells), self.file.open()
+        archive = archive.at_latest() if latest else archive
+        environment.apply(archive.manifest["environment"])
+        result = restore(archive, fresh.program, overwrite=False)
         fresh.outcomes, fresh.notes = {one.name: one for one in result.outcomes}, " ".join(result.notes)
         return fresh
 
     def _execute(self, cell):
         self.program.namespace["In"].append(cell := textwrap.dedent(cell))
         checkpoint = self.checkpoints.before_cell(reach := reach_of(cell), self.limits)
-        exec(cell, self.program.namespace)
+        self._progress = Progress(self.checkpoints, reach, Pace(self.checkpoint_seconds), lambda step: None)
+        kernels_own = optimizers._listener
+        optimizers.listen(self._after_step)
+        try:
+            exec(cell, self.program.namespace)
+        finally:
+            optimizers.listen(kernels_own)
         return reach, checkpoint
+
+    def _after_step(self, optimizer):
+        if self.checkpoints.steps.count(optimizer) and time.monotonic() >= self._progress.pace.due:
+            self._progress.attempt(optimizer, self.limits, self.is_healthy)

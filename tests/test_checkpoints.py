@@ -253,7 +253,7 @@ def test_the_environment_comes_back_twice_but_never_a_secret(start, monkeypatch)
     notebook = start(f"os.environ.update({wanted | withheld}); os.environ['SET_BY_' + 'A_LIBRARY'] = '1'")
     for restart in range(2):
         notebook.fail()
-        assert b"s3cret" not in notebook.store.newest.read_bytes()
+        assert b"s3cret" not in notebook.file.path.read_bytes()
         os.environ.clear()
         os.environ.update(environment.at_start())
         notebook = notebook.restored()
@@ -264,7 +264,7 @@ def test_the_environment_comes_back_twice_but_never_a_secret(start, monkeypatch)
 def test_torchs_switches_come_back(start):
     switches = "torch.get_float32_matmul_precision(), torch.backends.cudnn.benchmark"
     reset = "torch.set_float32_matmul_precision('highest'); torch.backends.cudnn.benchmark = False"
-    notebook = start("torch.set_float32_matmul_precision('high'); torch.backends.cudnn.benchmark = True")
+    notebook = start("torch.set_float32_matmul_precision('high'); torch.backends.cudnn.benchmark = True; x = 1")
     notebook.fail(reset)
     restored = notebook.restored()[switches]
     notebook.run(reset)
@@ -297,13 +297,13 @@ def test_saving_needs_little_memory_beyond_the_objects(start):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert notebook.store.newest.stat().st_size > 230e6 and peak < 20e6
+    assert notebook.file.path.stat().st_size > 230e6 and peak < 20e6
 
 
 def test_a_file_names_no_code_of_ours(start):
     notebook = start("def f(): return model\nmodel, array, numbers = nn.Linear(1, 1), np.ones(2), (n for n in [1])")
     notebook.fail()
-    saved = archive.Archive(notebook.store.newest)
+    saved = archive.Archive(notebook.file.path)
     assert b"cudadoctor" not in saved.read(saved.manifest["layers"][0], verify=True)
     assert len(set(revive.BY_TAG.values())) == len(revive.BY_TAG)
 

@@ -1,7 +1,7 @@
 """Restarting without losing the notebook's work."""
 
+import hashlib
 import io
-import os
 import pickletools
 import shutil
 import stat
@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from cudadoctor.snapshot.archive import FORMAT, PYTHON, Archive
-from cudadoctor.snapshot.store import KEPT_DAYS, Store
 
 from .conftest import IMPORTS
 from .fixtures.make import NOTEBOOKS
@@ -22,7 +21,6 @@ from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
 gpu = pytest.mark.gpu
 FIXTURES = Path(__file__).parent / "fixtures"
 WEIGHTS = "{name: one.tolist() for name, one in model.state_dict().items()}"
-STORE = "__import__('cudadoctor.notebook').notebook._loaded.doctor.store"
 
 
 def restart_and_restore(kernel, options=""):
@@ -102,7 +100,7 @@ def test_the_whole_namespace_comes_back(new_kernel):
     """)
     assert "generator" in row(text, "holder") and "--overwrite" in row(text, "mine")
     assert "now does nothing" in row(text, "panel")
-    assert "newer" in row(text, "later") and "newer" in row(text, "unfinished")
+    assert "newer" in row(text, "later") and "--latest" in row(text, "unfinished")
     kernel.must("%cudadoctor restore --overwrite")
     assert kernel.value("mine") == "old"
 
@@ -139,7 +137,7 @@ def test_autosave_can_be_turned_off_and_discard_keeps_nothing(new_kernel):
     kernel.must("%cudadoctor restart --discard")
     assert not kernel.state_folder.exists()
     kernel.must("%cudadoctor restart")
-    [saved] = kernel.state_folder.iterdir()
+    [saved] = kernel.state_folder.glob("*.state")
     assert [stat.S_IMODE(path.stat().st_mode) for path in (kernel.state_folder, saved)] == [0o700, 0o600]
     assert "Restart first" in kernel.run("%cudadoctor restore").error
     status = kernel.must("%cudadoctor").text
@@ -158,7 +156,9 @@ def test_two_notebooks_never_mix(new_kernel):
 
 @gpu
 def test_a_second_failure_does_not_replace_a_save_that_was_never_restored(kernel):
-    kernel.must("%cudadoctor delete", "first = 1", "%cudadoctor restart", "del first", "%cudadoctor restart")
+    kernel.must(
+        "%cudadoctor delete", "first = 1", "%cudadoctor restart", "del first; second = 2", "%cudadoctor restart"
+    )
     kernel.must("%cudadoctor restart --discard", "%cudadoctor restore --previous")
     assert kernel.value("first") == 1
 
@@ -189,7 +189,7 @@ def flip(data, at):
 )
 def test_a_damaged_or_newer_file_is_refused_and_stays(kernel, damage, words):
     kernel.must("%cudadoctor delete", "kept = torch.ones(100).cuda()", "%cudadoctor restart", "del kept")
-    [saved] = kernel.state_folder.iterdir()
+    [saved] = kernel.state_folder.glob("*.state")
     saved.write_bytes(damage(saved.read_bytes()))
     assert words in kernel.run("%cudadoctor restore").error
     assert saved.exists() and kernel.run("kept").error
@@ -197,28 +197,15 @@ def test_a_damaged_or_newer_file_is_refused_and_stays(kernel, damage, words):
 
 @gpu
 def test_another_python_or_another_users_file_is_refused(kernel):
-    kernel.must("%cudadoctor delete", "from unittest import mock")
+    kernel.must("%cudadoctor delete", "from unittest import mock; kept = 1")
     restore = "get_ipython().run_line_magic('cudadoctor', 'restore')"
     kernel.must(
         f"with mock.patch('cudadoctor.snapshot.archive.PYTHON', '3.0'):\n    {restore.replace('restore', 'restart')}"
     )
     assert "saved by Python 3.0" in kernel.run(restore).error
     assert "another user" in kernel.run(f"with mock.patch('os.getuid', lambda: 4242):\n    {restore}").error
-    next(kernel.state_folder.iterdir()).chmod(0o666)
+    next(kernel.state_folder.glob("*.state")).chmod(0o666)
     assert "other users can write" in kernel.run(restore).error
-
-
-def test_old_state_does_not_pile_up(tmp_path):
-    stores = {name: Store(tmp_path, name) for name in ("old", "restored", "recent")}
-    for store in stores.values():
-        store.save(lambda file: file.write(b"x"), replace=False)
-    stores["restored"].mark_restored()
-    (tmp_path / "mine.state").touch()
-    for path in tmp_path.iterdir():
-        days = KEPT_DAYS + 1 if path in (stores["old"].newest, tmp_path / "mine.state") else 2
-        os.utime(path, (time.time() - days * 86400,) * 2)
-    stores["recent"].sweep()
-    assert set(tmp_path.iterdir()) == {stores["recent"].newest, tmp_path / "mine.state"}
 
 
 @gpu
@@ -227,8 +214,11 @@ def test_old_state_does_not_pile_up(tmp_path):
 def test_every_released_format_still_opens(new_kernel, fixture):
     if (python := Archive(fixture).manifest["python"]) != PYTHON:
         pytest.skip(f"only Python {python} can open it")
-    kernel = new_kernel("%reset -f", "%cudadoctor restart")
-    shutil.copyfile(fixture, kernel.value(f"str({STORE}.newest)"))
+    kernel = new_kernel("%reset -f", JPY_SESSION_NAME="a.ipynb")
+    kernel.state_folder.mkdir(mode=0o700, parents=True)
+    shutil.copyfile(
+        fixture, kernel.state_folder / f"{hashlib.sha256(b'a.ipynb').hexdigest()[:24]}.state"
+    )  # as released
     kernel.must("%cudadoctor restore", NOTEBOOKS["revivers" if "revivers" in fixture.name else "model"].check)
 
 

@@ -11,6 +11,7 @@ from traitlets.config import Configurable
 from ..snapshot.budget import Limits
 from ..snapshot.memory import available_memory, recently_available_memory
 from ..snapshot.store import default_folder
+from ..snapshot.training.pace import Pace
 
 _MB = 1_000_000
 
@@ -35,15 +36,25 @@ class CudaDoctor(Configurable):
     snapshot_seconds = Float(
         10, min=0, help="The longest that copying may take, before a cell and again after it."
     ).tag(config=True)
+    checkpoint_seconds = Float(
+        30,
+        min=0,
+        allow_none=True,
+        help="The least time between copies of the weights inside a cell. They take at most 1% of the time. "
+        "0 copies at every optimizer step, whatever it costs, and None never does.",
+    ).tag(config=True)
     worker_memory_mb = Float(
         None, min=0, allow_none=True, help="The most that a replay may use. The default is 80% of the free memory."
     ).tag(config=True)
 
     def snapshot_limits(self, patient: bool = False) -> Limits:
-        """`patient` is for a copy that the user has asked for, and can interrupt."""
+        """`patient` is for a copy that the user has asked for, or whose time is paid for in another way."""
         given = self.snapshot_memory_mb
         memory = recently_available_memory() // 4 if given is None else int(given * _MB)
         return Limits(memory, math.inf if patient else self.snapshot_seconds, may_use_disk=given is None)
+
+    def pace(self) -> Pace:
+        return Pace(math.inf if self.checkpoint_seconds is None else self.checkpoint_seconds)
 
     def worker_memory(self) -> int:
         given = self.worker_memory_mb

@@ -1,31 +1,38 @@
-"""The checkpoint of the cell that is running, and the little that is ever said about copying."""
+"""The checkpoints of the cell that is running, and the little that is ever said about copying."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ..device.gpus import may_have_gpu
 from ..program import Program
 from ..snapshot import settings
 from ..snapshot.checkpoint import Checkpoint, Checkpoints
 from ..snapshot.frozen import Frozen
-from ..snapshot.mirror import NO_ROOM, NO_TIME
+from ..snapshot.mirror import NO_ROOM, NO_TIME, Key
+from ..snapshot.owners import Owner
 from ..snapshot.reach import ALL, Reach
+from ..snapshot.saving import Saved
+from ..snapshot.survivors import Survivors
+from ..snapshot.training.progress import Progress
 from . import page
 from .config import CudaDoctor
 
 _QUIET_SECONDS = 1
 _REMEDIES = {
-    NO_ROOM: " To protect them, raise `%config CudaDoctor.snapshot_memory_mb`, or free some disk space.",
+    NO_ROOM: " To protect them, raise `%config CudaDoctor.snapshot_memory_mb`.",
     NO_TIME: " To protect them, raise `%config CudaDoctor.snapshot_seconds`.",
 }
 
 
 class Copying:
-    def __init__(self, program: Program, config: CudaDoctor, can_update: bool) -> None:
+    def __init__(self, program: Program, config: CudaDoctor, owner: Callable[[], Owner], can_update: bool) -> None:
         self.checkpoints = Checkpoints(program, self._on_progress)
+        self.progress: Progress | None = None
+        self._survivors = Survivors(self.checkpoints, owner)
         self._config, self._can_update = config, can_update
         self._checkpoint: Checkpoint | None = None
         self._reach: Reach | None = None
@@ -33,6 +40,7 @@ class Copying:
         self._started: float | None = None
         self._has_warned = False
         config.observe(lambda change: None if change.new else self.forget(), "snapshots")
+        config.observe(self._change_pace, "checkpoint_seconds")
 
     @property
     def is_unsettled(self) -> bool:
@@ -40,11 +48,11 @@ class Copying:
         return self._checkpoint is not None or (self._config.snapshots and self.checkpoints.is_behind)
 
     def before_cell(self, reach: Reach) -> None:
-        self._checkpoint = self._reach = None
+        self._checkpoint = self._reach = self.progress = None
         if self._config.snapshots:
             with self._showing_progress():
                 self._checkpoint = self.checkpoints.before_cell(reach, self._config.snapshot_limits())
-        self._reach = reach
+        self._follow(reach)
 
     def torch_was_imported(self) -> None:
         """In the middle of a cell. Its random state starts here."""
@@ -53,35 +61,54 @@ class Copying:
 
     def catch_up_after_cell(self) -> None:
         """For the cell that loads the extension: earlier cells may have left tensors on the GPU."""
-        self._reach = ALL
+        self._follow(ALL)
 
-    def adopt_restored_variables(self) -> None:
+    def adopt_restored_variables(self, steps: dict[Key, int]) -> None:
         """They count as the state before this cell, in case it goes on and fails."""
+        self.checkpoints.steps.credit(steps)
         if may_have_gpu():
             self.before_cell((self._reach or ALL)._replace(names=ALL.names))
+            self._survivors.take_as_safe()
+
+    def note_saved(self, saved: Saved) -> None:
+        if saved.file and not saved.why_no_latest:
+            self._survivors.withdraw()
 
     def after_healthy_cell(self) -> None:
-        reach, self._checkpoint, self._reach = self._reach, None, None
+        reach, self._checkpoint, self._reach, self.progress = self._reach, None, None, None
         if reach and self._config.snapshots:
             with self._showing_progress():
                 self.checkpoints.after_cell(reach, self._config.snapshot_limits())
-            self._warn_once()
+                self._survivors.after_cell()
+            self.warn_once(self.checkpoints.unprotected_weights())
 
     def freeze(self) -> Frozen:
         """On a dead context."""
-        return Frozen(self._checkpoint or self.checkpoints.too_late(), is_late=self._checkpoint is None)
+        progress, self.progress = self.progress, None
+        return Frozen(self._checkpoint or self.checkpoints.too_late(), self._checkpoint is None, progress)
 
     def forget(self) -> None:
-        self._checkpoint = None
+        self._checkpoint = self.progress = None
+        self._survivors.withdraw()
         self.checkpoints.forget()
 
-    def _warn_once(self) -> None:
-        if not self._has_warned and (why := self.checkpoints.unprotected_weights()):
+    def warn_once(self, why: str | None) -> None:
+        """`why` the weights that are being trained have no copy, if that is so."""
+        if why and not self._has_warned:
             self._has_warned = True
-            text = (
-                f"If the GPU fails, your model's trained weights will be lost, because {why}.{_REMEDIES.get(why, '')}"
-            )
+            may_use_disk = why == NO_ROOM and self._config.snapshot_memory_mb is None
+            remedy = " To protect them, free some disk space." if may_use_disk else _REMEDIES.get(why, "")
+            text = f"If the GPU fails, your model's trained weights will be lost, because {why}.{remedy}"
             page.Outlet(page.notice(f"{text} You can also save them yourself with `torch.save`.", page.UNSURE))
+
+    def _follow(self, reach: Reach) -> None:
+        self._reach = reach
+        if self._config.snapshots:
+            self.progress = Progress(self.checkpoints, reach, self._config.pace(), self._survivors.after_step)
+
+    def _change_pace(self, _: Any) -> None:
+        if self.progress:
+            self.progress.pace = self._config.pace()
 
     @contextlib.contextmanager
     def _showing_progress(self) -> Iterator[None]:

@@ -16,13 +16,14 @@ from IPython.core.interactiveshell import InteractiveShell
 from ..device.gpus import may_have_gpu
 from ..imports import when_imported
 from ..program import Program, stack
-from ..snapshot import environment, scratch
+from ..snapshot import environment
 from ..snapshot.reach import Reach, reach_of
-from ..snapshot.store import Store
+from ..snapshot.store import Store, default_folder
 from ..torch_version import UnsupportedTorch, check_torch
-from . import front_ends, keeping, page
+from . import front_ends, listing, page
 from .config import CudaDoctor
 from .copying import Copying
+from .identity import Identity
 
 if TYPE_CHECKING:
     from .watch import Watch
@@ -33,7 +34,10 @@ _log = logging.getLogger("cudadoctor")
 class Doctor:
     def __init__(self, shell: Any) -> None:
         self.shell, self.config, self.program = shell, CudaDoctor(parent=shell), Program(shell.user_ns)
-        self.copying = Copying(self.program, self.config, can_update=hasattr(shell, "kernel"))
+        self.identity = Identity(shell)
+        self.copying = Copying(
+            self.program, self.config, lambda: self.identity.owner, can_update=hasattr(shell, "kernel")
+        )
         self.watch: Watch | None = None
         """All that needs torch, from when that has been imported."""
         self.is_attached = False
@@ -51,7 +55,12 @@ class Doctor:
 
     @property
     def store(self) -> Store:
-        return Store(self.config.state_path(), front_ends.notebook_key(self.shell))
+        return Store(self.config.state_path(), self.identity.owner, default_folder())
+
+    @property
+    def saves_need_a_path(self) -> bool:
+        """Whether the next kernel might not find a new save by itself."""
+        return bool(self.config.state_folder) or not self.identity.lasts
 
     def attach(self) -> None:
         if self.is_attached:
@@ -61,13 +70,10 @@ class Doctor:
         self.shell.configurables.append(self.config)
         for event, callback in self._callbacks().items():
             self.shell.events.register(event, callback)
-        with self._harmless("tidy up"):
-            scratch.sweep()
-            self.store.sweep()
+        self.identity.note_cell()
         when_imported("torch", self._on_torch)
         with self._harmless("look for saved variables"):
-            if not (self.watch and self.watch.incident) and self.store.is_waiting:
-                page.Outlet(keeping.waiting(self.store))
+            self._announce_saves()
 
     def detach(self) -> None:
         self.is_attached = False
@@ -90,6 +96,13 @@ class Doctor:
 
             self.watch = Watch(self)
         return self.watch
+
+    def _announce_saves(self) -> None:
+        store = self.store
+        if (removed := listing.removed([*store.tidy(), *store.make_room()])).text:
+            page.Outlet(page.box(page.UNSURE, removed, slim=True))
+        if not (self.watch and self.watch.incident) and (waiting := listing.waiting(store)).text:
+            page.Outlet(waiting)
 
     def _callbacks(self) -> dict[str, Any]:
         return {"pre_execute": self._count_execution, "pre_run_cell": self._before, "post_run_cell": self._after}
@@ -133,6 +146,7 @@ class Doctor:
         if _cells_in_progress() > 1 or not self._is_cell(info):
             return
         self.has_spoken = False
+        self.identity.note_cell()
         if self._executions > 1:
             self.copying.checkpoints.note_unseen_code()
         try:

@@ -38,7 +38,7 @@ def detect(shell: Any) -> FrontEnd:
         return TERMINAL
     if "__vsc_ipynb_file__" in shell.user_ns:
         return VS_CODE
-    if _has_batch_parent():  # which may have inherited any of the variables below
+    if batch_runner():  # which may have inherited any of the variables below
         return BATCH
     if run_type := os.environ.get("KAGGLE_KERNEL_RUN_TYPE"):  # ahead of Colab, whose image it extends
         return KAGGLE if run_type == "Interactive" else BATCH
@@ -47,19 +47,12 @@ def detect(shell: Any) -> FrontEnd:
     return JUPYTER if "JPY_SESSION_NAME" in os.environ else UNKNOWN
 
 
-def _has_batch_parent() -> bool:
+def batch_runner() -> psutil.Process | None:
+    """The process that started this kernel, if it runs notebooks with nobody watching."""
     with contextlib.suppress(psutil.Error):
-        return bool(_BATCH.search(" ".join(psutil.Process(os.getppid()).cmdline()[:3])))
-    return False
-
-
-def notebook_key(shell: Any) -> str:
-    """What tells this notebook from others, and survives a restart."""
-    if not hasattr(shell, "kernel"):
-        return f"terminal in {shell.starting_dir}"
-    session = None if _has_batch_parent() else os.environ.get("JPY_SESSION_NAME")
-    connection = getattr(shell.kernel.parent, "connection_file", None)
-    return str(shell.user_ns.get("__vsc_ipynb_file__") or session or connection or shell.starting_dir)
+        parent = psutil.Process(os.getppid())
+        return parent if _BATCH.search(" ".join(parent.cmdline()[:3])) else None
+    return None
 
 
 def exit_kernel(shell: Any) -> None:

@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+import textwrap
+from typing import Any, Protocol
 
 from ..device import assert_text
 from ..device.probe import ASSERT, Sticky
 from ..device.recorder import RECORDER
 from ..report import Report, counted
 from ..snapshot.frozen import Frozen
-from ..snapshot.saving import Saved, save
+from ..snapshot.saving import Saved, save_the_failure
 from ..snapshot.store import Store
 from . import cards, cells, keeping, page
 from .cells import Cell
+from .copying import Copying
 from .front_ends import FrontEnd
 from .page import NOTHING, Block
 
-AFTER_RESTART = "run `%load_ext cudadoctor` and `%cudadoctor restore`"
+
+class Keeper(Protocol):
+    """Where saves go. The user may change that after a save has failed."""
+
+    copying: Copying
+
+    @property
+    def store(self) -> Store: ...
+    @property
+    def saves_need_a_path(self) -> bool: ...
 
 
 class Incident:
-    def __init__(self, death: Sticky, cell: Cell | None, frozen: Frozen) -> None:
-        self.death, self.cell, self.frozen = death, cell, frozen
+    def __init__(self, death: Sticky, cell: Cell | None, frozen: Frozen, keeper: Keeper) -> None:
+        self.death, self.cell, self.frozen, self._keeper = death, cell, frozen, keeper
         self.report = Report("corrupted", "probe", "inconclusive", error_code=death.code)
         self.report.summary = f"{death.message}. {death.explanation}"
         self.saved: Saved | None = None
@@ -59,17 +70,40 @@ class Incident:
             return "The recorder was not running at the time, so the bad value is not known."
         return "The recorder saw no bad value. It cannot see inside compiled code or custom kernels."
 
-    def save(self, store: Store) -> None:
-        """A failure is kept in `save_error`. A second call writes again only if there are new ones."""
-        if self.saved and store.newest.exists() and self._names_at_save >= set(self.frozen.new_names()):
-            self.save_error = None
+    def save(self) -> None:
+        """A failure is kept in `save_error`. A second call writes again only if that would change the file."""
+        store, file = self._keeper.store, self.saved and self.saved.file
+        is_in_place = file and file.path.exists() and file.path.parent == store.folder
+        if (
+            self.saved
+            and is_in_place
+            and not self.saved.why_no_latest
+            and self._names_at_save >= set(self.frozen.new_names())
+        ):
+            self.saved, self.save_error = self.saved._replace(pushed_out=[]), None
             return
         try:
-            state, unfinished = self.frozen.for_saving()
-            self.saved, self.save_error = save(state, store, self.saved is not None, unfinished), None
+            self.saved, self.save_error = save_the_failure(self.frozen, store, self._occasion(), file), None
             self._names_at_save = set(self.frozen.new_names())
+            self._keeper.copying.note_saved(self.saved)
         except (Exception, KeyboardInterrupt) as error:
             self.save_error = error
+
+    def discard_save(self) -> None:
+        if self.saved and self.saved.file:
+            self.saved.file.delete()
+        self.saved = None
+
+    def _occasion(self) -> str:
+        """What tells this failure from others, in the list of saves."""
+        lines = [finding.line for finding in self.report.findings] + (
+            self.cell.source.splitlines()[::-1] if self.cell else []
+        )
+        line = next((line.strip() for line in lines if line and line.strip()[:1] not in ("", "#")), "")
+        name = self.cell.name if self.cell else "an unknown cell"
+        return f"The GPU failed in {name}" + (
+            f": `{textwrap.shorten(line.replace('`', ''), 70, placeholder='…')}`." if line else "."
+        )
 
     def card(self, front_end: FrontEnd, saving: bool = False) -> Block:
         report = self.report
@@ -104,22 +138,17 @@ class Incident:
             return page.sentence(keeping.why_not_saved(self.save_error), lead="Your variables are not saved.")
         if not self.saved:
             return page.sentence("`%cudadoctor restart` saves them first.", lead="Your variables are not saved yet.")
+        then = keeping.after_restart(self.saved, self._keeper.saves_need_a_path)
         return page.stack(
             self.what_is_safe(),
-            page.sentence(f"{front_end.restart}, then {AFTER_RESTART}.", lead="Next:"),
+            page.sentence(f"{front_end.restart}, then {then}." if then else f"{front_end.restart}.", lead="Next:"),
             page.command_button("Restart the kernel", "kernelmenu:restart") if front_end.runs_commands else NOTHING,
         )
 
     def what_is_safe(self) -> Block:
         assert self.saved
-        if self.frozen.is_late:
-            moment = "as they are now. A GPU tensor that had not been copied before the failure is lost."
-        else:
-            moment = (
-                "from before the failed cell. That cell's own work is not kept; next time, "
-                "`%cudadoctor guard on` would keep it."
-            )
-        return keeping.what_is_safe(self.saved, moment)
+        moment = keeping.TOO_LATE if self.frozen.is_late else keeping.BEFORE_THE_CELL
+        return keeping.what_is_safe(self.saved, self._keeper.store, moment)
 
     def reminder(self) -> Block:
         how = "`%cudadoctor restart` keeps your variables"

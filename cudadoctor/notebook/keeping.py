@@ -1,91 +1,80 @@
-"""What is said about saved variables: that they are safe, that they are waiting, and what came back."""
+"""What is said about a save that has just been made: what it keeps, and how to get that back."""
 
 from __future__ import annotations
 
-import time
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 from ..report import counted, listed
-from ..snapshot.archive import Unreadable
+from ..snapshot.contents import Best
 from ..snapshot.memory import size_text
 from ..snapshot.records import Status
+from ..snapshot.save import KEPT_DAYS
 from ..snapshot.saving import Saved
-from ..snapshot.store import KEPT_DAYS, Store
-from . import page
-from .page import NOTHING, Block
+from ..snapshot.store import Store
+from . import listing, page
+from .page import Block
 
-if TYPE_CHECKING:
-    from ..snapshot.restoring import Outcome, Restored
-
-_MOST_OPEN_ROWS = 12
 _GROUPS = {
     "Not saved": [Status.LOST],
     "Only the trained weights are saved": [Status.WEIGHTS_ONLY],
     "Saved, but with a difference": [Status.MAY_BE_OLDER, Status.READ_LATE, Status.WITHOUT_A_PART],
 }
+_GUARD = "Next time, `%cudadoctor guard on` would keep it."
+AS_THEY_ARE = "as they are now."
+BEFORE_THE_CELL = f"from before the failed cell. That cell's work on the GPU is not kept. {_GUARD}"
+TOO_LATE = "as they are now. A GPU tensor that had not been copied before the failure is lost."
 
 
-def what_is_safe(saved: Saved, moment: str) -> Block:
-    count = sum(record.comes_back for record in saved.records.values())
-    lead = f"{counted(count, 'variable')} ({size_text(saved.size)}) {'is' if count == 1 else 'are'} saved,"
-    blocks = [page.sentence(moment, lead=lead)]
+def what_is_safe(saved: Saved, store: Store, moment: str) -> Block:
+    """`moment` describes what a plain restore would bring back."""
+    blocks = [_summary(saved, moment)]
     for title, statuses in _GROUPS.items():
         if reasons := {name: f"it {record.why}" for name, record in saved.records.items() if record.status in statuses}:
             grid = page.grid(["variable", "why"], sorted(reasons.items()), prose=True)
             blocks.append(page.folded(f"{title}: {listed(reasons)}", grid))
-    return page.stack(*blocks)
+    if saved.why_no_latest:
+        text = f"The failed cell's own work could not be saved: {_reason(saved.why_no_latest)}. Before you restart, "
+        blocks.append(
+            page.sentence(f"{text}`%cudadoctor export FOLDER --latest` can write its weights to another disk.")
+        )
+    return page.stack(*blocks, listing.removed(saved.pushed_out), listing.more_training(store, saved.file))
+
+
+def _summary(saved: Saved, moment: str) -> Block:
+    if not saved.file:
+        lead = "No variable could be saved." if saved.lost else "There were no variables to save."
+        return page.sentence("Your earlier saves are as they were.", lead=lead)
+    contents, size = saved.file.contents, size_text(saved.file.size)
+    if isinstance(contents, str):
+        return page.sentence(f"{contents}. The file is `{saved.file.path}`.", lead="The save cannot be opened:")
+    lead = f"{counted(contents.variables, 'variable')} ({size}) {'is' if contents.variables == 1 else 'are'} saved,"
+    work = listing.latest_work(contents)
+    if contents.best is Best.EXPORT:
+        moment = f"and so are the {work}. The model was made inside a function, so it comes back as a file."
+    elif contents.best is Best.RESTORE_LATEST:
+        moment = f"with the {work}." if contents.step else f"with {work}. Its work on the GPU is not kept. {_GUARD}"
+    nan = " Later weights held NaN or infinity, so they were not kept." if contents.has_diverged else ""
+    return page.stack(page.sentence(moment + nan, lead=lead), page.aside(f"The save is kept for {KEPT_DAYS} days."))
+
+
+def after_restart(saved: Saved | None, needs_path: bool) -> str | None:
+    """What to run then. `needs_path` is for a save that the next kernel might not find by itself."""
+    if not (saved and saved.file):
+        return None
+    which = listing.quoted(saved.file.path) if needs_path else ""
+    return f"run `%load_ext cudadoctor` and `{listing.command_for(saved.file, which)}`"
 
 
 def why_not_saved(error: BaseException) -> str:
-    reason = "you interrupted it" if isinstance(error, KeyboardInterrupt) else getattr(error, "strerror", None) or error
+    remedy = (
+        "Free some space, or set `%config CudaDoctor.state_folder = 'FOLDER'`, and run"
+        if isinstance(error, OSError)
+        else "Run"
+    )
     return (
-        f"Saving failed: {reason}. Free some space, or set `%config CudaDoctor.state_folder`, and run "
-        "`%cudadoctor restart` to try again. `%cudadoctor restart --discard` restarts without saving."
+        f"Saving failed: {_reason(error)}. {remedy} `%cudadoctor restart` to try again. "
+        "`%cudadoctor export FOLDER --latest` writes only your models' weights. "
+        "`%cudadoctor restart --discard` restarts without saving."
     )
 
 
-def _contents(store: Store, path: Path) -> str:
-    try:
-        archive = store.open(path)
-    except (Unreadable, OSError) as error:
-        return f"a file that cannot be used ({error})"
-    when = time.strftime("%d %b at %H:%M", time.localtime(archive.manifest["saved_at"]))
-    count = sum(record.comes_back for name, record in archive.records.items() if ":" not in name)
-    return f"{counted(count, 'variable')} ({size_text(path.stat().st_size)}), saved on {when}"
-
-
-def waiting(store: Store) -> Block:
-    contents = _contents(store, store.newest)
-    return page.notice(f"Saved variables are waiting: {contents}. `%cudadoctor restore` brings them back.", page.GOOD)
-
-
-def stored(store: Store) -> str:
-    if not store.files:
-        return "nothing"
-    files = [
-        f"{_contents(store, path)}, in `{path}`" + (" (`restore --previous`)" if path == store.previous else "")
-        for path in store.files
-    ]
-    return f"{'; '.join(files)}. `%cudadoctor delete` removes it now; otherwise it goes within {KEPT_DAYS} days."
-
-
-def restored_card(result: Restored) -> Block:
-    back = [one for one in result.outcomes if one.restored]
-    missing = [one for one in result.outcomes if not one.restored]
-    # What needs attention comes first, and a long tail is folded away.
-    rows = missing + sorted(back, key=lambda one: (not one.note, one.kind == "module"))
-    shown = max(_MOST_OPEN_ROWS, sum(bool(one.note) for one in rows))
-    return page.box(
-        page.GOOD if result.exhausted else page.UNSURE,
-        page.heading(f"{counted(len(back), 'variable')} came back" + f"; {len(missing)} did not" * bool(missing)),
-        *(page.sentence(note) for note in result.notes),
-        _outcomes(rows[:shown]) if rows else NOTHING,
-        page.folded(f"{len(rows) - shown} more came back", _outcomes(rows[shown:])) if rows[shown:] else NOTHING,
-    )
-
-
-def _outcomes(outcomes: list[Outcome]) -> Block:
-    rows = [[one.name, one.kind, "yes" if one.restored else "no", one.note] for one in outcomes]
-    noted = any(one.note for one in outcomes)
-    return page.grid(["variable", "type", "restored", "note" * noted], rows, prose=True)
+def _reason(error: BaseException) -> object:
+    return "you interrupted it" if isinstance(error, KeyboardInterrupt) else getattr(error, "strerror", None) or error

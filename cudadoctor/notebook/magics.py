@@ -6,6 +6,7 @@ What needs torch is imported only once a magic needs it.
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -13,22 +14,21 @@ from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 
 from ..report import counted
-from ..snapshot import environment
-from ..snapshot.archive import Unreadable
 from ..snapshot.memory import size_text
-from . import keeping, page
+from . import listing, page, recovery
 from .doctor import Doctor
 
 _CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full]"
 _CUDADOCTOR_USAGE = (
-    "%cudadoctor [status | restart [--discard] | restore [--overwrite] [--previous] | delete | guard on|off "
-    "| recorder on|off]"
+    "%cudadoctor [status | save | restart [--discard] | restore [N|PATH] [--latest] [--overwrite] "
+    "| export FOLDER [N|PATH] [--latest] | delete [N] | guard on|off | recorder on|off]"
 )
 _GUARD_IS_ON = (
     " It raises at a bad value before the GPU sees it. Code under `torch.compile` runs uncompiled while the guard is "
     "on, so that it can be checked."
 )
-_FLAGS = {"status": set(), "restart": {"--discard"}, "restore": {"--overwrite", "--previous"}, "delete": set()}
+_FLAGS = {"restart": {"--discard"}, "restore": {"--latest", "--overwrite", "--previous"}, "export": {"--latest"}}
+_WORD = re.compile(r"""#.*|"([^"]*)"|'([^']*)'|(\S+)""")  # a backslash is part of a Windows path
 
 
 def seconds(text: str) -> float:
@@ -72,21 +72,25 @@ class DoctorMagics(Magics):
             raise UsageError(f"{error}\nusage: {_CUDACHECK_USAGE}") from None
         doctor.with_torch().replay_in_cell(cell, options.timeout, options.full)
 
-    @no_var_expand
     @line_magic
     def cudadoctor(self, line: str) -> None:
         """Show the state of the GPU and of your saved variables, or change it.
 
         %cudadoctor
             Show the status: the context, the switches, what has been copied, and what is stored.
+        %cudadoctor save
+            Save your variables now, without restarting.
         %cudadoctor restart [--discard]
             Save your variables and restart the kernel. If saving fails, it does not restart. `--discard`
             keeps nothing. In VS Code and the terminal it saves, and tells you how to restart.
-        %cudadoctor restore [--overwrite] [--previous]
-            Bring the saved variables back. `--overwrite` replaces names that you have defined since the
-            restart. `--previous` takes an older save that was never restored.
-        %cudadoctor delete
-            Delete this notebook's saved variables from the disk.
+        %cudadoctor restore [N | PATH] [--latest] [--overwrite]
+            Bring back your variables from before the failed cell, or with `--latest` as far as that cell got.
+            Saves are numbered from the newest, 1, and `--previous` is 2. `--overwrite` replaces names that you
+            have defined since the restart.
+        %cudadoctor export FOLDER [N | PATH] [--latest]
+            Write a `state_dict` file for each saved model and optimizer. It overwrites nothing.
+        %cudadoctor delete [N]
+            Delete one of this notebook's saves from the disk, or all of them.
         %cudadoctor guard on|off
             Raise at a bad value before the GPU sees it, so that no restart is needed. Off by default, since
             it waits for the GPU at each checked operation.
@@ -95,14 +99,28 @@ class DoctorMagics(Magics):
 
         `%config CudaDoctor` lists the settings.
         """
-        self.doctor.has_spoken = True
-        command, *words = line.partition("#")[0].split() or ["status"]
-        if command in ("guard", "recorder") and words in (["on"], ["off"]):
-            self._switch(command, words[0])
-        elif command in _FLAGS and set(words) <= _FLAGS[command]:
-            getattr(self, f"_{command}")(**{flag.removeprefix("--"): True for flag in words})
-        else:
-            raise UsageError(f"%cudadoctor does not take `{line.strip()}`\nusage: {_CUDADOCTOR_USAGE}")
+        doctor, words = self.doctor, [word for found in _WORD.findall(line) if (word := "".join(found))] or ["status"]
+        doctor.has_spoken = True
+        flags, arguments = {word for word in words if word[0] == "-"}, [word for word in words if word[0] != "-"]
+        if "--previous" in flags:
+            arguments.append("2")
+        match arguments if flags <= _FLAGS.get(words[0], set()) else None:
+            case ["status"]:
+                self._status()
+            case ["guard" | "recorder" as name, "on" | "off" as state]:
+                self._switch(name, state)
+            case ["save"]:
+                doctor.with_torch().restarter.save(page.Outlet)
+            case ["restart"]:
+                doctor.with_torch().restarter.restart(page.Outlet, discard="--discard" in flags)
+            case ["restore", *which] if len(which) < 2:
+                recovery.restore(doctor, "".join(which), latest="--latest" in flags, overwrite="--overwrite" in flags)
+            case ["export", folder, *which] if len(which) < 2:
+                recovery.export(doctor, folder, "".join(which), latest="--latest" in flags)
+            case ["delete", *which] if len(which) < 2:
+                recovery.delete(doctor, "".join(which))
+            case _:
+                raise UsageError(f"%cudadoctor does not take `{line.strip()}`\nusage: {_CUDADOCTOR_USAGE}")
 
     def _switch(self, name: str, state: str) -> None:
         setattr(self.doctor.config, name, state == "on")
@@ -122,36 +140,6 @@ class DoctorMagics(Magics):
             "Recorder:": "on" if (watch.is_recording if watch else doctor.config.recorder) else "off",
             "Guard:": "on" if doctor.config.guard else "off",
             "Copied from the GPU:": copied if doctor.config.snapshots else "nothing: `CudaDoctor.snapshots` is off",
-            "Stored on disk:": keeping.stored(doctor.store),
         }
-        page.Outlet(page.box(page.PLAIN, *(page.sentence(text, lead) for lead, text in facts.items())))
-
-    def _restart(self, discard: bool = False) -> None:
-        self.doctor.with_torch().restart(page.Outlet, discard)
-
-    def _restore(self, overwrite: bool = False, previous: bool = False) -> None:
-        doctor, store = self.doctor, self.doctor.store
-        path = store.previous if previous else store.newest
-        if doctor.watch and doctor.watch.notice_earlier_failure():
-            raise UsageError("The CUDA context is still corrupted. Restart first, with %cudadoctor restart.")
-        if not path.exists():
-            raise UsageError(f"No {'earlier ' * previous}variables are saved for this notebook.")
-        try:
-            archive = store.open(path)
-            environment.apply(archive.manifest.get("environment", {}))  # torch reads some of it as it is imported
-            doctor.with_torch()
-            from ..snapshot.restoring import restore
-
-            result = restore(archive, doctor.program, overwrite)
-        except (Unreadable, OSError) as error:
-            raise UsageError(f"Nothing was restored from {path}: {error}. The file is still there.") from None
-        if result.exhausted and not previous:
-            store.mark_restored()
-        page.Outlet(keeping.restored_card(result))
-        doctor.copying.adopt_restored_variables()
-
-    def _delete(self) -> None:
-        store = self.doctor.store
-        text = "This notebook's saved variables are deleted." if store.files else "Nothing is saved for this notebook."
-        store.delete()
-        page.Outlet(page.notice(text))
+        sentences = [page.sentence(text, lead) for lead, text in facts.items()]
+        page.Outlet(page.box(page.PLAIN, *sentences, listing.stored(doctor.store)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -22,8 +21,9 @@ from .folding import AssertFilter
 from .incident import Incident
 from .prompt import Prompt
 from .replays import InCell, Replays
-from .restart import restart
+from .restart import Restarter
 from .table import Table, has_rows
+from .training import Training
 
 if TYPE_CHECKING:
     from .doctor import Doctor
@@ -40,6 +40,7 @@ class Watch:
     def __init__(self, doctor: Doctor) -> None:
         self._doctor, self._shell, self._copying = doctor, doctor.shell, doctor.copying
         self.replays = Replays(doctor.shell, doctor.config, doctor.copying.checkpoints, doctor.reach_of)
+        self.restarter, self._training = Restarter(doctor), Training(doctor.copying, doctor.config)
         self.incident: Incident | None = None
         self.prompt: Prompt | None = None
         self.failed_cell: Cell | None = None
@@ -67,6 +68,7 @@ class Watch:
     def apply_switches(self) -> None:
         config, is_attached = self._doctor.config, self._doctor.is_attached
         RECORDER.switch(is_attached and config.recorder)
+        self._training.switch(is_attached)
         guarding = is_attached and config.guard
         if guarding != self._is_guarding:
             (GUARD.hold if guarding else GUARD.release)()
@@ -81,9 +83,6 @@ class Watch:
         if self.notice_earlier_failure():
             return "corrupted: the GPU needs a restart"
         return "healthy" if devices_in_use() else None
-
-    def restart(self, show: Callable[[page.Block], Any], discard: bool = False) -> None:
-        restart(self._doctor, show, discard)
 
     def replay_in_cell(self, source: str | None, timeout: float | None, full: bool) -> None:
         """Replays the body of `%%cudacheck`, or else the cell that failed."""
@@ -154,7 +153,7 @@ class Watch:
         """The state is frozen first, and saved whatever becomes of the diagnosis."""
         doctor, autosave = self._doctor, self._doctor.config.autosave
         keep_alive(doctor.program, error)
-        self.incident = incident = Incident(death, cell, self._copying.freeze())
+        self.incident = incident = Incident(death, cell, self._copying.freeze(), doctor)
         self.failed_cell, doctor.has_spoken = cell, True
         try:
             with contextlib.suppress(KeyboardInterrupt):
@@ -163,10 +162,10 @@ class Watch:
             self.prompt = Prompt(incident, doctor.front_end, saving=autosave)
         finally:
             if autosave:
-                incident.save(doctor.store)
+                incident.save()
         if autosave:
             self.prompt.redraw()
-        self.prompt.offer(self.replays, self.restart)
+        self.prompt.offer(self.replays, self.restarter.restart)
         self.replays.warm_up(incident.frozen.checkpoint.graph.modules)
 
 

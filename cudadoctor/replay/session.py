@@ -176,7 +176,7 @@ class _Session:
         state = self._request.state
         path = self._folder / "state"
         with path.open("wb") as file:
-            records = archive.write(state, file, {})
+            records = archive.write_for_replay(state, file)
         self.doubts = [
             f"`{name.rpartition(':')[2]}` {record.why}."
             for name, record in records.items()

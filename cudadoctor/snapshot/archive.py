@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
 import json
 import linecache
 import os
@@ -9,13 +12,14 @@ import pickle
 import struct
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from . import modules
-from .blocks import CHUNK, Block
+from .blocks import CHUNK, Block, address_of
 from .records import Record, Status
+from .weights import Stored, Weights, weights_in
 
 if TYPE_CHECKING:
     from .state import State
@@ -26,6 +30,7 @@ _MAGIC = b"cudadoctor state"
 _HEADER = struct.Struct("<16sI")
 _FOOTER = struct.Struct("<QI")
 _ALIGNMENT = 64
+_ALTERED = "it has been altered since it was written"
 
 
 class Unreadable(Exception):
@@ -56,48 +61,102 @@ class _Section:
         return self
 
 
-def write(state: State, file: IO[bytes], details: dict[str, Any]) -> dict[str, Record]:
-    """Returns each variable's record. For a replay, the mirror's files are named, and nothing is checksummed."""
-    from .writing import write_variables  # here, since cloudpickle is not needed to load the extension
+class Writer:
+    """Writes one or more states, which share their blocks, and then the manifest."""
 
-    def section(chunks: Iterable[Any]) -> dict[str, Any]:
-        one = _Section(file, is_checked=not state.is_for_replay)
-        for chunk in chunks:
-            one.write(chunk)
-        return one.entry
+    def __init__(self, file: IO[bytes], names_files: bool = False) -> None:
+        """With `names_files`, the mirror's files are named and not copied, and nothing is checksummed."""
+        self._file, self._names_files = file, names_files
+        self._entries: list[dict[str, Any]] = []
+        self._numbers: dict[Any, int] = {}
+        self._blocks: list[Block] = []  # so that no other owner can take the address of one that was written
+        file.write(_HEADER.pack(_MAGIC, FORMAT))
 
-    def entry(block: Block) -> dict[str, Any]:
-        known = {"device": block.device, "size": block.size}
+    def state(self, state: State) -> dict[str, Any]:
+        """Returns its keys of the manifest."""
+        from .writing import write_variables  # here, since cloudpickle is not needed to load the extension
+
+        pickles = _Section(self._file, is_checked=not self._names_files)
+        written, spans, steps = write_variables(state, pickles.clear), state.graph.spans, state.checkpoint.steps
+        numbers = list(map(self._number, written.blocks))
+        blocks = dict(zip(spans, written.blocks))
+        return {
+            "records": written.records,
+            "layers": [{"names": written.names} | pickles.entry],
+            "spans": [
+                [at, span.offset, span.size, span.variable.rpartition(":")[2]] for at, span in zip(numbers, spans)
+            ],
+            "steps": [[at, steps[span.storage]] for at, span in enumerate(spans) if span.storage in steps],
+            "weights": [] if state.is_for_replay else self.weights(weights_in(state.graph, blocks.__getitem__, steps)),
+            "settings": self._section([pickle.dumps(state.checkpoint.settings, 5)]),
+            "sources": {name: linecache.getlines(name) for name in state.graph.files},
+            "submodules": modules.submodules(state.program),
+            "path": [str(entry) for entry in sys.path],
+        }
+
+    def weights(self, weights: list[Weights]) -> list[dict[str, Any]]:
+        return [one._asdict() | {"state": one.state and self._tagged(one.state)} for one in weights]
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If what is written within fails, the file is as it was."""
+        self._file.flush()
+        end, count = self._file.tell(), len(self._entries)
+        try:
+            yield
+            self._file.flush()
+        except OSError:
+            os.truncate(self._file.fileno(), end)  # first, since a seek writes what is still buffered
+            self._file.seek(end)
+            self._file.truncate()
+            del self._entries[count:]
+            raise
+
+    def finish(self, manifest: dict[str, Any]) -> None:
+        text = json.dumps(manifest | {"python": PYTHON, "blocks": self._entries}).encode()
+        self._file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
+
+    def _tagged(self, value: Any) -> Any:
+        """JSON has no tuples, and its keys are all texts."""
+        if type(value) is Stored:
+            return {"tensor": [self._number(value.block), *value[1:]]}
+        if type(value) is dict:
+            return {"dict": [[self._tagged(key), self._tagged(one)] for key, one in value.items()]}
+        return {type(value).__name__: list(map(self._tagged, value))} if type(value) in (list, tuple) else value
+
+    def _number(self, block: Block) -> int:
+        """It is written when it is first met."""
+        key = block if block.owner is None else (block.device, *address_of(block.owner))
+        if key not in self._numbers:
+            self._entries.append({"device": block.device, "size": block.size} | self._place(block))
+            self._numbers[key] = len(self._entries) - 1
+            self._blocks.append(block)
+        return self._numbers[key]
+
+    def _place(self, block: Block) -> dict[str, Any]:
         if missing := block.why_missing():
-            return known | {"missing": missing}
-        if state.is_for_replay and block.path:
-            return known | {"path": str(block.path)}
-        if state.is_for_replay:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-        stored = section(block.chunks())
+            return {"missing": missing}
+        if self._names_files and block.path:
+            return {"path": str(block.path)}
+        if self._names_files:
+            self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        stored = self._section(block.chunks())
         if stored["size"] != block.size:
             raise OSError("the copy of a tensor was cut short")
-        return known | stored
+        return stored
 
-    file.write(_HEADER.pack(_MAGIC, FORMAT))
-    pickles = _Section(file, is_checked=not state.is_for_replay)
-    written = write_variables(state, pickles.clear)
-    numbers = {block: number for number, block in enumerate(dict.fromkeys(written.blocks))}
-    spans = zip(written.blocks, state.graph.spans)
-    manifest = details | {
-        "python": PYTHON,
-        "records": written.records,
-        "layers": [{"names": written.names} | pickles.entry],
-        "blocks": list(map(entry, numbers)),
-        "spans": [[numbers[block], span.offset, span.size, span.variable.rpartition(":")[2]] for block, span in spans],
-        "settings": section([pickle.dumps(state.checkpoint.settings, 5)]),
-        "sources": {name: linecache.getlines(name) for name in state.graph.files},
-        "submodules": modules.submodules(state.program),
-        "path": [str(entry) for entry in sys.path],
-    }
-    text = json.dumps(manifest).encode()
-    file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
-    return written.records
+    def _section(self, chunks: Iterable[Any]) -> dict[str, Any]:
+        section = _Section(self._file, is_checked=not self._names_files)
+        for chunk in chunks:
+            section.write(chunk)
+        return section.entry
+
+
+def write_for_replay(state: State, file: IO[bytes]) -> dict[str, Record]:
+    """Returns each variable's record."""
+    writer = Writer(file, names_files=True)
+    writer.finish(manifest := writer.state(state))
+    return manifest["records"]
 
 
 class Archive:
@@ -118,13 +177,59 @@ class Archive:
             raise Unreadable("it has been cut short or altered")
         self.manifest: dict[str, Any] = json.loads(text)
         self.records = _records_of_format_1(self.manifest) if version == 1 else _records(self.manifest)
+        self.is_latest = False
+
+    def at_latest(self) -> Archive:
+        """The same file, as far as the failed cell got. That is this one, if it has no such moment."""
+        if "latest" not in self.manifest:
+            return self
+        latest = copy.copy(self)
+        latest.manifest, latest.is_latest = self.manifest | self.manifest["latest"], True
+        latest.records = _records(latest.manifest)
+        return latest
+
+    @property
+    def steps(self) -> int:
+        """Of the weights that have had the most."""
+        return max((one["steps"] for one in self.manifest.get("weights", ())), default=0)
+
+    def require_this_python(self) -> None:
+        if self.manifest["python"] != PYTHON:
+            raise Unreadable(f"it was saved by Python {self.manifest['python']}, and this is Python {PYTHON}")
+
+    def weights(self, verify: bool) -> list[Weights]:
+        if "weights" not in self.manifest:
+            raise Unreadable("an older cudadoctor made it. Restore it, run `%cudadoctor save`, and export that")
+
+        @functools.cache
+        def block(number: int) -> Block:
+            entry = self.manifest["blocks"][number]
+            path = self.path.with_name(Path(entry["path"]).name) if "path" in entry else self.path
+            found = Block("cpu", entry["size"], path=path, start=entry.get("start", 0))
+            if why := found.why_missing():
+                raise Unreadable(f"a tensor is missing, because {why}")
+            if verify and list(map(zlib.crc32, found.chunks())) != entry["checksums"]:
+                raise Unreadable(_ALTERED)
+            return found
+
+        def untagged(value: Any) -> Any:
+            match value:
+                case {"tensor": [number, *rest]}:
+                    return Stored(block(number), *rest)
+                case {"dict": pairs}:
+                    return {untagged(key): untagged(one) for key, one in pairs}
+                case {"list": items} | {"tuple": items}:
+                    return (list if "list" in value else tuple)(map(untagged, items))
+            return value
+
+        return [Weights(**one | {"state": untagged(one["state"])}) for one in self.manifest["weights"]]
 
     def read_chunk(self, section: dict[str, Any], number: int, into: memoryview, verify: bool = True) -> None:
         with self.path.open("rb") as file:
             file.seek(section["start"] + number * CHUNK)
             complete = file.readinto(into) == len(into)
         if not complete or (verify and zlib.crc32(into) != section["checksums"][number]):
-            raise Unreadable("it has been altered since it was written")
+            raise Unreadable(_ALTERED)
 
     def read(self, section: dict[str, Any], verify: bool) -> bytearray:
         data = bytearray(section["size"])

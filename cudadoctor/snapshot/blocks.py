@@ -66,6 +66,8 @@ class Block:
     path: Path | None = None
     owner: Owner | None = None
     missing: str | None = None
+    start: int = 0
+    """Where they begin in the file, if that is a save."""
 
     @classmethod
     def in_file(cls, path: Path, source: Block, on_chunk: Callable[[], None]) -> Block:
@@ -85,7 +87,7 @@ class Block:
 
     def why_missing(self) -> str | None:
         try:
-            if self.path and self.path.stat().st_size != self.size:
+            if self.path and self.path.stat().st_size < self.start + self.size:
                 return "its temporary copy was cut short"
         except OSError:
             return "its temporary copy was deleted"
@@ -95,7 +97,8 @@ class Block:
         """Each is valid only until the next is asked for."""
         if self.path:
             with self.path.open("rb") as file:
-                yield from iter(lambda: file.read(CHUNK), b"")
+                file.seek(self.start)
+                yield from (file.read(min(CHUNK, self.size - done)) for done in range(0, self.size, CHUNK))
         elif self.owner is not None and self.device != "cpu":
             yield from _download(self.owner)
         else:

@@ -17,9 +17,11 @@ from .budget import Limits, Rank
 from .graph import Graph
 from .mirror import Copy, Key, Mirror, Sighting
 from .reach import ALL, EVERYTHING, Reach
+from .training.steps import Steps
 from .walk import BEFORE_A_CELL, WHEN_WRITING, Allowance, Walk, undisturbed
 
 _THREAD = "may be out of date, because a background thread was running when it was copied"
+_SMALL_PARTS = 1 << 20
 _TRAINERS = {"transformers", "lightning", "pytorch_lightning", "trl", "fastai", "stable_baselines3", "ignite"}
 
 
@@ -33,6 +35,9 @@ class Checkpoint:
     bound: frozenset[str]
     """Every name that had a value."""
     environ: dict[str, str] = field(default_factory=environment.current, kw_only=True)
+    steps: dict[Key, int] = field(kw_only=True)
+    """How many optimizer steps each weight had had."""
+    taken_at: float = field(default_factory=time.time, kw_only=True)
     verified: frozenset[Key] = frozenset()
     """The storages whose copies were checked at this very moment. The rest were when something last used them."""
     doubt: str | None = None
@@ -48,7 +53,7 @@ class Checkpoint:
 
 class Checkpoints:
     def __init__(self, program: Program, on_progress: Callable[[], None] = lambda: None) -> None:
-        self.program, self.mirror = program, Mirror()
+        self.program, self.mirror, self.steps = program, Mirror(), Steps()
         self.saw_training = False
         self._on_progress = on_progress
         self.is_behind = True
@@ -67,7 +72,7 @@ class Checkpoints:
         self.is_behind = True  # until `after_cell` has finished
         with undisturbed():
             state, walk = settings.read(device_alive=True), self._walk(reach, BEFORE_A_CELL)
-            self._reached = sightings = _sightings(walk)
+            self._reached = sightings = sightings_of(walk)
             if is_behind and _uses_cuda():
                 sightings = [*self._everything(sightings if EVERYTHING in reach.names else None), *sightings]
             self.mirror.refresh(sightings, limits, self._on_progress)
@@ -77,7 +82,7 @@ class Checkpoints:
             graph, verified = walk.graph, frozenset(one.key for one in sightings)
             del walk  # now, so that the collector need not look through it
         self._allocations = _allocations()
-        return Checkpoint(graph, dict(self.mirror.copies), state, frozenset(self.program.namespace), verified, doubt)
+        return self.commit(graph, dict(self.mirror.copies), state, verified=verified, doubt=doubt)
 
     def after_cell(self, reach: Reach, limits: Limits) -> None:
         """On a healthy context, so that a later failure can keep what this cell computed."""
@@ -87,7 +92,7 @@ class Checkpoints:
             if _uses_cuda() and EVERYTHING in reach.names:
                 self.mirror.refresh(self._everything(), limits, self._on_progress)
             elif has_allocated or self.mirror.has_changed(reached):
-                sightings = _sightings(self._walk(reach, BEFORE_A_CELL))
+                sightings = sightings_of(self._walk(reach, BEFORE_A_CELL))
                 # The cell may have changed a tensor and then let go of it. If it did real work, it may also have
                 # come by one in a way that no walk can follow, such as through a library's globals.
                 suspects = self.mirror.copies.keys() if has_allocated else reached
@@ -99,20 +104,26 @@ class Checkpoints:
     def now(self, reach: Reach, limits: Limits | None = None) -> Checkpoint:
         """The present, to be written at once. Without `limits`, tensors are read straight from the GPU."""
         walk = self._walk(reach, WHEN_WRITING)
-        sightings = _sightings(walk) if limits else []
+        sightings = sightings_of(walk) if limits else []
         if limits:
             with undisturbed():
                 self.mirror.refresh(sightings, limits)
         verified = frozenset(one.key for one in sightings)
         copies = {key: self.mirror.copies[key] for key in verified}
-        bound = frozenset(self.program.namespace)
-        return Checkpoint(walk.graph, copies, settings.read(device_alive=True), bound, verified, walk=walk)
+        return self.commit(walk.graph, copies, settings.read(device_alive=True), verified=verified, walk=walk)
+
+    def of_the_models(self) -> Checkpoint:
+        """Just after a cell, when the mirror is current: every variable, with only its smallest host data."""
+        with undisturbed():
+            walk = self._walk(ALL, BEFORE_A_CELL)
+            hostdata.secure(walk, ALL, _SMALL_PARTS)
+        return self.commit(walk.graph, dict(self.mirror.copies), {})
 
     def too_late(self) -> Checkpoint:
         """For a dead context, if no checkpoint was taken before the cell that failed."""
         doubt = "may be out of date, because its GPU data was copied some time before the failure"
-        state, bound = settings.read(device_alive=False), frozenset(self.program.namespace)
-        return Checkpoint(Graph(self.program), dict(self.mirror.copies), state, bound, doubt=doubt)
+        state = settings.read(device_alive=False)
+        return self.commit(Graph(self.program), dict(self.mirror.copies), state, doubt=doubt)
 
     def unprotected_weights(self) -> str | None:
         """Why some weights that are being trained have no copy, if that is so."""
@@ -121,6 +132,9 @@ class Checkpoints:
     def forget(self) -> None:
         self.mirror.close()
         self.is_behind = True
+
+    def commit(self, graph: Graph, copies: dict[Key, Copy], state: dict[str, Any], **rest: Any) -> Checkpoint:
+        return Checkpoint(graph, copies, state, frozenset(self.program.namespace), steps=self.steps.totals(), **rest)
 
     def _walk(self, reach: Reach, allowance: Allowance) -> Walk:
         walk = Walk(Graph(self.program), self.program.namespace, allowance)
@@ -132,10 +146,10 @@ class Checkpoints:
     def _everything(self, seen: list[Sighting] | None = None) -> list[Sighting]:
         """Each storage that has a copy, and each that a variable leads to, unless those are `seen` already."""
         known = [Sighting(key, copy.thing, copy.version) for key, copy in self.mirror.copies.items()]
-        return known + (_sightings(self._walk(ALL, BEFORE_A_CELL)) if seen is None else seen)
+        return known + (sightings_of(self._walk(ALL, BEFORE_A_CELL)) if seen is None else seen)
 
 
-def _sightings(walk: Walk) -> list[Sighting]:
+def sightings_of(walk: Walk) -> list[Sighting]:
     return [
         Sighting(span.storage, span.thing, span.version) for span in walk.graph.spans if span.storage and span.thing
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import enum
 import weakref
@@ -18,6 +19,8 @@ Link = tuple[int]
 """A node's number, as it stands among constants. No constant is a plain tuple."""
 
 TOO_LARGE = "was too large to copy. If the failed cell changed it, those changes are included"
+LOCAL = "local:"
+"""Begins the name of a root that is a local of a running function. Its own name comes after the last colon."""
 USERS_MODULE = "module:"
 """With a module's name, the variable that holds the values on that module and its classes."""
 
@@ -114,6 +117,47 @@ class Graph:
         """One that can be added to."""
         parts = {name: part if name == "program" else copy.copy(part) for name, part in vars(self).items()}
         return Graph(**parts)
+
+    def items_at(self, link: Any) -> list[Any]:
+        """A plain container's items, as links and constants. Anything else has none."""
+        node = self.nodes[link[0]] if type(link) is tuple else None
+        return list(node.contents) if node and node.holds is Holds.PLAIN else []
+
+    def dict_at(self, link: Any) -> dict[Any, Any]:
+        items = self.items_at(link)
+        return dict(zip(items, items[len(items) // 2 :]))
+
+    def attributes_at(self, link: Link) -> dict[str, Any]:
+        node = self.nodes[link[0]]
+        attributes = self.dict_at(node.fields[0]) if node.holds is Holds.PLAIN and node.fields else {}
+        return {name: value for name, value in attributes.items() if type(name) is str}
+
+    def span_at(self, link: Any) -> Span | None:
+        """A dense tensor's span."""
+        node = self.nodes[link[0]] if type(link) is tuple else None
+        is_tensor = node and node.holds is Holds.SPAN and TENSOR in node.kind.lineage
+        return self.spans[node.contents[1][0]] if node and is_tensor else None
+
+    def leading_to(self, is_wanted: Callable[[Span], bool]) -> set[Link]:
+        """Each tensor with such a span, and each object that holds one, however indirectly."""
+        holders = collections.defaultdict(list)
+        for number, node in enumerate(self.nodes):
+            contents = node.contents if node.holds in (Holds.PLAIN, Holds.RECIPE) else ()
+            for part in (*contents, *node.fields):
+                if type(part) is tuple:
+                    holders[part].append((number,))
+        links = ((number,) for number in range(len(self.nodes)))
+        waiting, found = [link for link in links if (span := self.span_at(link)) and is_wanted(span)], set()
+        while waiting:
+            if (link := waiting.pop()) not in found:
+                found.add(link)
+                waiting += holders[link]
+        return found
+
+    def is_unchanged_root(self, name: str, item: Any) -> bool:
+        """Whether this variable is still bound to the object that it had."""
+        link = self.links.get(id(item))
+        return link is not None and link == self.roots.get(name) and self.nodes[link[0]].kind.cls is type(item)
 
     def proven_link(self, item: Any) -> Link | None:
         """The link to this very object, if its id is not the only sign of that."""

@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from ..program import MAIN
+from ..program import MAIN, globals_of_module, is_users_module
 
 # These lead to the whole kernel, to other processes or to the network.
 FRONT_END = frozenset({"IPython", "ipykernel", "ipywidgets", "comm", "google.colab", "cudadoctor.notebook"})
@@ -123,6 +123,18 @@ def module_of(cls: type) -> str:
 def belongs_to(cls: type, packages: Collection[str]) -> bool:
     parts = module_of(cls).split(".")
     return parts[0] in packages or ".".join(parts[:2]) in packages
+
+
+def is_imported(value: Any) -> bool:
+    """Whether it is a library's module, or a class or function from one. The user's own modules hold their settings."""
+    kind = kind_of(type(value))
+    if kind.cls in (types.FunctionType, types.BuiltinFunctionType):
+        module = value.__module__
+    elif kind.form in (Form.MODULE, Form.CLASS):
+        module = module_of(value) if kind.form is Form.CLASS else globals_of_module(value).get("__name__")
+    else:
+        return belongs_to(kind.cls, {"typing", "__future__"})
+    return module not in (MAIN, None) and not is_users_module(module)
 
 
 def kind_of(cls: type) -> Kind:

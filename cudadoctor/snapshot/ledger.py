@@ -6,18 +6,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import revive
+from .graph import Graph
 from .kinds import ATOMS, MODEL, OPTIMIZER, kind_finder
 from .pickler import Pickler
 from .records import WEIGHTS, Record, Status, combined
-from .substitutes import Sealed
+from .twins import Twins, unsealed
+from .weights import tensors_of
 
 _NO_MODEL = "belongs to a model that was not saved. Create it again once you have built that model again"
 _ITSELF_GONE = Record(Status.LOST, "belongs to this kernel")
 
 
 class Ledger:
-    def __init__(self, pickler: Pickler, span_flaws: list[Record | None]) -> None:
+    def __init__(self, pickler: Pickler, graph: Graph, twins: Twins, span_flaws: list[Record | None]) -> None:
         self._pickler, self._span_flaws, self._kind_of = pickler, span_flaws, kind_finder()
+        self._graph, self._twins = graph, twins
         self._is_flawless = not (pickler.flaws or pickler.doubts or any(span_flaws))
 
     def records(self, variables: dict[str, Any]) -> tuple[dict[str, Record], dict[str, dict[str, Any]]]:
@@ -25,7 +28,7 @@ class Ledger:
         records = {name: self._record(value) for name, value in variables.items()}
         weights = {}
         for name, value in variables.items():
-            if not records[name].comes_back and self._is(value, MODEL) and (kept := self._weights(value)):
+            if not records[name].comes_back and self._is(value, MODEL) and (kept := self._weights(name)):
                 weights[WEIGHTS + name] = kept
                 records[name] = records[name]._replace(status=Status.WEIGHTS_ONLY)
         orphans = {id(tensor) for kept in weights.values() for tensor in kept.values()}
@@ -37,7 +40,7 @@ class Ledger:
     def _record(self, value: Any) -> Record:
         if self._is_flawless:
             return Record(Status.WHOLE)
-        own = self._pickler.flaws.get(id(_unsealed(value))) or self._pickler.flaws.get(id(value))
+        own = self._pickler.flaws.get(id(unsealed(value))) or self._pickler.flaws.get(id(value))
         if own and own.status is Status.WITHOUT_A_PART:
             return _ITSELF_GONE
         return combined(flaw for part in self._parts_of(value) for flaw in self._flaws_of(part) if flaw)
@@ -72,30 +75,14 @@ class Ledger:
     def _is(self, twin: Any, lineage: str) -> bool:
         return lineage in self._kind_of(type(twin)).lineage
 
-    def _weights(self, model: Any) -> dict[str, Any]:
+    def _weights(self, model: str) -> dict[str, Any]:
         """What is left of a model's `state_dict`, if that includes every trainable weight."""
-        weights, has_trainable = {}, False
-        for path, tensor in self._tensors_in(model, "", set()):
-            recipe = tensor.sealed_recipe
-            if recipe[0] is revive.tensor:
-                flaw, is_trainable = self._span_flaws[recipe[1][0]], recipe[1][-1]
-                if flaw is None or flaw.comes_back:
-                    weights[path], has_trainable = tensor, has_trainable or is_trainable
+        graph, weights, has_trainable = self._graph, {}, False
+        for path, link in tensors_of(graph, graph.roots[model]):
+            if graph.span_at(link):
+                span, *_, is_trainable = graph.nodes[link[0]].contents[1]
+                if (flaw := self._span_flaws[span]) is None or flaw.comes_back:
+                    weights[path], has_trainable = self._twins.of(link), has_trainable or is_trainable
                 elif is_trainable:
                     return {}
         return weights if has_trainable else {}
-
-    def _tensors_in(self, model: Any, prefix: str, outer: set[int]) -> Iterator[tuple[str, Sealed]]:
-        parts = object.__getattribute__(model, "__dict__")
-        own = {**parts.get("_parameters", {}), **parts.get("_buffers", {})}
-        for name, tensor in own.items():
-            if type(tensor) is Sealed and name not in parts.get("_non_persistent_buffers_set", ()):
-                yield prefix + name, tensor
-        for name, child in parts.get("_modules", {}).items():
-            if self._is(child, MODEL) and id(child) not in outer:
-                yield from self._tensors_in(child, f"{prefix}{name}.", outer | {id(model)})
-
-
-def _unsealed(value: Any) -> Any:
-    is_seal = type(value) is Sealed and value.sealed_recipe[0] is revive.same
-    return value.sealed_recipe[1][0] if is_seal else value

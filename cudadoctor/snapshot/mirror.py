@@ -6,6 +6,7 @@ import itertools
 import os
 import shutil
 import time
+import timeit
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import scratch
-from .blocks import Block
+from .blocks import CHUNK, Block
 from .budget import Limits, Rank, Thing, plan
 
 NEVER_COPIED = "it was not copied before the GPU failed"
@@ -43,6 +44,30 @@ class Copy(NamedTuple):
     checksum: int | None = None
 
 
+class Files:
+    """The temporary folder of a mirror and its forks. It is made when it is first needed."""
+
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+        self._numbers = itertools.count()
+
+    def folder(self) -> Path:
+        if not (self._folder and self._folder.exists()):
+            self._folder = scratch.new_folder()
+        return self._folder
+
+    def new_path(self) -> Path:
+        return self.folder() / str(next(self._numbers))
+
+    def names(self) -> set[str]:
+        return set(os.listdir(self._folder)) if self._folder and self._folder.exists() else set()
+
+    def remove(self) -> None:
+        if self._folder:
+            scratch.remove(self._folder)
+        self._folder = None
+
+
 class Mirror:
     """It holds no reference to a CUDA storage, so `del model` still frees one.
 
@@ -53,8 +78,17 @@ class Mirror:
         self.copies: dict[Key, Copy] = {}
         self.size = self.downloads = 0
         self._needed = 0  # the size, if nothing were left out
-        self._folder: Path | None = None
-        self._numbers = itertools.count()
+        self.files = Files()
+
+    def fork(self) -> Mirror:
+        """One that starts with the same copies, and changes by itself."""
+        fork = Mirror()
+        vars(fork).update(vars(self), copies=dict(self.copies))
+        return fork
+
+    def drop(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            self._set(key, None)
 
     def left_out(self, rank: Rank | None = None) -> Counter[str]:
         """How many storages have no copy, for each reason."""
@@ -64,19 +98,10 @@ class Mirror:
         return Counter(copy.block.missing for copy in copies if copy.block.missing)
 
     def refresh(
-        self, sightings: Iterable[Sighting], limits: Limits, on_progress: Callable[[], None] = lambda: None
+        self, sightings: list[Sighting], limits: Limits, on_progress: Callable[[], None] = lambda: None
     ) -> None:
         """Bring the copies of these storages up to date. If it raises, no copy is left that it knew to be stale."""
-        for key in [key for key in self.copies if key() is None]:
-            self._set(key, None)
-        sightings = list(sightings)
-        storages = {one.key: storage for one in sightings if (storage := one.key()) is not None}
-        for key, thing, _ in sightings:
-            if key in storages:
-                self._track(key, storages[key], thing)
-        if storages and self._needed > limits.memory:
-            chosen = self._make_room(limits)
-            storages = {key: storage for key, storage in storages.items() if self.copies[key].thing in chosen}
+        storages = self._admit(sightings, limits)
         stale = self._stale(storages)
         for key in stale:
             self._leave_out(key, NO_TIME)
@@ -85,6 +110,20 @@ class Mirror:
                 self._set(key, self.copies[key]._replace(version=version))
         self._copy(stale, storages, time.monotonic() + limits.seconds, on_progress)
 
+    def estimate(self, sightings: list[Sighting], limits: Limits) -> float:
+        """How many seconds a refresh would take in the middle of training, from a trial on a piece of one storage."""
+        from .checksum import checksums
+
+        storages = self._admit(sightings, limits)
+        copies = [self.copies[key] for key in storages]
+        stale = [copy for copy in copies if copy.block.missing or copy.thing.rank in (Rank.TRAINABLE, Rank.OPTIMIZER)]
+        if not any(copy.block.size for copy in stale):
+            return 0
+        piece, seconds = max(storages.values(), key=lambda storage: storage.nbytes())[:CHUNK], 0.0
+        for trial, chosen in ((lambda: checksums([piece]), copies), (lambda: self._download(piece), stale)):
+            seconds += timeit.timeit(trial, number=1) * sum(copy.block.size for copy in chosen) / piece.nbytes()
+        return seconds
+
     def has_changed(self, keys: Iterable[Key]) -> bool:
         """Whether any of these storages differs from its copy. One that found no room has nothing to differ from."""
         wanted = (key for key in keys if key in self.copies and self.copies[key].block.missing != NO_ROOM)
@@ -92,9 +131,19 @@ class Mirror:
 
     def close(self) -> None:
         self.copies, self.size, self._needed = {}, 0, 0
-        if self._folder:
-            scratch.remove(self._folder)
-        self._folder = None
+        self.files.remove()
+
+    def _admit(self, sightings: list[Sighting], limits: Limits) -> dict[Key, Any]:
+        """Takes note of these storages, and returns those that have room."""
+        self.drop([key for key in self.copies if key() is None])
+        storages = {one.key: storage for one in sightings if (storage := one.key()) is not None}
+        for key, thing, _ in sightings:
+            if key in storages:
+                self._track(key, storages[key], thing)
+        if storages and self._needed > limits.memory:
+            chosen = self._make_room(limits)
+            return {key: storage for key, storage in storages.items() if self.copies[key].thing in chosen}
+        return storages
 
     def _set(self, key: Key, copy: Copy | None) -> None:
         for one, sign in ((self.copies.pop(key, None), -1), (copy, 1)):
@@ -131,7 +180,7 @@ class Mirror:
 
         sums = dict(zip(storages, checksums(list(storages.values()))))
         has_files = any(self.copies[key].block.path for key in sums)
-        files = set(os.listdir(self._folder)) if has_files and self._folder and self._folder.exists() else set()
+        files = self.files.names() if has_files else set()
 
         def is_current(copy: Copy, checksum: int | None) -> bool:
             is_there = copy.block.path is None or copy.block.path.name in files
@@ -168,14 +217,12 @@ class Mirror:
         block = Block(copy.block.device, copy.block.size, missing=reason if copy.block.size else None)
         self._set(key, copy._replace(block=block, checksum=None))
 
-    def _download(self, storage: Any, on_chunk: Callable[[], None]) -> Block:
+    def _download(self, storage: Any, on_chunk: Callable[[], None] = lambda: None) -> Block:
         on_chunk()
         self.downloads += 1
         source = Block(str(storage.device), storage.nbytes(), owner=storage)
         if source.size < _SMALLEST_FILE:
             return Block(source.device, source.size, data=b"".join(map(bytes, source.chunks())))
-        if not (self._folder and self._folder.exists()):
-            self._folder = scratch.new_folder()
-        if shutil.disk_usage(self._folder).free < 2 * source.size + (256 << 20):
+        if shutil.disk_usage(self.files.folder()).free < 2 * source.size + (256 << 20):
             raise OSError("the disk is nearly full")  # what is left is for the user's checkpoints
-        return Block.in_file(self._folder / str(next(self._numbers)), source, on_chunk)
+        return Block.in_file(self.files.new_path(), source, on_chunk)

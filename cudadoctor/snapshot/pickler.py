@@ -17,7 +17,7 @@ from . import pure, reducers, revive
 from .kinds import Form, Kind, kind_finder, module_of
 from .records import Record, Status
 from .substitutes import CannotCopy, Inert, Missing, Sealed
-from .twins import Twins
+from .twins import Twins, unsealed
 from .walk import Walk
 
 _SMALLEST_SPAN = 4096
@@ -55,7 +55,7 @@ class Pickler(cloudpickle.Pickler):
         self.flaws |= dict.fromkeys(map(id, self._twins.incomplete), _UNHASHABLE)
         for original in self._walk.met:
             twin = self._twins.of(self._walk.links[id(original)])
-            if twin is not original and not (type(twin) is Sealed and _is_seal_of(twin, original)):
+            if unsealed(twin) is not original:
                 self._references[id(original)] = "same", twin
 
     def twin_for(self, item: Any) -> Any:
@@ -86,8 +86,7 @@ class Pickler(cloudpickle.Pickler):
         try:
             link = None if is_twin else self._walk.graph.proven_link(item)
             twin = item if link is None else self._twins.of(link)
-            is_replaced = twin is not item and not (type(twin) is Sealed and _is_seal_of(twin, item))
-            reduced = (revive.same, (twin,)) if is_replaced else way(item)
+            reduced = way(item) if twin is item or unsealed(twin) is item else (revive.same, (twin,))
         except RecursionError:
             raise
         except Exception as error:
@@ -175,10 +174,6 @@ class Pickler(cloudpickle.Pickler):
             raise CannotCopy("it was not imported by name")
         self.meet_module(str(name))
         return importlib.import_module, (name,)
-
-
-def _is_seal_of(twin: Sealed, original: Any) -> bool:
-    return twin.sealed_recipe[0] is revive.same and twin.sealed_recipe[1][0] is original
 
 
 def _is_small_array(item: Any) -> bool:

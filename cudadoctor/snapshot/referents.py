@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from ..program import MAIN, Program
-from .kinds import LONG_TEXT, NUMBERS, TEXTS, Form, Kind, class_field, kind_finder, module_of
+from .kinds import LONG_TEXT, NUMBERS, TENSOR, TEXTS, Form, Kind, class_field, kind_finder, module_of
 
 
 def reachable(roots: Iterable[Any], program: Program, longest: float = math.inf) -> Iterator[tuple[Any, Kind]]:
@@ -32,3 +32,7 @@ def reachable(roots: Iterable[Any], program: Program, longest: float = math.inf)
             elif kind.form in (Form.PLAIN, Form.NATIVE):
                 ordinary.append(item)
         level = gc.get_referents(*ordinary) + further
+
+
+def tensors_in(value: Any, program: Program, longest: float = math.inf) -> Iterator[Any]:
+    return (item for item, kind in reachable([value], program, longest) if TENSOR in kind.lineage)

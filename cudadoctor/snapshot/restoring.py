@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import os
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 
 from ..program import Program
-from .archive import PYTHON, Archive, Unreadable
+from ..report import listed
+from .archive import Archive
 from .blocks import CHUNK, bytes_of
 from .checksum import as_bytes
+from .kinds import is_imported
 from .loader import Loader
+from .mirror import Key
 from .records import WEIGHTS, Record, Status
-from .referents import reachable
+from .referents import reachable, tensors_in
 from .substitutes import Inert, Missing, Unavailable
 from .surroundings import Surroundings
+from .training.steps import keys_of
 
 _DEFINED_SINCE = "you have defined it since the restart; `--overwrite` replaces it"
+_SHARES = "it shares tensors with the saved {}, which you have defined again; `--overwrite` brings back both"
 
 
 class Outcome(NamedTuple):
@@ -33,6 +39,7 @@ class Restored(NamedTuple):
     notes: list[str]
     exhausted: bool
     """Whether the file has nothing more to give."""
+    steps: dict[Key, int]
 
 
 class _Restorer(Loader):
@@ -41,14 +48,15 @@ class _Restorer(Loader):
     def __init__(self, archive: Archive, program: Program) -> None:
         super().__init__(archive, program)
         self.notes: list[str] = []
-        self._blocks: list[torch.UntypedStorage | str] = []
+        self._blocks: dict[int, torch.UntypedStorage | str] = {}
 
     def read_blocks(self) -> None:
         """All of them, and before any pickle runs, so that an altered file changes nothing."""
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
             reads = []
-            for block in self.manifest["blocks"]:
-                self._blocks.append(storage := _allocate(block))
+            for at in sorted({span[0] for span in self.manifest["spans"]}):  # the rest are another moment's
+                block = self.manifest["blocks"][at]
+                self._blocks[at] = storage = _allocate(block)
                 if not isinstance(storage, str):
                     chunks = range(len(block["checksums"]))
                     reads += [pool.submit(self._read_chunk, block, number, storage) for number in chunks]
@@ -71,6 +79,11 @@ class _Restorer(Loader):
             raise Unavailable(storage)
         return storage if size == storage.nbytes() else storage[offset : offset + size]
 
+    def steps(self) -> dict[Key, int]:
+        """How many optimizer steps each loaded weight has had."""
+        counts = self.manifest.get("steps", ())
+        return {weakref.ref(self._storages[span]): steps for span, steps in counts if span in self._storages}
+
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
@@ -87,32 +100,52 @@ def _allocate(block: dict[str, Any]) -> torch.UntypedStorage | str:
 
 
 def restore(archive: Archive, program: Program, overwrite: bool) -> Restored:
-    manifest = archive.manifest
-    if manifest["python"] != PYTHON:
-        raise Unreadable(f"it was saved by Python {manifest['python']}, and this is Python {PYTHON}")
+    """The caller has checked the Python version and set the environment, which come before torch is imported."""
     restorer = _Restorer(archive, program)
     surroundings = Surroundings(restorer)
     surroundings.before_the_gpu_starts()
     restorer.read_blocks()
     surroundings.before_loading()
     restorer.load()
-    surroundings.after_loading()
+    surroundings.import_again()
 
+    names, before = sorted(name for name in restorer.values if ":" not in name), dict(program.namespace)
+    held_back = {} if overwrite else _held_back(restorer, names)
     outcomes, exhausted = [], True
-    for name in sorted(name for name in restorer.values if ":" not in name):
+    for name in names:
         record = archive.records.get(name)
-        outcomes.append(outcome := _bring_back(restorer, name, record, overwrite))
+        outcomes.append(outcome := _bring_back(restorer, name, record, held_back.get(name)))
         exhausted &= outcome.restored or not (record and record.comes_back)
         if WEIGHTS + name in restorer.values:
             outcomes.append(outcome := _bring_back_weights(restorer, name))
             exhausted &= outcome.restored
-    outcomes += [
-        Outcome(name, False, "", "newer: only the failed cell had bound it") for name in manifest["unfinished"]
-    ]
-    return Restored(outcomes, restorer.notes, exhausted)
+    new = [value for name, value in program.namespace.items() if name not in before or before[name] is not value]
+    if not all(map(is_imported, new)):
+        surroundings.set_settings()
+    later = archive.at_latest().records
+    for name in archive.manifest["unfinished"]:
+        hint = " `--latest` brings it back" if name in later and later[name].comes_back else ""
+        outcomes.append(Outcome(name, False, "", f"the failed cell created it.{hint}".rstrip(".")))
+    return Restored(outcomes, restorer.notes, exhausted, restorer.steps())
 
 
-def _bring_back(restorer: _Restorer, name: str, record: Record | None, overwrite: bool) -> Outcome:
+def _held_back(restorer: _Restorer, names: list[str]) -> dict[str, str]:
+    """Why some variables must stay away. An optimizer without its own model would train weights that nobody sees."""
+    namespace, values = restorer.program.namespace, restorer.values
+
+    def storages(name: str) -> set[Key]:
+        return set(keys_of(list(tensors_in(values[name], restorer.program))))
+
+    defined = {name: storages(name) for name in names if name in namespace and namespace[name] is not values[name]}
+    reasons = dict.fromkeys(defined, _DEFINED_SINCE)
+    for name in set(names) - defined.keys() if any(defined.values()) else ():
+        own = storages(name)
+        if sharers := [other for other, its in defined.items() if own & its]:
+            reasons[name] = _SHARES.format(listed(sharers))
+    return reasons
+
+
+def _bring_back(restorer: _Restorer, name: str, record: Record | None, why_held_back: str | None) -> Outcome:
     value, namespace = restorer.values[name], restorer.program.namespace
     kind = "" if type(value) in (Missing, Inert) else type(value).__name__
     note = f"it {record.why}" if record and record.status is not Status.WHOLE else ""
@@ -120,8 +153,8 @@ def _bring_back(restorer: _Restorer, name: str, record: Record | None, overwrite
         return Outcome(name, False, kind, note)
     if why := "it belonged to the old kernel" if type(value) is Inert else restorer.what_is_missing(value):
         return Outcome(name, False, kind, why)
-    if name in namespace and namespace[name] is not value and not overwrite:
-        return Outcome(name, False, kind, _DEFINED_SINCE)
+    if why_held_back:
+        return Outcome(name, False, kind, why_held_back)
     namespace[name] = value
     if (
         not note

@@ -3,39 +3,106 @@
 from __future__ import annotations
 
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
 
-from . import archive, environment, modules
+from . import environment, hostdata, modules
+from .archive import Writer
 from .checkpoint import Checkpoints
+from .contents import Best
+from .frozen import Frozen, Latest
 from .graph import USERS_MODULE
+from .holdings import Holdings
+from .kinds import ATOMS
 from .reach import Reach
-from .records import Record
+from .records import Record, Status
+from .save import Save
 from .state import State
 from .store import Store
+from .weights import Weights, weights_in
+
+_LONG_CELL = 30  # seconds
+_ASKED = "You asked for it."
 
 
 class Saved(NamedTuple):
+    file: Save | None
+    """None if there was nothing to save."""
     records: dict[str, Record]
-    size: int
+    """For the moment that keeps the most."""
+    pushed_out: list[Save]
+    why_no_latest: OSError | None = None
+
+    @property
+    def lost(self) -> list[str]:
+        return [name for name, record in self.records.items() if not record.comes_back]
 
 
-def save_the_present(checkpoints: Checkpoints, store: Store) -> Saved:
+def save_the_present(checkpoints: Checkpoints, store: Store, replacing: Save | None = None) -> Saved:
     """On a healthy context. The GPU can still be read, so nothing is given up for the sake of a budget."""
+    return _save(store, replacing, lambda writer: _moment(writer, the_present(checkpoints)) | {"cell": _ASKED})
+
+
+def the_present(checkpoints: Checkpoints) -> State:
     state = State(checkpoints.now(Reach(frozenset())))
     state.leave_out_star_imports()
     state.add(state.program.variables())
-    return save(state, store, replace=False)
+    return state
 
 
-def save(state: State, store: Store, replace: bool, unfinished: list[str] | None = None) -> Saved:
-    """`unfinished` are the variables that only the failed cell had bound."""
+def save_the_failure(frozen: Frozen, store: Store, cell: str | None = None, replacing: Save | None = None) -> Saved:
+    """Both the state from before the failed cell, and as far as that cell got. `cell` tells the user which it was."""
+    errors: list[OSError] = []
+
+    def write(writer: Writer) -> dict[str, Any]:
+        state, unfinished = frozen.for_saving()
+        manifest = _moment(writer, state) | {"cell": cell, "unfinished": unfinished}
+        try:
+            with writer.all_or_nothing():
+                if latest := frozen.as_far_as_it_got():
+                    manifest["latest"] = _latest(writer, latest, frozen, manifest)
+        except OSError as error:  # there may be room for one moment alone
+            errors.append(error)
+        return manifest
+
+    return _save(store, replacing, write)._replace(why_no_latest=next(iter(errors), None))
+
+
+def weights_of(state: State) -> list[Weights]:
+    """Without saving it."""
+    hostdata.borrow(state.walk)
+    holdings = Holdings(state)
+    return weights_in(state.graph, lambda span: holdings.block_of(span)[0], state.checkpoint.steps)
+
+
+def _save(store: Store, replacing: Save | None, write: Callable[[Writer], dict[str, Any]]) -> Saved:
+    manifest: dict[str, Any] = {}
+
+    def write_file(file: IO[bytes]) -> bool:
+        writer = Writer(file)
+        manifest.update(write(writer), saved_at=time.time())
+        writer.finish(manifest)
+        return manifest["has_work"] or manifest.get("latest", {}).get("has_work", False)
+
+    file = store.add(write_file)
+    if file and replacing:
+        replacing.delete()
+    latest = manifest.get("latest")
+    records = (latest if latest and latest["best"] is not Best.RESTORE else manifest)["records"]
+    variables = {name: record for name, record in records.items() if ":" not in name}
+    return Saved(file, variables, store.make_room() if file else [])
+
+
+def _moment(writer: Writer, state: State) -> dict[str, Any]:
     for name in state.stars:
         state.walk.meet_module(name)
     state.add()
-    changes = environment.changes(state.checkpoint.environ, state.program)
-    details = {
-        "saved_at": time.time(),
-        "unfinished": unfinished or [],
+    changes, written = environment.changes(state.checkpoint.environ, state.program), writer.state(state)
+    variables = [name for name in state.names if written["records"][name].status is not Status.LOST]
+    has_weights = any(one["state"] for one in written["weights"])
+    return written | {
+        "has_work": has_weights or bool(changes.values) or not all(map(state.is_import, variables)),
+        "unfinished": [],
         "stars": state.stars,
         "environment": changes.values,
         "withheld": changes.withheld,
@@ -44,6 +111,29 @@ def save(state: State, store: Store, replace: bool, unfinished: list[str] | None
             name: modules.stamp_of(name) for name in state.graph.modules if USERS_MODULE + name in state.graph.roots
         },
     }
-    records: dict[str, Record] = {}
-    store.save(lambda file: records.update(archive.write(state, file, details)), replace)
-    return Saved({name: record for name, record in records.items() if ":" not in name}, store.newest.stat().st_size)
+
+
+def _latest(writer: Writer, latest: Latest, frozen: Frozen, before: dict[str, Any]) -> dict[str, Any]:
+    state, step, moment = latest.state, frozen.step, _moment(writer, latest.state)
+    kept = [name for name in state.names if moment["records"][name].status is not Status.LOST]
+    created = [name for name in latest.changed if name in kept and not state.is_import(name)]
+    results = [name for name in created if type(state.values[name]) not in ATOMS and not callable(state.values[name])]
+    if step:
+        holders = state.graph.leading_to(lambda span: span.storage in step.trained)
+        roots = (state.graph.roots[name] for name in kept)
+        best = Best.RESTORE_LATEST if any(type(one) is tuple and one in holders for one in roots) else Best.EXPORT
+    elif not before["has_work"]:
+        best = Best.RESTORE_LATEST
+    else:
+        # The logs of a short training run would be ahead of its weights, and it costs little to run it again.
+        is_short_training = frozen.has_trained and frozen.failed_at - frozen.checkpoint.taken_at < _LONG_CELL
+        best = Best.RESTORE_LATEST if results and not is_short_training else Best.RESTORE
+    return moment | {
+        "best": best,
+        "step": step and step.number,
+        "seconds_lost": frozen.failed_at - state.checkpoint.taken_at,
+        "has_diverged": frozen.has_diverged,
+        "at_failure": latest.at_failure,
+        "from_checkpoint": latest.from_checkpoint,
+        "created": results or created,
+    }

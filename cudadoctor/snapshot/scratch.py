@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
+
+SURVIVING_WEIGHTS = "weights.state"
 
 
 def _prefix() -> str:
@@ -30,16 +36,40 @@ def is_ours(path: Path) -> bool:
     return not hasattr(os, "getuid") or path.lstat().st_uid == os.getuid()
 
 
-def sweep() -> None:
+def abandoned() -> list[Path]:
+    """The user's folders whose process is gone."""
     import psutil  # here, since the selftest needs torch alone
 
+    found = []
     for folder in Path(tempfile.gettempdir()).glob(_prefix() + "*"):
         match = re.match(r"(\d+)-", folder.name.removeprefix(_prefix()))
-        try:
+        with contextlib.suppress(OSError):  # another kernel has swept it
             if match and is_ours(folder) and not psutil.pid_exists(int(match[1])):
-                remove(folder)
+                found.append(folder)
+    return found
+
+
+def sweep(weights_seconds: float) -> None:
+    """Removes the abandoned folders, but those with surviving weights only once they are this old."""
+    for folder in abandoned():
+        try:
+            is_wanted = time.time() - (folder / SURVIVING_WEIGHTS).stat().st_mtime < weights_seconds
         except OSError:
-            continue  # another kernel swept it first
+            is_wanted = False
+        if not is_wanted:
+            remove(folder)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A private file that takes this one's place once it is whole."""
+    handle, partial = tempfile.mkstemp(".partial", path.name, path.parent)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            yield file
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
 
 
 def free_disk() -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from ..program import variables_in
 from . import modules
 from .checkpoint import Checkpoint
+from .kinds import is_imported
 from .records import Record
 from .walk import WHEN_WRITING, Walk
 
@@ -31,6 +32,10 @@ class State:
     @property
     def names(self) -> list[str]:
         return [name for name in self.graph.roots if ":" not in name]
+
+    def is_import(self, name: str) -> bool:
+        """Whether an import statement would bring this variable back as well as we can."""
+        return name in self.values and is_imported(self.values[name])
 
     def add(self, untouched: Iterable[str] = (), touched: Iterable[str] = ()) -> None:
         """A variable is untouched if nothing can have used it since the checkpoint."""

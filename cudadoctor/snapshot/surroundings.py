@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..report import listed
-from . import environment, modules, settings
+from . import modules, settings
 from .graph import USERS_MODULE
 from .kinds import ATOMS, Form, kind_of
 from .loader import Loader
@@ -26,9 +26,7 @@ class Surroundings:
         self._loader, self._manifest, self._program = loader, loader.manifest, loader.program
 
     def before_the_gpu_starts(self) -> None:
-        values = self._manifest.get("environment", {})
-        environment.apply(values)
-        self._program.restored_source += [f"os.environ[{name!r}]" for name in values]
+        self._program.restored_source += [f"os.environ[{name!r}]" for name in self._manifest.get("environment", ())]
         if withheld := [name for name in self._manifest.get("withheld", ()) if name not in os.environ]:
             self._loader.note(
                 f"Secrets and CUDA settings are never saved. Set these in `os.environ` again: {listed(withheld)}."
@@ -44,11 +42,8 @@ class Surroundings:
             self._loader.note(f"The working folder is `{folder}` again.")
         sys.path += [entry for entry in self._manifest["path"] if entry not in sys.path and os.path.exists(entry)]
 
-    def after_loading(self) -> None:
+    def import_again(self) -> None:
         self._program.restored_source += [f"import {name}" for name in self._manifest["submodules"]]
-        for name, stamp in self._manifest.get("stamps", {}).items():
-            with self._about(f"The values that you had set on `{name}` did not come back"):
-                self._set_values_on(name, stamp)
         for name, keys in self._manifest.get("stars", {}).items():
             with self._about(f"`from {name} import *` failed"):
                 members = vars(importlib.import_module(name))
@@ -56,6 +51,12 @@ class Surroundings:
                     self._program.namespace.setdefault(key, members[key])
                 self._program.restored_source.append(f"from {name} import *")
         self._compare_versions()
+
+    def set_settings(self) -> None:
+        """The values on the user's modules, the random state, and torch's switches."""
+        for name, stamp in self._manifest.get("stamps", {}).items():
+            with self._about(f"The values that you had set on `{name}` did not come back"):
+                self._set_values_on(name, stamp)
         saved = self._loader.settings
         settings.apply(saved)
         settings.apply_switches(saved)

@@ -128,6 +128,12 @@ def seal_original(item: Any) -> Sealed:
     return Sealed().seal((revive.same, (item,)))
 
 
+def unsealed(twin: Any) -> Any:
+    """The original, if this is its seal. Otherwise the twin itself."""
+    is_seal = type(twin) is Sealed and twin.sealed_recipe[0] is revive.same
+    return twin.sealed_recipe[1][0] if is_seal else twin
+
+
 def _set_attributes(twin: Any, kind: Kind, attributes: dict[str, Any] | None) -> None:
     """The very dict, since it may be shared, or be the object itself."""
     if attributes is None:

@@ -88,7 +88,9 @@ class _Type(NamedTuple):
 class Walk:
     """Adds variables to a graph. It holds all that it has met, so that no other object can take their ids."""
 
-    def __init__(self, graph: Graph, values: dict[str, Any], allowance: Allowance) -> None:
+    def __init__(
+        self, graph: Graph, values: dict[str, Any], allowance: Allowance, keeps_gradients: bool = True
+    ) -> None:
         self.graph, self.program, self.variable = graph, graph.program, ""
         self.met: list[Any] = []
         self.links: dict[int, Link] = {}
@@ -105,7 +107,10 @@ class Walk:
         self._place, self._may_be_new = _Place(""), True
         self._types: dict[type, _Type] = {}
         self._roles: dict[int, Rank] = {}
+        self._keeps_gradients = keeps_gradients
         self._earlier = graph.links
+        self._outdated: set[Link] = set()  # earlier nodes that are read again if their objects are met
+        self._same: set[int] = set()  # the ids of objects that are known to be those of their earlier nodes
         self._old: set[int] = set()  # the ids of objects in recipes that are older than the earlier nodes
         self._variable_ids = {id(values.get(name)) for name in graph.roots}
         if not graph.nodes:
@@ -126,6 +131,24 @@ class Walk:
             while self._names:
                 self._add_variable(self._names.popleft())
 
+    def add_values(self, values: dict[str, Any]) -> None:
+        """Roots that are not variables."""
+        self._values = self._values | values
+        self.add(values)
+
+    def read_again(self, names: list[str], unless: set[Link]) -> None:
+        """These variables as they are now, but for the earlier nodes in `unless`.
+
+        An object keeps its node, so whatever else refers to it still does.
+        """
+        graph = self.graph
+        self._same = {id(self._values[name]) for name in names if graph.is_unchanged_root(name, self._values[name])}
+        self._outdated = {(number,) for number in range(len(graph.nodes))} - unless
+        graph.span_numbers = {key: at for key, at in graph.span_numbers.items() if graph.spans[at].device != "cpu"}
+        graph.names -= set(names)
+        self.add(names)
+        self._same, self._outdated = set(), set()
+
     def meet_code(self, code: CodeType) -> None:
         reach = reach_of_code(code)
         self.graph.files.add(code.co_filename)
@@ -144,6 +167,7 @@ class Walk:
         if number is None or (number not in self.owners and not graph.is_span_of(number, owner, self._may_be_new)):
             number = graph.span_numbers[id(owner)] = len(graph.spans)
             storage = weakref.ref(owner) if is_storage(owner) else None
+            hash(storage)  # a weak reference can be looked up after its object has gone, if it has been hashed
             graph.spans.append(Span(self.variable, device, *address_of(owner), storage))
             self.owners[number] = owner
         return number
@@ -198,6 +222,8 @@ class Walk:
                     if found.empty is None or item:
                         self._queue.append((item, link[0], found, here))
                         self._left -= 0 if place.free_steps else 1
+                elif link in self._outdated:
+                    self._queue.append((item, link[0], found, here))
                 links[identity] = link
                 met.append(item)
             items[at] = link
@@ -207,7 +233,7 @@ class Walk:
         link = self._earlier[id(item)]
         node = self.graph.nodes[link[0]]
         is_trusted = not (place.may_be_new or node.original) and node.kind.cls is type(item)
-        return link if is_trusted else self.graph.proven_link(item)
+        return link if is_trusted or id(item) in self._same else self.graph.proven_link(item)
 
     def _new_type(self, cls: type) -> _Type:
         kind = kind_of(cls)
@@ -341,6 +367,8 @@ class Walk:
         state = parts[2] if len(parts) > 2 else None
         if state is None:
             return Node(Holds.SPAN, kind, parts)
+        if not self._keeps_gradients:
+            state["grad"] = None
         if state["grad"] is not None:
             self.saw_training = True
             self._roles[id(state["grad"])] = Rank.GRADIENTS

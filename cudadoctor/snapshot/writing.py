@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from . import hostdata
 from .blocks import Block
-from .graph import Kept
+from .graph import LOCAL, Kept
 from .holdings import FREED, Holdings
 from .kinds import CONNECTIONS, Form, belongs_to, kind_of
 from .ledger import Ledger
@@ -62,7 +62,7 @@ class _Attempt:
         state, graph = self._state, self._state.graph
         variables: dict[str, Any] = {}
         # A kept object can lead to a function, whose globals are then variables too.
-        while new := [name for name in graph.roots if name not in variables]:
+        while new := [name for name in graph.roots if name not in variables and not name.startswith(LOCAL)]:
             self._twins.build()
             self._pickler.learn_twins()
             while self._large:
@@ -74,7 +74,7 @@ class _Attempt:
             state.walk.add()
         hostdata.borrow(state.walk)
         found = [self._holdings.block_of(span) for span in graph.spans]
-        records, weights = Ledger(self._pickler, [flaw for _, flaw in found]).records(variables)
+        records, weights = Ledger(self._pickler, graph, self._twins, [flaw for _, flaw in found]).records(variables)
         for name, value in () if state.is_for_replay else weights.items():
             self._dump(name, name, value)
         for name in records.keys() & state.notes.keys():

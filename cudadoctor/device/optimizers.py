@@ -1,0 +1,46 @@
+"""Tells one listener of each step of every torch optimizer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .startup import never_compiled
+
+_listener: Callable[[Any], None] | None = None
+_is_stepping = False
+
+
+def listen(listener: Callable[[Any], None] | None) -> None:
+    """It is called with the optimizer, after the step. A step that `torch.compile` has compiled is not seen."""
+    global _listener
+    _listener = listener
+    _register()
+
+
+@functools.cache
+def _register() -> None:
+    """Once and for good, since compiled code is compiled again when these hooks change."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+@never_compiled
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    global _is_stepping
+    if not is_dynamo_compiling():
+        _is_stepping = True
+
+
+@never_compiled
+def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    """An optimizer that wraps another gets here twice for one step."""
+    global _is_stepping
+    if not is_dynamo_compiling() and _is_stepping:
+        _is_stepping = False
+        if _listener:
+            _listener(optimizer)

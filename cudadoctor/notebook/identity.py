@@ -1,0 +1,58 @@
+"""What this kernel can tell of which notebook it serves."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from typing import Any
+
+import psutil
+
+from ..snapshot.owners import Owner
+from . import front_ends
+
+_MOST_CELLS = 200
+
+
+class Identity:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._cells: dict[str, None] = {}
+        self._batch = front_ends.batch_runner()
+        self._batch_notebook = self._batch and _notebook_run_by(self._batch)
+
+    def note_cell(self) -> None:
+        """The one that is running. JupyterLab sends the id that it has in the notebook's file."""
+        with contextlib.suppress(AttributeError, KeyError, TypeError):
+            cell = self._shell.kernel.get_parent()["metadata"]["cellId"]
+            if len(self._cells) < _MOST_CELLS and ":" not in cell:  # VS Code sends an address, which is not kept
+                self._cells[cell] = None
+
+    @property
+    def owner(self) -> Owner:
+        shell = self._shell
+        if not hasattr(shell, "kernel"):
+            return Owner(f"terminal in {shell.starting_dir}")
+        # A batch runner may have inherited the name of the notebook that started it.
+        session = self._batch_notebook if self._batch else os.environ.get("JPY_SESSION_NAME")
+        kernel = getattr(shell.kernel.parent, "connection_file", None) or None
+        path = shell.user_ns.get("__vsc_ipynb_file__") or session or (None if kernel else shell.starting_dir)
+        return Owner(path and str(path), kernel, tuple(self._cells), bool(path and os.path.isfile(path)))
+
+    @property
+    def lasts(self) -> bool:
+        """Whether the next kernel will know that it serves the same notebook."""
+        return not self._batch or self.owner.path is not None
+
+
+def _notebook_run_by(runner: psutil.Process) -> str | None:
+    """None if its command line names several."""
+    try:
+        words, folder = runner.cmdline(), runner.cwd()
+    except psutil.Error:
+        return None
+    given = [word for before, word in itertools.pairwise(words) if word.endswith(".ipynb") and before != "--output"]
+    inputs = given[:1] if "papermill" in " ".join(words[:3]) else [word for word in given if not word.startswith("-")]
+    paths = [os.path.abspath(os.path.join(folder, word)) for word in inputs]
+    return paths[0] if len(paths) == 1 and os.path.isfile(paths[0]) else None

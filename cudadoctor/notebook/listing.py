@@ -1,0 +1,137 @@
+"""What is said about the saves on disk, so that the user can tell them apart."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from ..report import counted, listed
+from ..snapshot.contents import Best, Contents
+from ..snapshot.memory import size_text
+from ..snapshot.save import KEPT_DAYS, Save
+from ..snapshot.store import MOST_SAVES, SHARE_OF_DISK, Store
+from . import page
+from .page import NOTHING, Block
+
+_RULE = (
+    f"A notebook keeps up to {MOST_SAVES} saves, in up to {SHARE_OF_DISK:.0%} of the free disk, for {KEPT_DAYS} days."
+)
+
+
+def quoted(path: Path) -> str:
+    """As an argument of a magic."""
+    return f'"{path}"' if any(letter.isspace() or letter in "#'" for letter in str(path)) else str(path)
+
+
+def command_for(save: Save, which: str = "") -> str:
+    """The one command that keeps the most of this save. `which` is its number or its path."""
+    best = save.contents.best if isinstance(save.contents, Contents) else Best.RESTORE
+    verb = "export weights" if best is Best.EXPORT or save.holds_only_weights else "restore"
+    return " ".join(filter(None, ["%cudadoctor", verb, which, "" if best is Best.RESTORE else "--latest"]))
+
+
+def latest_work(contents: Contents) -> str:
+    """What `--latest` has besides."""
+    if contents.step is None:
+        return (
+            f"{listed(contents.created, 4)} from the failed cell" if contents.created else "the failed cell's results"
+        )
+    return f"weights from step {contents.step:,}, {_duration(contents.seconds_lost)} before the failure"
+
+
+def when(save: Save) -> str:
+    return time.strftime("%d %b at %H:%M:%S", time.localtime(save.time))
+
+
+def described(save: Save) -> str:
+    contents = save.contents
+    if isinstance(contents, str):
+        return f"a file from {when(save)} that cannot be used ({contents})"
+    what = "weights" if save.holds_only_weights else counted(contents.variables, "variable")
+    steps = f", after {counted(contents.steps, 'optimizer step')}" if contents.steps else ""
+    return f"{what} ({size_text(save.size)}) from {when(save)}{steps}"
+
+
+def waiting(store: Store) -> Block:
+    """As the extension loads."""
+    saves, blocks = store.saves(), []
+    survivor, newest = next(iter(store.survivors()), None), next(iter(saves), None)
+    if survivor and not survivor.is_restored and (not newest or survivor.time > newest.time):
+        text = f"The last kernel was killed, but some weights survived: {described(survivor)}."
+        blocks.append(
+            page.sentence(f"{text} `{command_for(survivor)}` writes them to files.{_until(survivor)}", "cudadoctor:")
+        )
+    else:
+        survivor = None
+    if newest and isinstance(newest.contents, str):
+        blocks.append(
+            page.sentence(f"The newest save is {described(newest)}. `%cudadoctor` lists all saves.", "cudadoctor:")
+        )
+    elif newest and not newest.is_restored:
+        command = command_for(newest, "1" if survivor else "")
+        text = f"Saved variables are waiting: {described(newest)}. `{command}` brings them back.{_until(newest)}"
+        blocks.append(page.sentence(text, lead="cudadoctor:"))
+    best = _most_trained(store)
+    if best and (blocks or not best.is_restored) and not (survivor and best.path == survivor.path):
+        blocks.append(more_training(store, newest))
+    return page.box(page.GOOD, *blocks, slim=True) if any(block.text for block in blocks) else NOTHING
+
+
+def more_training(store: Store, than: Save | None) -> Block:
+    best = _most_trained(store)
+    if not best or best.steps <= (than.steps if than else 0):
+        return NOTHING
+    numbers = {save.path: str(number) for number, save in enumerate(store.saves(), 1)}
+    command = command_for(best, numbers.get(best.path) or quoted(best.path))
+    against = f", and this one has {than.steps:,}" if than else ""
+    text = (
+        f"It is from {when(best)}. It has {counted(best.steps, 'optimizer step')}{against}. To use it, run `{command}`."
+    )
+    return page.sentence(text, lead="Another save holds more training.")
+
+
+def removed(saves: list[Save]) -> Block:
+    """Only those that the user had not yet used are worth a word."""
+    unused = "; ".join(described(save) for save in saves if not save.is_restored)
+    return page.sentence(f"{unused}. {_RULE}", lead="Deleted, and never restored:") if unused else NOTHING
+
+
+def stored(store: Store) -> Block:
+    saves, survivors = store.saves(), store.survivors()
+    if not (saves or survivors):
+        return page.sentence("nothing", lead="Stored on disk:")
+    rows = [_row(str(number), save) for number, save in enumerate(saves, 1)] + [_row("", one) for one in survivors]
+    files = [f"{row[0] or 'Weights'}: `{save.path}`" for row, save in zip(rows, [*saves, *survivors])]
+    return page.stack(
+        page.sentence(
+            "`%cudadoctor restore N` brings one back, and `%cudadoctor delete N` removes it.", "Stored on disk:"
+        ),
+        page.grid(["N", "saved on", "size", "optimizer steps", "restored", "when"], rows, prose=True),
+        page.aside(_RULE),
+        page.folded("Their files", page.bullets(files)),
+    )
+
+
+def _row(number: str, save: Save) -> list[str]:
+    contents = save.contents
+    if isinstance(contents, str):
+        occasion = f"It cannot be used: {contents}."
+    elif save.holds_only_weights:
+        occasion = f"The kernel was killed. `{command_for(save, quoted(save.path))}`"
+    else:
+        occasion = contents.cell or "No cell is named."
+        occasion += "" if contents.best is Best.RESTORE else f" `--latest` has {latest_work(contents)}."
+    steps = f"{save.steps:,}" if save.steps else ""
+    return [number, when(save), size_text(save.size), steps, "yes" if save.is_restored else "no", occasion]
+
+
+def _most_trained(store: Store) -> Save | None:
+    return max([*store.saves(), *store.survivors()], key=lambda save: save.steps, default=None)
+
+
+def _until(save: Save) -> str:
+    return time.strftime(" They are kept until %d %b.", time.localtime(save.expires))
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"

@@ -1,0 +1,96 @@
+"""What is said after a restore or an export."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..report import counted
+from ..snapshot.archive import Archive
+from ..snapshot.contents import Best, contents_of
+from ..snapshot.memory import size_text
+from . import listing, page
+from .page import NOTHING, Block
+
+if TYPE_CHECKING:
+    from ..snapshot.exporting import Exported
+    from ..snapshot.restoring import Outcome, Restored
+    from ..snapshot.weights import Weights
+
+_MOST_OPEN_ROWS = 12
+_POSITION = (
+    "The position in your loop is not restored. If you run that cell again, it starts at its first line, "
+    "so skip any line that would build the model again."
+)
+
+
+def restored_card(result: Restored, archive: Archive, which: str, *about: Block) -> Block:
+    """`which` names the save in a command."""
+    back = [one for one in result.outcomes if one.restored]
+    missing = [one for one in result.outcomes if not one.restored]
+    # What needs attention comes first, and a long tail is folded away.
+    rows = missing + sorted(back, key=lambda one: (not one.note, one.kind == "module"))
+    shown, moments = max(_MOST_OPEN_ROWS, sum(bool(one.note) for one in rows)), _moments(archive)
+    return page.box(
+        page.GOOD if result.exhausted else page.UNSURE,
+        page.heading(f"{counted(len(back), 'variable')} came back" + (f"; {len(missing)} did not" if missing else "")),
+        *about,
+        *map(page.sentence, [*_on_the_moment(archive, which), *result.notes]),
+        _outcomes(rows[:shown], moments) if rows else NOTHING,
+        page.folded(f"{len(rows) - shown} more came back", _outcomes(rows[shown:], moments))
+        if rows[shown:]
+        else NOTHING,
+    )
+
+
+def _on_the_moment(archive: Archive, which: str) -> list[str]:
+    contents, sentences = contents_of(archive), []
+    work, save = listing.latest_work(contents), f" {which}".rstrip()
+    if archive.is_latest:
+        gpu = "as it was before the failed cell" if contents.step is None else work.removeprefix("weights ")
+        sentences += [f"Whatever holds GPU data is {gpu}. The rest is as it was at the failure.", _POSITION]
+    elif contents.best is Best.RESTORE_LATEST:
+        command = f"%cudadoctor restore{save} --latest --overwrite"
+        sentences.append(f"This is the state from before the failed cell. `{command}` also gives you {work}.")
+    if contents.best is Best.EXPORT:
+        command = f"%cudadoctor export weights{save} --latest"
+        sentences.append(f"The model that was training was made inside a function. `{command}` writes its {work}.")
+    return sentences
+
+
+def _moments(archive: Archive) -> dict[str, str]:
+    if not archive.is_latest:
+        return {}
+    step, manifest = archive.manifest["step"], archive.manifest
+    older = dict.fromkeys(manifest["from_checkpoint"], "before the cell" if step is None else f"step {step:,}")
+    return older | dict.fromkeys(manifest["at_failure"], "the failure")
+
+
+def _outcomes(outcomes: list[Outcome], moments: dict[str, str]) -> Block:
+    columns = {
+        "variable": [one.name for one in outcomes],
+        "type": [one.kind for one in outcomes],
+        "restored": ["yes" if one.restored else "no" for one in outcomes],
+        "from": [moments.get(one.name, "") if one.restored else "" for one in outcomes],
+        "note": [one.note for one in outcomes],
+    }
+    shown = {title: cells for title, cells in columns.items() if any(cells)}
+    return page.grid(list(shown), zip(*shown.values()), prose="note" in shown)
+
+
+def exported_card(files: list[Exported], skipped: list[Weights], *about: Block) -> Block:
+    size = size_text(sum(one.path.stat().st_size for one in files))
+    lines = [
+        one.loading_line + (f"  # after {counted(one.weights.steps, 'optimizer step')}" if one.weights.steps else "")
+        for one in files
+    ]
+    return page.box(
+        page.UNSURE if skipped else page.GOOD,
+        page.heading(f"{counted(len(files), 'file')} ({size}) written to {files[0].path.parent}"),
+        *about,
+        page.sentence("Build your model as you did before, and then load what you need:"),
+        page.code("\n".join(lines)),
+        page.bullets(
+            [f"`{one.path.name}`: {one.weights.lacks}" for one in files if one.weights.lacks]
+            + [f"`{one.name}` was not written. {one.lacks}" for one in skipped]
+        ),
+    )
