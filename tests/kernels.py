@@ -80,6 +80,9 @@ class Result:
 
 
 class Kernel:
+    patience = 400
+    """The longest that a cell may take, in seconds."""
+
     def __init__(self, folder, gpu=True, **variables):
         self.folder = Path(folder) / "notebook"
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -107,7 +110,7 @@ class Kernel:
         return self.client.execute(textwrap.dedent(code).strip(), allow_stdin=False, **options)
 
     def finish(self, request, on_message=lambda result: None):
-        result, deadline = Result(), time.monotonic() + 400
+        result, deadline = Result(), time.monotonic() + self.patience
         while not self._receive(result, request, deadline):
             on_message(result)
         while (reply := self.client.get_shell_msg(timeout=60))["parent_header"]["msg_id"] != request:

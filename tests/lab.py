@@ -25,6 +25,9 @@ _KERNEL_IS_IDLE = """() => {
     const context = window.jupyterapp?.shell.currentWidget?.sessionContext;
     return context?.isReady && !context.pendingInput && context.kernelDisplayStatus === "idle";
 }"""
+_ADD_CELLS = """cells => window.jupyterapp.shell.currentWidget.model.sharedModel.insertCells(
+    0, cells.map(source => ({cell_type: "code", source}))
+)"""
 expect.set_options(timeout=60_000)
 
 
@@ -49,10 +52,11 @@ class Tab:
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
     def command(self, name, **arguments):
-        self.page.evaluate("([name, args]) => window.jupyterapp.commands.execute(name, args)", [name, arguments])
+        run = "async ([name, args]) => { await window.jupyterapp.commands.execute(name, args) }"
+        self.page.evaluate(run, [name, arguments])
 
     def cell(self, number):
-        return self.page.locator(".jp-CodeCell").nth(number)
+        return self.page.locator(".jp-CodeCell:visible").nth(number)
 
     def run(self, *numbers):
         for number in numbers:
@@ -65,6 +69,17 @@ class Tab:
         cell.get_by_role("button", name="Restart the kernel").click()
         with self.page.expect_response(lambda response: "/restart" in response.url):
             self.page.locator(".jp-Dialog").get_by_role("button", name="Confirm Kernel Restart").click()
+        self.wait_until_ready()
+
+    def fill(self, *cells):
+        """For a new notebook, which has one empty cell."""
+        self.page.evaluate(_ADD_CELLS, [textwrap.dedent(cell).strip() for cell in cells])
+
+    def rename(self, name):
+        self.page.evaluate("name => window.jupyterapp.shell.currentWidget.context.rename(name)", name)
+
+    def create_notebook(self):
+        self.command("notebook:create-new", kernelName="python3")
         self.wait_until_ready()
 
     def save_and_reload(self):

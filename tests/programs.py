@@ -72,3 +72,13 @@ floats = torch.tensor([float("nan"), float("inf"), -float("inf"), 1e30, -2.5]).c
 print(floats.long().tolist(), torch.zeros(5).int().cuda().copy_(floats).tolist())
 """
 CAST_BY_CUDA = f"{[-(2**63), 2**63 - 1, -(2**63), 2**63 - 1, -2]} {[0, 2**31 - 1, -(2**31), 2**31 - 1, -2]}\n"
+EVERY_STEP = "%config CudaDoctor.checkpoint_seconds = 0"
+LOOP = """
+model = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 3)).cuda(); optimizer = torch.optim.Adam(model.parameters())
+scores = []
+for step in range({steps}):
+    loss = F.cross_entropy(model(torch.rand(2, 300).cuda()), torch.tensor([0, 3 if step == 5 else 1]).cuda())
+    loss.backward(); optimizer.step(); optimizer.zero_grad(); scores.append(loss.item())
+    torch.save(model.state_dict(), "truth.pt")
+"""
+IS_TRUE = "torch.testing.assert_close({}, torch.load('truth.pt'), rtol=0, atol=0)"

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from .conftest import IMPORTS
 from .kernels import LOAD
 from .lab import chromium, notebook_of, serving
-from .programs import LOOKUP, TABLE
+from .programs import EVERY_STEP, IS_TRUE, LOOKUP, LOOP, TABLE
 
 pytestmark = [pytest.mark.gpu, pytest.mark.browser]
 RESTORE = f"{LOAD}\n%cudadoctor restore"
@@ -48,6 +48,25 @@ def test_from_the_failure_to_the_restore(lab):
         expect(failed.locator(".cudadoctor", has_text=headline)).to_have_count(2)
         failed.get_by_text("Bad values (10 of 25)").last.click()
         expect(failed.get_by_role("cell", name="ids[9]")).to_be_visible()
+
+
+def test_a_renamed_notebook_gets_its_latest_weights_back(lab):
+    truth = f"{IS_TRUE.format('model.state_dict()')}; print('the same')"
+    with lab.open(notebook_of("pass")) as tab:
+        tab.create_notebook()
+        tab.fill(f"{LOAD}\n{EVERY_STEP}", IMPORTS + LOOP.format(steps=9), f"{RESTORE} --latest", truth)
+        tab.run(0)
+        tab.rename("mnist.ipynb")
+        expect(failed := tab.run(1)).to_contain_text("weights from step 5")
+
+        tab.create_notebook()  # which takes the name that the first one's kernel still has
+        tab.fill(RESTORE)
+        expect(tab.run(0)).to_contain_text("No variables are saved")
+
+        tab.command("docmanager:open", path="mnist.ipynb")
+        tab.restart_from(failed)
+        expect(tab.run(2)).to_contain_text("from step 5")
+        expect(tab.run(3).locator(".jp-OutputArea-output")).to_have_text("the same")
 
 
 def test_the_button_and_the_magic_restart_notebook_7(lab):

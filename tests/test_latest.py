@@ -86,6 +86,12 @@ def a_fold_that_diverged_does_not_stop_the_next(start):
     assert notebook.file.contents.step == 4 and not notebook.file.contents.has_diverged
 
 
+def a_cell_that_builds_the_model_again_does_not_hide_the_trained_one(start):
+    notebook = start(MODEL, "train(model, optimizer, 3)")
+    notebook.fail(MODEL)
+    assert (notebook.file.contents.best, notebook.file.steps, notebook.file.contents.step) == (Best.RESTORE, 5, 2)
+
+
 def a_fault_during_a_checkpoint_leaves_the_one_before(start):
     notebook = start(MODEL)
     answers = iter([True, False, False])
@@ -149,6 +155,7 @@ def a_variable_that_shares_tensors_with_a_new_one_is_held_back(start):
         each_variable_comes_from_its_own_moment,
         diverged_weights_never_replace_finite_ones,
         a_fold_that_diverged_does_not_stop_the_next,
+        a_cell_that_builds_the_model_again_does_not_hide_the_trained_one,
         a_fault_during_a_checkpoint_leaves_the_one_before,
         a_local_model_is_exported_and_not_kept_alive,
         a_frozen_base_that_is_too_large_leaves_the_trained_part,

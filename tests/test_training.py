@@ -8,19 +8,10 @@ import torch
 
 from .conftest import IMPORTS
 from .kernels import LOAD, Kernel, eventually
+from .programs import EVERY_STEP, IS_TRUE, LOOP
 
 pytestmark = pytest.mark.gpu
-EVERY_STEP = "%config CudaDoctor.checkpoint_seconds = 0"
 KILL = "torch.zeros(3).cuda()[torch.tensor([9]).cuda()].item()"
-LOOP = """
-model = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 3)).cuda(); optimizer = torch.optim.Adam(model.parameters())
-scores = []
-for step in range({steps}):
-    loss = F.cross_entropy(model(torch.rand(2, 300).cuda()), torch.tensor([0, 3 if step == 5 else 1]).cuda())
-    loss.backward(); optimizer.step(); optimizer.zero_grad(); scores.append(loss.item())
-    torch.save(model.state_dict(), "truth.pt")
-"""
-IS_TRUE = "torch.testing.assert_close({}, torch.load('truth.pt'), rtol=0, atol=0)"
 
 
 def command_in(text):
@@ -41,7 +32,8 @@ def test_one_big_cell_and_then_run_all_with_the_bug_still_there(new_kernel):
     kernel.must("optimizer.step()", "%cudadoctor save")
     assert re.search(r"1 .* 6 .*\n.*2 .* 5 .*cell 2: `loss = F", kernel.must("%cudadoctor").text)
 
-    card = kernel.run(f"del loss\n{LOOP.format(steps=2)}\n{KILL}").text
+    kernel.restart()
+    card = kernel.run(f"{LOAD}\n{IMPORTS}\n{LOOP.format(steps=2)}\n{KILL}").text
     assert "Another save holds more training" in card and "`%cudadoctor restore 2`" in card
 
 

@@ -51,6 +51,8 @@ def _summary(saved: Saved, moment: str) -> Block:
         moment = f"and so are the {work}. The model was made inside a function, so it comes back as a file."
     elif contents.best is Best.RESTORE_LATEST:
         moment = f"with the {work}." if contents.step else f"with {work}. Its work on the GPU is not kept. {_GUARD}"
+    elif contents.step:
+        moment = f"from before the failed cell, when they held the most training. `--latest` has that cell's {work}."
     nan = " Later weights held NaN or infinity, so they were not kept." if contents.has_diverged else ""
     return page.stack(page.sentence(moment + nan, lead=lead), page.aside(f"The save is kept for {KEPT_DAYS} days."))
 

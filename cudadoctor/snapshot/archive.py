@@ -188,11 +188,6 @@ class Archive:
         latest.records = _records(latest.manifest)
         return latest
 
-    @property
-    def steps(self) -> int:
-        """Of the weights that have had the most."""
-        return max((one["steps"] for one in self.manifest.get("weights", ())), default=0)
-
     def require_this_python(self) -> None:
         if self.manifest["python"] != PYTHON:
             raise Unreadable(f"it was saved by Python {self.manifest['python']}, and this is Python {PYTHON}")
@@ -236,6 +231,11 @@ class Archive:
         for number, start in enumerate(range(0, len(data), CHUNK)):
             self.read_chunk(section, number, memoryview(data)[start : start + CHUNK], verify)
         return data
+
+
+def most_steps(manifest: dict[str, Any]) -> int:
+    """The optimizer steps of the weights that have had the most."""
+    return max((one["steps"] for one in manifest.get("weights", ())), default=0)
 
 
 def _records(manifest: dict[str, Any]) -> dict[str, Record]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Any, NamedTuple
 
-from .archive import Archive
+from .archive import Archive, most_steps
 
 
 class Best(str, enum.Enum):
@@ -42,7 +42,7 @@ def contents_of(archive: Archive) -> Contents:
     records = (archive if best is Best.RESTORE else archive.at_latest()).records
     return Contents(
         variables=sum(record.comes_back for name, record in records.items() if ":" not in name),
-        steps=max(archive.steps, archive.at_latest().steps),
+        steps=max(most_steps(archive.manifest), most_steps(latest)),
         cell=archive.manifest.get("cell"),
         best=best,
         has_latest=bool(latest),

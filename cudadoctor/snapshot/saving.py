@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 from . import environment, hostdata, modules
-from .archive import Writer
+from .archive import Writer, most_steps
 from .checkpoint import Checkpoints
 from .contents import Best
 from .frozen import Frozen, Latest
@@ -118,7 +118,9 @@ def _latest(writer: Writer, latest: Latest, frozen: Frozen, before: dict[str, An
     kept = [name for name in state.names if moment["records"][name].status is not Status.LOST]
     created = [name for name in latest.changed if name in kept and not state.is_import(name)]
     results = [name for name in created if type(state.values[name]) not in ATOMS and not callable(state.values[name])]
-    if step:
+    if most_steps(before) > most_steps(moment):  # the cell has built the model again, as it does when run twice
+        best = Best.RESTORE
+    elif step:
         holders = state.graph.leading_to(lambda span: span.storage in step.trained)
         roots = (state.graph.roots[name] for name in kept)
         best = Best.RESTORE_LATEST if any(type(one) is tuple and one in holders for one in roots) else Best.EXPORT
