@@ -78,6 +78,12 @@ def is_library(filename: str) -> bool:
     return filename.startswith(_LIBRARY_FOLDERS) or "site-packages" in filename or "dist-packages" in filename
 
 
+@functools.lru_cache(maxsize=8192)
+def is_users_file(filename: str) -> bool:
+    """Whether it is one of the user's own `.py` files."""
+    return not is_library(filename) and os.path.isfile(filename)
+
+
 def globals_of_module(module: Any) -> dict[str, Any]:
     """`vars(module)`, which would wake a lazy module. Empty for anything else."""
     return vars(ModuleType)["__dict__"].__get__(module) if issubclass(type(module), ModuleType) else {}

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 MAX_ELEMENTS = 10_000
 MAX_HINT = 400
+EXTRA_COLUMNS = ("variable", "meaning", "batch", "sample", "about")
 
 Number = int | float | str
 
@@ -35,6 +36,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{ending}"
 
 
+def duration(seconds: float) -> str:
+    if seconds >= 120:
+        return f"{seconds / 3600:,.0f} hours" if seconds >= 7200 else f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
+
+
 def listed(names: Iterable[str], most: int = 8) -> str:
     ordered = sorted(names)
     more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
@@ -48,6 +55,47 @@ class Fix:
     code: str
     line: str
     replaces: bool = False
+
+
+@dataclass
+class Census:
+    """The same field, read for the whole dataset. docs/usage.md describes each key."""
+
+    samples: int
+    checked: int = 0
+    unreadable: int = 0
+    is_complete: bool = False
+    bad: int = 0
+    further: int = 0
+    bad_values: list[dict[str, Any]] = field(default_factory=list)
+    values: list[dict[str, Any]] = field(default_factory=list)
+    longest_allowed: int | None = None
+    rows: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def has_more(self) -> bool:
+        """Whether `--all` would show more."""
+        return not self.is_complete or len(self.rows) < self.further
+
+    def __str__(self) -> str:
+        is_one = self.bad == 1
+        total = (
+            counted(self.samples, "sample")
+            if self.checked == self.samples
+            else f"the {self.checked:,} samples that were read"
+        )
+        if self.longest_allowed is not None:
+            text = f"{self.bad:,} of {total} {'is' if is_one else 'are'} longer than {self.longest_allowed:,}."
+        else:
+            shown = [
+                f"{number_text(one['value'])} in {counted(one['samples'], 'sample')}" for one in self.bad_values[:6]
+            ]
+            more = ", and other values" if len(self.bad_values) > len(shown) else ""
+            text = f"{self.bad:,} of {total} {'has' if is_one else 'have'} a bad value"
+            text += f": {', '.join(shown)}{more}." if shown else "."
+        if self.unreadable:
+            text += f" {self.unreadable:,} could not be loaded."
+        return text if self.checked == self.samples else f"{text} The dataset has {self.samples:,}."
 
 
 @dataclass
@@ -72,13 +120,16 @@ class Finding:
     file: str | None = None
     lineno: int | None = None
     where: str | None = None
+    innermost: dict[str, Any] | None = None
     call: int | None = None
     forward_line: str | None = None
 
     variable: str | None = None
     meaning: str | None = None
     batch: int | None = None
+    epoch: int | None = None
     sample: str | None = None
+    census: Census | None = None
     origin: dict[str, Any] | None = None
 
     cause: str | None = None
@@ -87,6 +138,24 @@ class Finding:
 
     elements: list[dict[str, Any]] = field(default_factory=list)
     histogram: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Finding:
+        parts: dict[str, Any] = {
+            "fix": data["fix"] and Fix(**data["fix"]),
+            "census": data["census"] and Census(**data["census"]),
+        }
+        return cls(**{**data, **parts})
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each bad element, and then one for each further bad sample."""
+        return self.elements + (self.census.rows if self.census else [])
+
+    @property
+    def row_count(self) -> int:
+        """If none were left out."""
+        return (self.count or 0) + (self.census.further if self.census else 0)
 
     @property
     def valid_text(self) -> str:
@@ -112,14 +181,20 @@ class Finding:
     def notes(self) -> list[str]:
         """The circumstances, all of them measured."""
         notes = []
-        if self.count and self.shape and (self.variable or math.prod(self.shape) > 1):
+        if self.count and self.shape and self.valid and (self.variable or math.prod(self.shape) > 1):
             total = counted(math.prod(self.shape), "value")
             share = f"{self.count:,} of {total} {'is' if self.count == 1 else 'are'} out of range"
             first = ": " if self.count == 1 else "; the first is "
             notes.append(share + (f"{first}`{self.variable}`" if self.variable else ""))
+        about = self.elements[0].get("about") if self.elements else None
+        sample = " ".join(filter(None, [self.sample and f"`{self.sample}`", about and f"(`{about}`)"]))
         if self.batch:
-            sample = f", from `{self.sample}`" if self.sample else ""
-            notes.append(f"It came in batch {self.batch:,} (counting from 1){sample}")
+            epoch = f" of epoch {self.epoch:,}" if self.epoch else ""
+            notes.append(
+                f"It came in batch {self.batch:,}{epoch} (counting from 1){f', from {sample}' if sample else ''}"
+            )
+        elif sample:
+            notes.append(f"It came from {sample}")
         if self.call and self.call > 1:
             notes.append(f"This was call {self.call:,} of that operation from this line")
         if self.forward_line:
@@ -140,7 +215,9 @@ class Finding:
         lines = [self.headline]
         if self.line:
             lines.append(f"  {self.where or 'at'}:  {self.line}")
-        lines += [f"  note: {note}" for note in self.notes]
+        if self.innermost:
+            lines.append("  {file}, line {lineno}:  {line}".format(**self.innermost))
+        lines += [f"  note: {note}" for note in [*self.notes, *filter(None, [self.census])]]
         if self.hint:
             lines.append(f"  help: {self.hint}")
         return "\n".join(lines)
@@ -177,19 +254,18 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Report:
-        findings = [Finding(**{**one, "fix": one["fix"] and Fix(**one["fix"])}) for one in data["findings"]]
-        return cls(**{**data, "findings": findings})
+        return cls(**{**data, "findings": list(map(Finding.from_dict, data["findings"]))})
 
     def to_frame(self) -> pandas.DataFrame:
-        """A row per bad element, up to 10,000. `attrs["count"]` has the true count."""
+        """A row per bad element, up to 10,000, and one per further bad sample. `attrs["count"]` has the true count."""
         import pandas
 
-        rows = [{**element, "valid": one.valid} for one in self.findings for element in one.elements]
-        extra = [key for key in ("variable", "meaning", "batch", "sample") if any(key in row for row in rows)]
+        rows = [{**element, "valid": one.valid} for one in self.findings for element in one.rows]
+        extra = [key for key in EXTRA_COLUMNS if any(key in row for row in rows)]
         frame = pandas.DataFrame(rows, columns=["position", "value", "valid", *extra])
         if any(isinstance(row["value"], str) for row in rows):
             frame["value"] = frame["value"].astype(float)
-        frame.attrs["count"] = sum(one.count or 0 for one in self.findings)
+        frame.attrs["count"] = sum(one.row_count for one in self.findings if one.elements)
         return frame
 
 

@@ -43,6 +43,7 @@ WRITES = {
     "logger.error('+'); assert open('log.txt').read() == 'mine+\\n'",
     "sqlite": "database.execute('insert into t values (1)'); database.commit(); "
     "assert sqlite3.connect('notes.db').execute('select * from t').fetchall() == [(1,)]",
+    "numpy text": "np.savetxt('log.txt', [7]); assert np.loadtxt('log.txt') == 7 == np.genfromtxt('log.txt')",
     "loader": "list(DataLoader([0], num_workers=1, collate_fn=lambda _: open('log.txt', 'w').close()))",
 }
 LIBRARY_WRITES = {
@@ -53,6 +54,10 @@ LIBRARY_WRITES = {
     "pyarrow": "import pyarrow as pa, pyarrow.parquet as pq, pyarrow.feather as pf; table = pa.table({'a': [1]}); "
     "pq.write_table(table, 'data.bin'); pf.write_feather(table, 'log.txt'); "
     "assert pq.read_table('data.bin') == pf.read_table('log.txt')",
+    "torchvision": "from torchvision import io; io.write_png(torch.ones(1, 2, 2).byte(), 'data.bin'); "
+    "assert io.read_image('data.bin').sum() == io.decode_image('data.bin').sum() == 4",
+    "polars": "import polars as pl; pl.DataFrame({'a': [1]}).write_csv('log.txt'); "
+    "assert pl.read_csv('log.txt').item() == pl.scan_csv('log.txt').collect().item() == 1",
     "tokenizers": "from tokenizers import Tokenizer, models; Tokenizer(models.BPE()).save('data.bin'); "
     "Tokenizer.from_file('data.bin')",
     "datasets": "import datasets; datasets.Dataset.from_dict({'a': [1]}).save_to_disk('runs/old'); "
@@ -87,6 +92,34 @@ def test_a_native_writer_that_the_overlay_misses_is_refused_where_there_is_landl
         "-1\n" if is_protected else "0\n",
         is_protected,
     )
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_a_large_database_is_copied_only_if_the_cell_writes_to_it(kernel, journal):
+    kernel.must(SETUP, f"database.execute('pragma journal_mode = {journal}').fetchall()")
+    kernel.must("database.execute('insert into t values (zeroblob(1000000))'); database.commit()")
+    kernel.must(
+        "database.execute('pragma wal_checkpoint').fetchall(); database.execute('insert into t values (1)'); database.commit()"
+    )
+    before = contents(kernel.folder)
+    is_copy = "'/files/' in database.execute('pragma database_list').fetchone()[2]"
+    show = f"print(database.execute('select count(*) from t').fetchone()[0], {is_copy})"
+    for write, printed in (
+        ("", "2 False"),
+        ("database.execute('delete from t')", "0 True"),
+        ("database.execute('vacuum')", "2 True"),
+    ):
+        kernel.clean(f"{write}\n{show}")
+        assert kernel.shown.stdout.strip() == printed
+    assert contents(kernel.folder) == before
+
+
+def test_a_new_file_that_native_code_cannot_see_is_not_the_users_error(kernel):
+    report = kernel.check("""
+        import ctypes; open("new.txt", "w").close()
+        if ctypes.CDLL(None).access(b"new.txt", 0): raise RuntimeError("cannot open new.txt")
+    """)
+    assert report["verdict"] == "inconclusive"
 
 
 def test_a_program_is_not_started(kernel):

@@ -39,7 +39,7 @@ class Evidence:
     """A host copy of the checked tensor, unless it was too large to record."""
     summary: Tally | None = None
     """What is known of a tensor that was too large to record."""
-    population: Tensor | None = None
+    population: Tally | None = None
     """The same field of the whole dataset, where that is known."""
     readable: Callable[[Tensor], bool] = lambda tensor: True
     """Whether the values of one of the user's tensors can be read, and are real."""
@@ -104,8 +104,9 @@ class Evidence:
     @cached_property
     def tally(self) -> Tally | None:
         """Of the checked tensor, or of its whole dataset where that is known."""
-        values = self.values if self.population is None else self.population
-        return self.summary if values is None or self.requirement is None else Tally.of(values, self.requirement)
+        if self.population or self.values is None or self.requirement is None:
+            return self.population or self.summary
+        return Tally.of(self.values, self.requirement)
 
     @cached_property
     def counts(self) -> dict[int, int]:

@@ -6,9 +6,9 @@ from .causes import Advice, cause
 from .evidence import Evidence
 
 _TEXTS = {
-    "data": "The data already held {value}, at `{variable}`, before any arithmetic here. Drop or repair it; "
+    "data": "The data already held {value}, at `{element}`, before any arithmetic here. Drop or repair it; "
     "`torch.isfinite` finds the rest.",
-    "weights": "The weights already held {value} before this cell, at `{variable}`. Go back to a checkpoint or "
+    "weights": "The weights already held {value} before this cell, at `{element}`. Go back to a checkpoint or "
     "build the model again; if it recurs, try a lower learning rate.",
     "float16": "A value too large for float16 (above 65504) became {value} in `{op}`. Scale the inputs down, or "
     "use bfloat16 or float32 there.",

@@ -6,7 +6,7 @@ import linecache
 import sys
 from typing import Any, NamedTuple
 
-from ..device.probe import is_cuda_error
+from ..device.probe import is_cuda_error, library_behind, sticky_in
 from ..program import Program
 from ..report import Report
 from ..rules.sites import traceback_frames
@@ -17,6 +17,8 @@ class Cell(NamedTuple):
     name: str
     lines_above: int = 0
     """The magic's own line, for the body of `%%cudacheck`."""
+    may_not_be_first: bool = False
+    """For a cell that failed, if an earlier one may have killed the context."""
 
     def place_of(self, text: str, number: int) -> str:
         """IPython drops and joins lines as it transforms a cell, so `number` may be too small."""
@@ -40,11 +42,20 @@ def _cell_of(shell: Any, file: str) -> Cell | None:
     return None
 
 
-def last_to_raise_cuda_error(shell: Any, program: Program) -> Cell | None:
+def first_to_kill_the_gpu(shell: Any, program: Program) -> Cell | None:
+    """After a late load. Later cells fail too, and only IPython 9 remembers more than the last error."""
+    history = shell.history_manager
+    for number, error in sorted(getattr(history, "exceptions", {}).items()):
+        # cuBLAS or cuDNN may be the first to notice an assert, but their errors can also pass.
+        own, following = (RuntimeError(history.exceptions.get(at, error)["evalue"]) for at in (number, number + 1))
+        is_fatal = sticky_in(own) or (library_behind(own) and sticky_in(following))
+        if is_fatal and number < len(history.input_hist_raw):
+            return Cell(history.input_hist_raw[number], f"cell {number}")
     error = getattr(sys, "last_value", None)
     frames = traceback_frames(error.__traceback__) if error and is_cuda_error(error) else []
     outermost = next((frame for frame, _ in reversed(frames) if program.runs_in(frame)), None)
-    return outermost and _cell_of(shell, outermost.f_code.co_filename)
+    cell = outermost and _cell_of(shell, outermost.f_code.co_filename)
+    return cell and cell._replace(may_not_be_first=not hasattr(history, "exceptions"))
 
 
 def name_places(shell: Any, report: Report, replayed: Cell | None = None) -> None:

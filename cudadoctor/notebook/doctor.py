@@ -163,7 +163,7 @@ class Doctor:
             return
         reach = self.reach_of(source)
         if watch and watch.incident:
-            watch.incident.frozen.touched |= reach.names
+            watch.incident.note_cell(source, self.python_of(source))
         elif watch or _may_import_torch(reach):
             try:
                 self.copying.before_cell(reach)
@@ -172,7 +172,10 @@ class Doctor:
                     raise
 
     def reach_of(self, source: str) -> Reach:
-        return reach_of(self.shell.input_transformer_manager.transform_cell(source))
+        return reach_of(self.python_of(source))
+
+    def python_of(self, source: str) -> str:
+        return self.shell.input_transformer_manager.transform_cell(source)
 
     def _after(self, result: Any) -> None:
         if _cells_in_progress() or (result and not (self._is_cell(result.info) and result.info.raw_cell.strip())):

@@ -11,6 +11,7 @@ from ..device.probe import ASSERT, Sticky
 from ..device.recorder import RECORDER
 from ..report import Report, counted
 from ..snapshot.frozen import Frozen
+from ..snapshot.reach import edited_by, reach_of
 from ..snapshot.saving import Saved, save_the_failure
 from ..snapshot.store import Store
 from . import cards, cells, keeping, page
@@ -38,8 +39,22 @@ class Incident:
         self.report.summary = f"{death.message}. {death.explanation}"
         self.saved: Saved | None = None
         self.save_error: BaseException | None = None
+        self.used_by_other_cells: set[str] = set()
+        self.edited: set[str] = set()
+        """The variables that those cells may have changed in place."""
         self._assert_line: str | None = None
         self._names_at_save: set[str] = set()
+
+    def note_cell(self, source: str, python: str) -> None:
+        """One that is about to run, after the failure."""
+        names = reach_of(python).names
+        self.frozen.touched |= names
+        if not self.is_its_cell(source):
+            self.used_by_other_cells |= names
+            self.edited |= edited_by(python)
+
+    def is_its_cell(self, source: str) -> bool:
+        return self.cell is not None and _code(self.cell.source) == _code(source)
 
     def diagnose(self, shell: Any, assert_line: str | None) -> None:
         """Fills in the report. An error of our own becomes a caveat, since the card and the save matter more."""
@@ -153,3 +168,7 @@ class Incident:
     def reminder(self) -> Block:
         how = "`%cudadoctor restart` keeps your variables"
         return page.notice(f"The CUDA context is still corrupted, so the GPU needs a restart. {how}.", page.BAD)
+
+
+def _code(source: str) -> list[str]:
+    return [line.rstrip() for line in source.splitlines() if line.strip() and not line.lstrip().startswith("#")]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from ..report import counted, listed
+from ..report import counted, duration, listed
 from ..snapshot.contents import Best, Contents
 from ..snapshot.memory import size_text
 from ..snapshot.save import KEPT_DAYS, Save
@@ -36,7 +36,7 @@ def latest_work(contents: Contents) -> str:
         return (
             f"{listed(contents.created, 4)} from the failed cell" if contents.created else "the failed cell's results"
         )
-    return f"weights from step {contents.step:,}, {_duration(contents.seconds_lost)} before the failure"
+    return f"weights from step {contents.step:,}, {duration(contents.seconds_lost)} before the failure"
 
 
 def when(save: Save) -> str:
@@ -131,7 +131,3 @@ def _most_trained(store: Store) -> Save | None:
 
 def _until(save: Save) -> str:
     return time.strftime(" They are kept until %d %b.", time.localtime(save.expires))
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"

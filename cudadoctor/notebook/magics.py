@@ -18,7 +18,7 @@ from ..snapshot.memory import size_text
 from . import listing, page, recovery
 from .doctor import Doctor
 
-_CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full]"
+_CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full] [--all]"
 _CUDADOCTOR_USAGE = (
     "%cudadoctor [status | save | restart [--discard] | restore [N|PATH] [--latest] [--overwrite] "
     "| export FOLDER [N|PATH] [--latest] | delete [N] | guard on|off | recorder on|off]"
@@ -51,6 +51,7 @@ class DoctorMagics(Magics):
     @magic_arguments()
     @argument("--timeout", type=seconds, metavar="SECONDS", help="Stop after this long, and say how far it got.")
     @argument("--full", action="store_true", help="Skip the fast scan, and compute everything.")
+    @argument("--all", action="store_true", help="Read the whole dataset, and list every bad sample.")
     @no_var_expand
     @line_cell_magic
     def cudacheck(self, line: str, cell: str | None = None) -> None:
@@ -70,7 +71,10 @@ class DoctorMagics(Magics):
             options = parse_argstring(self.cudacheck, line.partition("#")[0])
         except (UsageError, ValueError) as error:
             raise UsageError(f"{error}\nusage: {_CUDACHECK_USAGE}") from None
-        doctor.with_torch().replay_in_cell(cell, options.timeout, options.full)
+        watch = doctor.with_torch()
+        from ..replay.session import Options
+
+        watch.replay_in_cell(cell, Options(options.timeout, options.full, options.all))
 
     @line_magic
     def cudadoctor(self, line: str) -> None:

@@ -1,28 +1,33 @@
-"""Runs a replay from the right state, and shows its progress and its verdict."""
+"""Starts a replay from the right state."""
 
 from __future__ import annotations
 
-import re
-import sys
 import threading
-import uuid
 from collections.abc import Callable
 from typing import Any
-
-from IPython.display import publish_display_data
 
 from ..advice import witnesses
 from ..device.gpus import visible_gpus
 from ..device.probe import ASSERT
-from ..replay.session import Listener, Progress, Replayer, Request
-from ..report import Report, publish
+from ..replay.process import Workers
+from ..replay.progress import Listener
+from ..replay.session import Options, Request, Session
+from ..replay.verdict import Circumstances, Failure
+from ..report import Report, listed, publish
+from ..snapshot import modules
 from ..snapshot.checkpoint import Checkpoints
-from ..snapshot.reach import Reach
+from ..snapshot.kinds import is_imported
+from ..snapshot.reach import Reach, edited_by
 from ..snapshot.state import State
-from . import cells, page
+from . import cells
 from .cells import Cell
 from .config import CudaDoctor
 from .incident import Incident
+
+_NOT_USED = (
+    "A cell after the failure may have changed {}. The replay starts from before the failure, so that change was "
+    "probably not used. To use it, put those lines at the top of the `%%cudacheck` cell."
+)
 
 
 class Replays:
@@ -30,136 +35,95 @@ class Replays:
         self, shell: Any, config: CudaDoctor, checkpoints: Checkpoints, reach_of: Callable[[str], Reach]
     ) -> None:
         self._shell, self._config, self._checkpoints, self._reach_of = shell, config, checkpoints, reach_of
-        self._replayer = Replayer()
+        self._workers = Workers()
         self._busy = threading.Lock()
+        self._stop_running: Callable[[], None] = lambda: None
 
-    def warm_up(self, modules: set[str]) -> None:
+    def warm_up(self, names: set[str]) -> None:
         namespace = self._shell.user_ns
-        self._replayer.warm_up(modules | {type(namespace[name]).__module__ for name in witnesses(namespace)})
+        self._workers.warm_up(names | {type(namespace[name]).__module__ for name in witnesses(namespace)})
 
     def dismiss_worker(self) -> None:
         """A healthy notebook has no idle worker."""
-        self._replayer.stop()
+        self._workers.stop()
 
-    def run(
-        self, cell: Cell, incident: Incident | None, listener: Listener, timeout: float | None, full: bool
-    ) -> Report:
-        reach = self._reach_of(cell.source)
-        extras = witnesses(self._shell.user_ns)
-        is_rerun = bool(incident and incident.cell and _code(incident.cell.source) == _code(cell.source))
-        recorded = next(iter(incident.report.findings), None) if incident else None
-        with self._busy:
-            self._replayer.warm_up(())  # it imports torch while the state is copied
+    def prepare(
+        self, cell: Cell, incident: Incident | None, options: Options, stop: Callable[[], None]
+    ) -> Callable[[Listener], Report]:
+        """Reads the variables, and gives the rest of the replay, which must be called once, from any thread.
+
+        `stop` is called if another replay needs the worker.
+        """
+        self._stop_running()
+        self._busy.acquire()
+        self._stop_running = stop
+        try:
+            self._workers.warm_up(())  # it imports torch while the state is copied
+            session = Session(self._workers, self._request(cell, incident, options))
+        except BaseException:
+            self._release(incident)
+            raise
+
+        def run(listener: Listener) -> Report:
             try:
-                if incident:
-                    state, caveats = incident.frozen.for_replay(reach, extras)
-                else:
-                    present = self._checkpoints.now(reach, self._config.snapshot_limits(patient=True))
-                    state, caveats = State(present, is_for_replay=True), []
-                    state.add_for_advice(extras)
-                gpus, memory = visible_gpus(), self._config.worker_memory()
-                request = Request(cell.source, state, gpus, memory, timeout, full, recorded, is_rerun)
-                report = self._replayer.replay(request, listener)
+                report = session.run(listener)
             finally:
-                if not incident:
-                    self.dismiss_worker()
-                if not (incident or self._config.snapshots):
-                    self._checkpoints.forget()
-        report.add_caveats(*caveats)
-        report.context = "corrupted" if incident else "healthy" if gpus else "absent"
-        report.started_from = _starting_point(incident)
-        if is_rerun and report.findings and report.findings[0].value is None:
-            _doubt_error(report)
-        if recorded and (report.findings or (is_rerun and report.verdict == "clean")):
-            report.matches_recorder = any(finding.same_fault(recorded) for finding in report.findings)
-        if report.verdict == "clean":
-            _explain_clean(report, incident, is_rerun)
-        cells.name_places(self._shell, report, cell)
-        publish(report)
-        return report
+                self._release(incident)
+            cells.name_places(self._shell, report, cell)
+            publish(report)
+            return report
 
+        return run
 
-def _code(source: str) -> list[str]:
-    return [line.rstrip() for line in source.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+    def _release(self, incident: Incident | None) -> None:
+        if not incident:
+            self.dismiss_worker()
+        if not (incident or self._config.snapshots):
+            self._checkpoints.forget()
+        self._stop_running = lambda: None
+        self._busy.release()
 
-
-def _starting_point(incident: Incident | None) -> str:
-    if not incident:
-        return "your variables as they are now"
-    if incident.frozen.is_late:
-        return "what could still be read after the failure"
-    return f"your variables as they were before {incident.cell.name if incident.cell else 'the failed cell'}"
-
-
-def _doubt_error(report: Report) -> None:
-    """On the GPU this very cell got as far as its fault, so an ordinary error may be the replay's own."""
-    error = report.findings.pop()
-    report.verdict = "inconclusive"
-    report.summary = f"The GPU's failure was not reproduced. The replay stopped at `{error.line}` with {error.message}"
-    report.add_caveats(report.summary)
-
-
-def _explain_clean(report: Report, incident: Incident | None, is_rerun: bool) -> None:
-    report.summary = "No bad value found"
-    if not incident:
-        return
-    if not is_rerun and not incident.frozen.is_late:
-        report.notes.append("This is not the code that failed. If it is your fix, restart and run it on the GPU.")
-        return
-    report.summary = "The GPU's failure was not reproduced"
-    report.add_caveats("The GPU run failed and this one did not, so something differed between them.")
-    why = (
-        "The bad value may exist only on the GPU, from its random numbers or rounding, or inside a custom kernel."
-        if incident.death.code == ASSERT
-        else f"The GPU's error ({incident.death.message}) need not come from a bad value at all."
-    )
-    report.notes.append(f"{why} Restart, run `%cudadoctor guard on`, and run the cell on the GPU again.")
-
-
-def _progress_line(progress: Progress) -> page.Block:
-    return page.notice(f"Replaying on the CPU. {progress}")
-
-
-class InCell:
-    """Shows the replayed cell's output as it comes, below a line of progress."""
-
-    def __init__(self, can_update: bool) -> None:
-        self._line = page.Outlet() if can_update else None
-        self._stage, self._prefix = "", uuid.uuid4().hex
-
-    def progress(self, progress: Progress) -> None:
-        if self._line:
-            self._line.show(_progress_line(progress))
-        elif progress.stage != self._stage:
-            print(f"cudadoctor: {progress.stage}…")
-        self._stage = progress.stage
-
-    def output(self, event: dict[str, Any]) -> None:
-        if event["event"] == "stream":
-            getattr(sys, event["name"]).write(event["text"])
+    def _request(self, cell: Cell, incident: Incident | None, options: Options) -> Request:
+        reach, extras, gpus = self._reach_of(cell.source), witnesses(self._shell.user_ns), visible_gpus()
+        if incident:
+            state, caveats = incident.frozen.for_replay(reach, extras)
         else:
-            transient = {"display_id": self._prefix + event["id"]} if event["id"] else None
-            publish_display_data(event["data"], event["metadata"], transient=transient, update=event["update"])
+            present = self._checkpoints.now(reach, self._config.snapshot_limits(patient=True))
+            state, caveats = State(present, is_for_replay=True), []
+            state.add_for_advice(extras)
+        edited = modules.edited(modules.stamps_of(state.graph.modules) | (incident.frozen.stamps if incident else {}))
+        caveats += [f"The file of `{name}` has been edited, and the replay used it as it is now." for name in edited]
+        circumstances = Circumstances("healthy" if gpus else "absent", "your variables as they are now", caveats, [])
+        if incident:
+            circumstances = self._after(incident, cell, reach, caveats, has_new_code=bool(edited))
+        return Request(cell.source, state, circumstances, options, gpus, self._config.worker_memory(), edited)
 
-    def finish(self) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        if self._line:
-            self._line.show(page.NOTHING)
-
-
-class InOutlet:
-    """For a button, whose handler has no cell to print in."""
-
-    def __init__(self, outlet: page.Outlet) -> None:
-        self._outlet, self._printed = outlet, ""
-        self.stopping = False
-
-    def progress(self, progress: Progress) -> None:
-        if self.stopping:
-            raise KeyboardInterrupt
-        lines = [line for line in re.split(r"[\r\n]", self._printed) if line.strip()][-3:]
-        self._outlet.show(page.stack(_progress_line(progress), page.code("\n".join(lines)) if lines else page.NOTHING))
-
-    def output(self, event: dict[str, Any]) -> None:
-        self._printed = (self._printed + event.get("text", ""))[-1000:]
+    def _after(
+        self, incident: Incident, cell: Cell, reach: Reach, caveats: list[str], has_new_code: bool
+    ) -> Circumstances:
+        frozen, namespace = incident.frozen, self._shell.user_ns
+        rebound = incident.used_by_other_cells.intersection(frozen.rebound_for(reach))
+        # A change that the replayed cell makes again has been dealt with.
+        changed = incident.edited - rebound - (set() if incident.is_its_cell(cell.source) else edited_by(cell.source))
+        changed = {
+            name for name in changed - set(frozen.new_names()) if name in namespace and not is_imported(namespace[name])
+        }
+        failure = Failure(
+            recorded=next(iter(incident.report.findings), None),
+            other_error=None if incident.death.code == ASSERT else incident.death.message,
+            is_rerun=incident.is_its_cell(cell.source) and not (rebound or has_new_code),
+            is_late=frozen.is_late,
+            may_be_fixed=bool(changed),
+        )
+        notes = [_NOT_USED.format(listed(changed))] if changed and not frozen.is_late else []
+        if cell.may_not_be_first:
+            notes.append(
+                f"This was {cell.name}, the last to fail. If an earlier one failed, put `%%cudacheck` on that."
+            )
+        name = incident.cell.name if incident.cell else "the failed cell"
+        start = (
+            "what could still be read after the failure"
+            if frozen.is_late
+            else f"your variables as they were before {name}"
+        )
+        return Circumstances("corrupted", start, caveats, notes, failure)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
-from ..report import Finding, Report, number_text
+from ..report import EXTRA_COLUMNS, Finding, Report, number_text
 from . import page
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ PAGE_ROWS = 10
 
 
 def _grid(rows: list[dict[str, Any]], finding: Finding) -> page.Block:
-    extra = [key for key in ("variable", "meaning", "batch", "sample") if any(_text(row.get(key)) for row in rows)]
+    extra = [key for key in EXTRA_COLUMNS if any(_text(row.get(key)) for row in rows)]
     cells = [
         [_text(row["position"]), number_text(row["value"]), finding.valid_text, *(_text(row.get(key)) for key in extra)]
         for row in rows
@@ -33,14 +33,15 @@ def has_rows(report: Report) -> bool:
 
 
 def static_table(finding: Finding) -> page.Block:
-    shown = finding.elements[:PAGE_ROWS]
-    title = "Bad values" if len(shown) == finding.count else f"Bad values ({len(shown)} of {finding.count:,})"
+    shown = finding.rows[:PAGE_ROWS]
+    title = "Bad values" if len(shown) == finding.row_count else f"Bad values ({len(shown)} of {finding.row_count:,})"
     return page.folded(title, _grid(shown, finding))
 
 
 class Table(widgets.VBox):
     def __init__(self, report: Report) -> None:
-        self._finding = report.findings[0]
+        self._finding = next(finding for finding in report.findings if finding.elements)
+        self._all_rows = self._finding.rows
         self._frame: pandas.DataFrame = report.to_frame()
         self._start = 0
         small = {"width": "auto", "flex": "none"}
@@ -57,7 +58,7 @@ class Table(widgets.VBox):
 
         controls = [self._column, self._descending] if len(self._frame) > 1 else []
         controls += [self._back, self._forward] if len(self._frame) > PAGE_ROWS else []
-        controls += [self._counter] if self._finding.count != 1 else []
+        controls += [self._counter] if self._finding.row_count != 1 else []
         super().__init__([self._rows, widgets.HBox(controls, layout={"flex_flow": "row wrap"})])
         self.add_class("cudadoctor-table")
         self._turn_to(0)
@@ -75,7 +76,7 @@ class Table(widgets.VBox):
         kept, total = len(self._frame), self._frame.attrs["count"]
         self._start = start if 0 <= start < kept else self._start  # clicks can outrun the disabling
         end = min(self._start + PAGE_ROWS, kept)
-        rows = [self._finding.elements[at] for at in self._frame.index[self._start : end]]
+        rows = [self._all_rows[at] for at in self._frame.index[self._start : end]]
         self._rows.value = page.box(page.PLAIN, _grid(rows, self._finding), slim=True).html
         of = f"the first {kept:,} of {total:,}" if kept < total else f"{total:,}"
         self._counter.value = f"Rows {self._start + 1:,} to {end:,} of {of}"

@@ -13,16 +13,18 @@ from ..device.pinned import make_freeing_safe
 from ..device.probe import ASSERT, Sticky, devices_in_use, is_cuda_error, library_behind, probe
 from ..device.recorder import RECORDER
 from ..device.startup import when_cuda_starts
+from ..replay.progress import Progress
+from ..replay.session import Options
 from ..report import publish
 from ..snapshot.frozen import keep_alive
-from . import cards, cells, page
+from . import cells, page
 from .cells import Cell
 from .folding import AssertFilter
 from .incident import Incident
 from .prompt import Prompt
-from .replays import InCell, Replays
+from .replays import Replays
 from .restart import Restarter
-from .table import Table, has_rows
+from .showing import InCell, Prepare, show_result
 from .training import Training
 
 if TYPE_CHECKING:
@@ -56,7 +58,7 @@ class Watch:
         self._copying.torch_was_imported()
         self._fold_asserts()
         if not self.incident and (death := probe()):
-            cell = cells.last_to_raise_cuda_error(self._shell, self._doctor.program)
+            cell = cells.first_to_kill_the_gpu(self._shell, self._doctor.program)
             self._open_incident(death, cell, getattr(sys, "last_value", None))
         self.apply_switches()
 
@@ -84,22 +86,28 @@ class Watch:
             return "corrupted: the GPU needs a restart"
         return "healthy" if devices_in_use() else None
 
-    def replay_in_cell(self, source: str | None, timeout: float | None, full: bool) -> None:
+    def replay_in_cell(self, source: str | None, options: Options) -> None:
         """Replays the body of `%%cudacheck`, or else the cell that failed."""
-        incident, can_update = self.notice_earlier_failure(), self._doctor.front_end.can_update
-        replayed = self.failed_cell if source is None else Cell(source, "this cell", lines_above=1)
+        self.notice_earlier_failure()
+        replayed, front_end = (
+            self.failed_cell if source is None else Cell(source, "this cell", lines_above=1),
+            self._doctor.front_end,
+        )
         if replayed is None:
             raise UsageError("No failed cell is known. Put %%cudacheck on the first line of the cell to check.")
-        if self.prompt:
-            self.prompt.stop_replay()
-        listener = InCell(can_update)
+        listener = InCell(front_end.can_update, lambda report: cells.name_places(self._shell, report, replayed))
+        prepare = self._preparer(replayed)
         try:
-            report = self.replays.run(replayed, incident, listener, timeout, full)
+            listener.progress(Progress())
+            report = prepare(options, lambda: None)(listener)
+        except OSError as error:
+            raise UsageError(f"The replay could not start: {error}. Your kernel was not affected.") from None
         finally:
             listener.finish()
-        page.Outlet(cards.replay_card(report))
-        if can_update and has_rows(report):
-            page.Outlet(Table(report))
+        show_result(report, options, prepare, front_end.can_update, front_end.has_buttons)
+
+    def _preparer(self, cell: Cell) -> Prepare:
+        return lambda options, stop: self.replays.prepare(cell, self.incident, options, stop)
 
     def before_cell(self) -> None:
         self._fold_asserts()
@@ -165,7 +173,7 @@ class Watch:
                 incident.save()
         if autosave:
             self.prompt.redraw()
-        self.prompt.offer(self.replays, self.restarter.restart)
+        self.prompt.offer(cell and self._preparer(cell), self.restarter.restart)
         self.replays.warm_up(incident.frozen.checkpoint.graph.modules)
 
 

@@ -18,18 +18,20 @@ import torch._dynamo  # before CUDA is faked, since it looks for Triton as it is
 
 from ..program import Program
 from . import state
+from .census import batches
 from .channel import Channel, Stream
-from .checking import batches, training
+from .checking import elsewhere, nans, training
+from .checking.costs import COSTS
 from .checking.interpreter import Interpreter
 from .checking.placeholders import PLACEHOLDERS
 from .checking.shortcuts import SHORTCUTS
-from .cuda import api, lightning, modules, placement
+from .cuda import api, extensions, lightning, modules, placement
 from .cuda.redirects import Redirects
 from .host import NO_GPUS
 from .job import Job
 from .outcome import OUTCOME
 from .patching import around
-from .sandbox import confinement, native, overlay, trackers
+from .sandbox import confinement, databases, native, overlay, trackers
 from .shell import Shell, skip_command
 
 
@@ -39,7 +41,20 @@ def prepare(channel: Channel, folder: str) -> Shell:
     faulthandler.enable(2)
     torch.compiler.set_stance("force_eager")
     shell = Shell.create(channel, folder)
-    for part in (api, modules, lightning, batches, training, overlay, native, trackers):
+    for part in (
+        api,
+        extensions,
+        modules,
+        lightning,
+        batches,
+        training,
+        nans,
+        elsewhere,
+        overlay,
+        native,
+        databases,
+        trackers,
+    ):
         part.install()
     around(torch.autograd, "_engine_run_backward", _backward)
     around(threading.Thread, "_bootstrap_inner", _run_thread)
@@ -57,10 +72,15 @@ def run(job: Job, shell: Shell, channel: Channel) -> NoReturn:
             OUTCOME.operations = 0
             OUTCOME.restart_clock()
             shell.run_cell(job.source)
-        OUTCOME.completed()
+        seconds = OUTCOME.seconds
+        elsewhere.wait_for_threads()
+        full_seconds = COSTS.full_seconds(seconds, has_backward=bool(OUTCOME.steps))
+        OUTCOME.completed(
+            saw_every_batch=batches.saw_every_batch(), saw_nan_data=PLACEHOLDERS.saw_nan_data, full_seconds=full_seconds
+        )
     except BaseException as error:
         traceback.print_exc()
-        OUTCOME.inconclusive(f"cudadoctor itself failed: {type(error).__name__}: {error}")
+        OUTCOME.stop(f"cudadoctor itself failed: {type(error).__name__}: {error}")
 
 
 def _enter(job: Job, channel: Channel) -> None:
@@ -115,4 +135,4 @@ def _redirected(engine: Callable[..., Any], outputs: Any, args: Any, kwargs: Any
 
 
 def _no_input(*_: Any, **__: Any) -> NoReturn:
-    OUTCOME.inconclusive("The cell asks for typed input, which a replay cannot give. Put the value in the code.")
+    OUTCOME.stop("The cell asks for typed input, which a replay cannot give. Put the value in the code.")

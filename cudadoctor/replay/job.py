@@ -6,10 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 SCAN, FULL, TRACE = "scan", "full", "trace"
-SCAN_CAVEAT = (
-    "The fast scan found this in your real data, but the weights were not computed, so it may have passed over "
-    "an earlier fault in the arithmetic. `--full` computes everything."
-)
 
 
 @dataclass
@@ -29,3 +25,9 @@ class Job:
     """Read each placeholder as far as possible from how the first pass read it."""
     modules: list[str] = field(default_factory=list)
     """Libraries to import ahead of time."""
+    edited_modules: list[str] = field(default_factory=list)
+    """The user's modules whose files decide their values."""
+    ends_at_nan_loss: bool = False
+    census_seconds: float | None = None
+    """None lets the census finish, and lifts the cap on its rows."""
+    copied_databases: list[str] = field(default_factory=list)

@@ -9,11 +9,12 @@ import queue
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 import psutil
 
+from ..program import MAIN, is_users_module
 from ..snapshot import scratch
 from .host import NO_GPUS
 
@@ -58,6 +59,13 @@ class Worker:
                 sizes.append(usage.rss - getattr(usage, "shared", 0))
         return max(sizes)
 
+    def kill(self, fork: int) -> None:
+        """One pass. The worker goes on."""
+        for member in self._family():
+            if member.pid == fork:
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
+
     def stop(self) -> None:
         for member in self._family():
             with contextlib.suppress(psutil.Error):
@@ -94,3 +102,29 @@ class Worker:
     def _pipe(pipe: IO[bytes] | None) -> IO[bytes]:
         assert pipe
         return pipe
+
+
+class Workers:
+    """Owns the one worker, which may be started ahead of need."""
+
+    def __init__(self) -> None:
+        self.current: Worker | None = None
+
+    def get(self) -> Worker:
+        if self.current and not self.current.is_alive:
+            self.stop()
+        self.current = self.current or Worker()
+        return self.current
+
+    def warm_up(self, modules: Iterable[str]) -> None:
+        self.get().send(warm=libraries(modules))
+
+    def stop(self) -> None:
+        if self.current:
+            self.current.stop()
+        self.current = None
+
+
+def libraries(modules: Iterable[str]) -> list[str]:
+    """Not the user's own modules, whose top-level code belongs inside the sandbox."""
+    return sorted(name for name in modules if name in sys.modules and name != MAIN and not is_users_module(name))

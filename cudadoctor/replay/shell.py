@@ -82,7 +82,7 @@ class Shell(InteractiveShell):
     showindentationerror = show_usage_error = showsyntaxerror
 
     def ask_exit(self) -> NoReturn:
-        OUTCOME.inconclusive("The cell called `exit()`, which ended the replay. Your kernel was not affected.")
+        report_error(SystemExit())
 
     def system(self, command: str) -> None:
         skip_command("!" + command)
@@ -108,4 +108,4 @@ class Shell(InteractiveShell):
 
 
 def skip_command(command: str) -> None:
-    OUTCOME.caveat(f"The shell command `{command.strip()[:80]}` was not run.", may_cause_errors=True)
+    OUTCOME.skip(f"The shell command `{command.strip()[:80]}` was not run.")

@@ -68,14 +68,15 @@ def load(job: Job, program: Program) -> Loader:
     loader.load()
     for name, value in loader.values.items():
         if name.startswith(USERS_MODULE) and (module := sys.modules.get(name.removeprefix(USERS_MODULE))):
-            for path, member in value.items() if type(value) is dict else ():
+            is_used = type(value) is dict and module.__name__ not in job.edited_modules
+            for path, member in value.items() if is_used else ():
                 with contextlib.suppress(AttributeError):  # the file has been edited since
                     setattr(*modules.place_of(module, path), member)
         elif ":" not in name:
             namespace[name] = value
     _mention_losses(loader)
-    Missing.on_use = lambda why: OUTCOME.inconclusive(f"The cell needs something that the replay lacks: {why}.")
-    Inert.on_use = lambda caveat: OUTCOME.caveat(caveat, may_cause_errors=True)
+    Missing.on_use = lambda why: OUTCOME.stop(f"The cell needs something that the replay lacks: {why}.")
+    Inert.on_use = OUTCOME.skip
     if loader.settings.get("cuda_random"):
         randomness.set_state(settings.state_tensor(loader.settings["cuda_random"][0]))
     settings.apply(loader.settings)

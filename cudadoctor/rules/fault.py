@@ -21,6 +21,8 @@ def finding_at(site: Site, kind: str, **facts: Any) -> Finding:
     finding = Finding(kind, line=site.line, **facts)
     if site.lines:
         finding.file, finding.lineno = site.lines[0].code.co_filename, site.lines[0].number
+    if inner := site.in_file:
+        finding.innermost = {"file": inner.code.co_filename, "lineno": inner.number, "line": inner.text}
     return finding
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import os
 import weakref
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..program import Program, is_library, stack
+from ..program import Program, is_library, is_users_file, stack
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -38,6 +39,8 @@ class Site(NamedTuple):
     """The user's lines, innermost first."""
     module: weakref.ref[torch.nn.Module] | None
     program: Program
+    in_file: Line | None = None
+    """The innermost line in the user's own files, if that is inside all of `lines`."""
 
     @property
     def line(self) -> str | None:
@@ -72,7 +75,8 @@ def line_of(frame: FrameType, number: int | None = None) -> Line:
 def site_of(innermost: FrameType | None, program: Program) -> Site:
     """The recorder calls this for every checked op, so it reads as little of each frame as it can."""
     notebook = program.namespace
-    lines, module = [], None
+    lines: list[Line] = []
+    module = in_file = None
     frame = innermost
     while frame is not None:
         if frame.f_globals is notebook:
@@ -83,14 +87,19 @@ def site_of(innermost: FrameType | None, program: Program) -> Site:
                     break
         elif module is None and frame.f_code is MODULE_CALL:
             module = weakref.ref(frame.f_locals["self"])
+        elif not (lines or in_file) and is_users_file(frame.f_code.co_filename):
+            in_file = line_of(frame)
         frame = frame.f_back
     if not lines:  # a test or a thread may run no notebook code at all
         lines = [line_of(one) for one in stack(innermost) if not is_library(one.f_code.co_filename)]
-    return Site(lines, module, program)
+        in_file = None
+    return Site(lines, module, program, in_file)
 
 
 def site_of_error(error: BaseException, program: Program) -> Site:
     frames = traceback_frames(error.__traceback__)
     lines = [line_of(frame, number) for frame, number in frames if program.runs_in(frame)]
     modules = (frame.f_locals["self"] for frame, _ in frames if frame.f_code is MODULE_CALL)
-    return Site(lines, next(map(weakref.ref, modules), None), program)
+    inside = itertools.takewhile(lambda entry: not program.runs_in(entry[0]), frames)
+    in_files = (line_of(frame, number) for frame, number in inside if is_users_file(frame.f_code.co_filename))
+    return Site(lines, next(map(weakref.ref, modules), None), program, next(in_files, None))

@@ -68,7 +68,7 @@ class Checkpoints:
     def before_cell(self, reach: Reach, limits: Limits) -> Checkpoint:
         """Raises if the context is dead. The mirror then keeps the copies that it had."""
         is_behind = self.is_behind or _allocations() != self._allocations
-        doubt = _THREAD if is_behind and _is_training_in_a_thread() else None
+        doubt = _THREAD if is_behind and is_training_in_a_thread() else None
         self.is_behind = True  # until `after_cell` has finished
         with undisturbed():
             state, walk = settings.read(device_alive=True), self._walk(reach, BEFORE_A_CELL)
@@ -99,7 +99,7 @@ class Checkpoints:
                 if self.mirror.has_changed(suspects - {one.key for one in sightings}):
                     sightings = [*self._everything(), *sightings]
                 self.mirror.refresh(sightings, limits, self._on_progress)
-        self._allocations, self.is_behind = _allocations(), _is_training_in_a_thread()
+        self._allocations, self.is_behind = _allocations(), is_training_in_a_thread()
 
     def now(self, reach: Reach, limits: Limits | None = None) -> Checkpoint:
         """The present, to be written at once. Without `limits`, tensors are read straight from the GPU."""
@@ -171,7 +171,7 @@ def _allocations() -> int:
     return sum(one["allocation"]["all"]["allocated"] for one in stats if one)
 
 
-def _is_training_in_a_thread() -> bool:
+def is_training_in_a_thread() -> bool:
     """Whether another thread is inside the user's code or a trainer's, and so may be changing a model."""
     own = threading.get_ident()
     frames = (frame for thread, top in sys._current_frames().items() if thread != own for frame in stack(top))

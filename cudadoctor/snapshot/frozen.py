@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..program import Program, variables_in
-from . import environment, settings
+from . import environment, modules, settings
 from .checkpoint import Checkpoint
 from .graph import Graph, Holds
 from .kinds import ATOMS, is_imported, kind_of
@@ -52,6 +52,7 @@ class Frozen:
         """Late means that no checkpoint was taken before the failed cell."""
         self.touched: set[str] = set()
         """Names that cells have used since the failure."""
+        self.stamps = modules.stamps_of(checkpoint.graph.modules)
         self._namespace = checkpoint.graph.program.namespace
         self._at_failure = dict(self._namespace)
         self.failed_at = time.time()
@@ -67,14 +68,18 @@ class Frozen:
             self._namespace, self._namespace.keys() - self._at_failure.keys() - self.checkpoint.graph.roots.keys()
         )
 
+    def rebound_for(self, reach: Reach) -> list[str]:
+        """The names that a replay takes as they are now, because they have been given new values."""
+        wanted = Reach(reach.names | (self.checkpoint.graph.names - {EVERYTHING})).among(self._namespace)
+        return list(filter(self._is_rebound, wanted))
+
     def for_replay(self, reach: Reach, extras: list[str]) -> tuple[State, list[str]]:
         """The checkpoint with whatever else `reach` needs, and a caveat for each difference.
 
         `extras` go along for advice alone, so they earn no caveat.
         """
         state, before = State(self.checkpoint, is_for_replay=True), self.checkpoint.graph
-        wanted = Reach(reach.names | (before.names - {EVERYTHING})).among(self._namespace)
-        rebound = list(filter(self._is_rebound, wanted))
+        rebound = self.rebound_for(reach)
         state.leave_out([*self._made_by_failed_cell(), *rebound])
         self._add(state, reach.among(self._namespace))
         state.replace(rebound)

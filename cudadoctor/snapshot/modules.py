@@ -55,12 +55,25 @@ def stamp_of(name: str) -> int | None:
     """A checksum of the module's file, from when this import of it was first seen."""
     members = globals_of_module(sys.modules.get(name))
     if name not in _stamps or _stamps[name][0] is not members.get("__spec__"):  # a reload makes a new spec
-        try:
-            stamp = zlib.crc32(Path(members["__file__"]).read_bytes())
-        except (OSError, KeyError, TypeError):
-            stamp = None
-        _stamps[name] = members.get("__spec__"), stamp
+        _stamps[name] = members.get("__spec__"), _checksum(name)
     return _stamps[name][1]
+
+
+def edited(stamps: dict[str, int | None]) -> list[str]:
+    """Those of these modules whose files no longer have these stamps."""
+    return [name for name, stamp in stamps.items() if _checksum(name) != stamp]
+
+
+def _checksum(name: str) -> int | None:
+    try:
+        return zlib.crc32(Path(globals_of_module(sys.modules.get(name))["__file__"]).read_bytes())
+    except (OSError, KeyError, TypeError):
+        return None
+
+
+def stamps_of(names: Iterable[str]) -> dict[str, int | None]:
+    """For those that are the user's own."""
+    return {name: stamp_of(name) for name in names if is_users_module(name)}
 
 
 def star_imports(program: Program, values: dict[str, Any]) -> dict[str, list[str]]:

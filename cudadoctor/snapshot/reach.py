@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import dis
 import functools
 import itertools
@@ -17,6 +18,9 @@ _BY_STRING = {"eval", "exec", "globals", "locals", "vars"}
 _MAGIC_CALLS = {"run_line_magic", "run_cell_magic", "system", "getoutput"}
 _MAGIC_THAT_DROPS = re.compile(r"^(xdel|reset)|\bdel\b|=\s*None\b")
 _ESCAPE = re.compile(r"""(\\[\\'"N{}\r])|\\.""")
+_CHANGING_METHOD = re.compile(
+    r"\w*[^_]_|append|extend|insert|pop|remove|clear|update|sort|reverse|fill|put|discard|(add|set|resize|load)_\w+"
+)
 EVERYTHING = "*"
 
 
@@ -67,6 +71,28 @@ def reach_of(python: str) -> Reach:
             if isinstance(node.func, ast.Attribute) and node.func.attr == "resize":
                 resized.update(_roots(node.func.value))
     return Reach(*map(frozenset, (names, dropped, resized, imports)))
+
+
+def edited_by(python: str) -> set[str]:
+    """The variables that a cell may change in place."""
+    try:
+        tree = ast.parse(_ESCAPE.sub(lambda match: match[1] or " ", python))
+    except (SyntaxError, ValueError, RecursionError):
+        return set()
+    targets: list[ast.expr] = []
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Subscript, ast.Attribute)) and not isinstance(node.ctx, ast.Load):
+            targets.append(node)
+        elif isinstance(node, ast.AugAssign):
+            targets.append(node.target)
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            if _CHANGING_METHOD.fullmatch(node.func.attr) or any(word.arg == "inplace" for word in node.keywords):
+                targets.append(node.func.value)
+        elif (
+            isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call) and isinstance(call.func, ast.Name)
+        ):
+            targets += [] if call.func.id in vars(builtins) else call.args  # a function that is called for its effect
+    return {name for target in targets for name in _roots(target)}
 
 
 def _dropped_by(statement: ast.Delete | ast.Assign | ast.AnnAssign) -> Iterator[str]:

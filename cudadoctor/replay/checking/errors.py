@@ -14,7 +14,9 @@ from ...rules.fault import finding_at
 from ...rules.sites import site_of_error, traceback_frames
 from ..cuda.placement import DeviceMismatch
 from ..outcome import OUTCOME
-from . import training
+from ..sandbox import databases
+from ..sandbox.layers import LAYERS
+from . import faults, nans, training
 from .faults import Raised
 from .placeholders import is_real
 
@@ -40,24 +42,31 @@ def report_error(error: BaseException) -> NoReturn:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         raised: Raised = getattr(error, "cudadoctor", Raised())
         if raised.fault:
-            OUTCOME.found(*raised.fault)
-        site = site_of_error(error, Program.main())
+            faults.report(raised.fault, can_go_on=False)
+        databases.begin_again_if_refused(error)
+        site, frames = (
+            site_of_error(error, Program.main()),
+            [frame for frame, _ in traceback_frames(error.__traceback__)],
+        )
+        if rejected := nans.rejected_by_a_distribution(error, site, frames):
+            OUTCOME.found(*rejected)
+            OUTCOME.end()
         lines = str(error).strip().splitlines() or [""]
         # A DataLoader's worker sends a whole traceback, whose last line is the error.
         message = f"{type(error).__name__}: {lines[0]}" if not lines[0].startswith("Caught ") else lines[-1]
         if isinstance(error, SystemExit):
-            OUTCOME.inconclusive("The cell called `exit()`, which ended the replay. Your kernel was not affected.")
+            OUTCOME.stop("The cell called `exit()`, which ended the replay. Your kernel was not affected.")
         if _may_be_ours(error):
             where = f" at `{site.line}`" if site.line else ""
-            OUTCOME.inconclusive(f"The replay stopped{where}, for a reason that may be its own. {message[:300]}")
+            OUTCOME.stop(f"The replay stopped{where}, for a reason that may be its own. {message[:300]}")
         finding = finding_at(site, _kind(error), op=raised.op, message=message[:500])
         finding.forward_line = training.forward_line_of(error)
-        frames = [frame for frame, _ in traceback_frames(error.__traceback__)]
         evidence = Evidence(finding, site, frames, readable=is_real)
         if finding.kind == "dtype" and raised.float_index is not None:
             evidence.layout, evidence.values = Layout.of(raised.float_index), raised.float_index.detach()
         explain(evidence)
         OUTCOME.found(finding, ", ".join(sorted(OUTCOME.draws)) if finding.kind == "error" else None)
+        OUTCOME.end()
 
 
 def _kind(error: BaseException) -> str:
@@ -68,6 +77,8 @@ def _kind(error: BaseException) -> str:
 
 def _may_be_ours(error: BaseException) -> bool:
     if OUTCOME.stand_ins or isinstance(error, (MemoryError, UsageError)) or _NEEDS_A_GPU.search(str(error)):
+        return True
+    if LAYERS.may_have_missed_a_file(str(error)):
         return True
     if _kind(error) != "error":
         return False

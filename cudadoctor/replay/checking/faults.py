@@ -10,29 +10,40 @@ from torch import Tensor
 
 from ...advice import Evidence, Layout, explain
 from ...program import OUR_FOLDER, Program, stack
-from ...report import Finding
+from ...rules import Requirement
 from ...rules.calls import call_of
 from ...rules.fault import describe
 from ...rules.sites import TORCH_FOLDER, site_of
+from ..census import Attribution, Onward, take_census
 from ..cuda import marks
 from ..job import SCAN, TRACE
 from ..outcome import OUTCOME
-from . import batches, training
+from . import training
 from .operators import Operator
 from .origins import ORIGINS
 from .placeholders import ASSUMED_FINITE, is_real
 
 _INDEX_ARGUMENTS = ("index", "indices", "target")
 _calls: collections.Counter[Any] = collections.Counter()
+_ranges: dict[Any, Requirement | None] = {}
+_surveys: dict[Any, Onward] = {}  # by its route, the fault past which the scan is going on
 
 
 class Fault(NamedTuple):
-    finding: Finding
-    drawn_by: str | None
+    evidence: Evidence | None
+    """None for a fault that the census passes over, so that the op must not run."""
+    drawn_by: str | None = None
+    route: Any = None
+    has_fixed_range: bool = True
+    """Whether every call from that line has had the same range."""
+
+    @property
+    def is_passed_over(self) -> bool:
+        return self.evidence is None
 
 
 def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | None:
-    """Ends the pass at a fault. One on the host is returned instead: the CPU raises, and the cell may catch that."""
+    """Reports a fault on the GPU. One on the host is only returned: the CPU raises, and the cell may catch that."""
     assert info.rule
     frame = sys._getframe(1)
     checks = info.rule.checks(args, kwargs)
@@ -43,32 +54,46 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
     route = info.rule, site.route, caller.f_lasti
     _calls[route] += 1
     checked = False
-    for tensor, requirement in checks:
+    for number, (tensor, requirement) in enumerate(checks):
         own = _marks_of(tensor, info, args, requirement.argument)
         if own.unknown is not None:
             OUTCOME.unchecked |= own.unknown
             if OUTCOME.method == SCAN and not tensor.is_floating_point():
-                OUTCOME.inconclusive("A placeholder became an index.")
+                OUTCOME.stop("A placeholder became an index.")
             continue
         checked = True
+        if _ranges.setdefault((route, number), requirement) != requirement:
+            _ranges[route, number] = None
         if requirement.holds(tensor):
             continue
         if own.drawn_by == ASSUMED_FINITE:
-            OUTCOME.inconclusive("A bad value came from a test of a placeholder.")
+            OUTCOME.stop("A bad value came from a test of a placeholder.")
         values = tensor.detach()
+        if _surveys:
+            if route in _surveys:
+                _surveys[route].note_fault(values, requirement)
+            return Fault(None)
         finding = describe(call_of(info.op, info.rule, args, (tensor, requirement), frame), requirement, site, values)
         finding.call, finding.forward_line = _calls[route], training.forward_line()
-        evidence = Evidence(finding, site, list(stack(frame)), requirement, Layout.of(tensor), values, readable=is_real)
-        batches.locate(evidence)
         if OUTCOME.method == TRACE and finding.kind == "nonfinite":
             finding.origin = ORIGINS.describe(tensor)
-        explain(evidence)
-        fault = Fault(finding, own.drawn_by)
+        evidence = Evidence(finding, site, list(stack(frame)), requirement, Layout.of(tensor), values, readable=is_real)
+        fault = Fault(evidence, own.drawn_by, route, _ranges[route, number] is not None)
         if is_fatal or not info.rule.asserts or requirement.ascending:
-            OUTCOME.found(*fault)
+            report(fault, can_go_on=True)
+            return Fault(None)
         return fault
     OUTCOME.checked[info.rule.name] += checked
     return None
+
+
+def report(fault: Fault, can_go_on: bool) -> None:
+    """Tells the kernel, and takes the census. It returns only if that needs the cell to go on."""
+    assert fault.evidence
+    attribution = Attribution(fault.evidence)
+    explain(fault.evidence)
+    OUTCOME.found(fault.evidence.finding, fault.drawn_by)
+    _surveys[fault.route] = take_census(attribution, fault.has_fixed_range, can_go_on)
 
 
 def _marks_of(tensor: Tensor, info: Operator, args: Any, argument: str) -> marks.Marks:

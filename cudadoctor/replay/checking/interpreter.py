@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..census import lineage
 from ..cuda import kernels, marks, placement, randomness
 from ..cuda.autocast import HALVES
 from ..cuda.marks import PLAIN, Marks
@@ -62,9 +63,12 @@ def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         unknown = drawn_by = None
     elif unknown is None and OUTCOME.method == SCAN and _is_arithmetic_on_weights(info, inputs):
         unknown, OUTCOME.skipped_arithmetic = _NO_STAND_INS, True
+        PLACEHOLDERS.look_for_nan(inputs)
     if unknown:
         OUTCOME.stand_ins |= unknown
     fault = info.rule and faults.check(info, args, kwargs, merged.gpu is not None or unknown is not None)
+    if fault and fault.is_passed_over:
+        unknown = unknown or _NO_STAND_INS
 
     # Even on placeholders a host draw is made, since the next shuffle depends on it.
     if unknown is not None and not (info.is_random and gpu is None and info.rule is None):
@@ -76,6 +80,8 @@ def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             OUTCOME.draws.add(drawn_by := getattr(CALL.function, "__name__", info.name))
         if drawn_by and drawn_by != ASSUMED_FINITE and info.gives_python_value and not isinstance(result, float):
             OUTCOME.steering_draws.add(drawn_by)
+        if info.name in lineage.COPYING_OPS:
+            lineage.note(info.name, args, result)
         if watch:
             watch([*marks.tensors_in((result,)), *info.written(args, kwargs)])
     _mark_results(info, args, kwargs, result, Marks(gpu, unknown, drawn_by))

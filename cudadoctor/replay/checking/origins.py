@@ -39,10 +39,11 @@ class Origin:
     value: str
     op: str | None = None
     site: Site | None = None
-    variable: str | None = None
+    element: str | None = None
     step: int | None = None
     growth: float | None = None
     reached_weights: int | None = None
+    variable: str | None = None
     order: int = dataclasses.field(default_factory=lambda: next(_order))
 
 
@@ -130,13 +131,15 @@ class Origins:
             home["_origin"] = _already_there(tensor, *found)
         return home["_origin"]
 
-    def describe(self, tensor: Tensor) -> dict[str, Any] | None:
+    def describe(self, tensor: Tensor, is_of_many: bool = False) -> dict[str, Any] | None:
+        """A value that `is_of_many`, as a loss is of its batch, is blamed on a variable and not on one element."""
         origin = self._origin_of(tensor)
         if origin is None or origin.kind == "mask":
             return None
         facts = {key: value for key, value in vars(origin).items() if key not in ("site", "order")}
         placement = origin.site and Evidence(Finding("nonfinite"), origin.site).placement
         module = (placement.path or placement.root_name) if placement else None
+        facts["variable"] = (origin.variable if is_of_many else origin.element) or origin.element
         return facts | {"line": origin.site and origin.site.line, "module": module}
 
 
@@ -155,9 +158,10 @@ def _already_there(tensor: Tensor, place: int, value: float) -> Origin:
     for root, model in instances(evidence.namespace, torch.nn.Module, depth=1):
         for path, weight in model.named_parameters():
             if marks.home(weight) is marks.home(tensor):
-                return Origin("weights", text, site=site, variable=module_expression(root, path))
-    variable = evidence.holder.element(position) if evidence.holder else None
-    return Origin("data", text, site=site, variable=variable or str(position))
+                return Origin("weights", text, site=site, element=module_expression(root, path))
+    holder = evidence.holder
+    element = holder and holder.element(position)
+    return Origin("data", text, site=site, element=element or str(position), variable=holder.name if holder else None)
 
 
 ORIGINS = Origins()

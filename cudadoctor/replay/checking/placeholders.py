@@ -16,6 +16,7 @@ from ...report import listed
 from ...rules.indexing import MASK_TYPES
 from ..cuda import marks
 from ..outcome import OUTCOME
+from .costs import COSTS, Cost, cost_of
 from .operators import Operator
 
 ASSUMED_FINITE = "isfinite"
@@ -37,7 +38,7 @@ class _Shape(NamedTuple):
 
 class Placeholders:
     def __init__(self) -> None:
-        self.opposite = False
+        self.opposite = self.saw_nan_data = self._has_warned = False
         self._shapes: dict[Any, Any] = {}
 
     def run(self, info: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
@@ -55,14 +56,15 @@ class Placeholders:
         if info.is_mutable:  # it has `out=`, which may need resizing
             return self._on_blanks(info, args, kwargs)
         key = info, _signature(args), _signature(kwargs.items()) if kwargs else None
-        shapes = self._shapes.get(key)
-        if shapes is None:
+        if key not in self._shapes:
             if len(self._shapes) > _MOST_SIGNATURES:
                 self._shapes.clear()
-            shapes = self._shapes[key] = self._infer(info, args, kwargs)
+            self._shapes[key] = self._infer(info, args, kwargs)
+        shapes, cost = self._shapes[key]
+        COSTS.add(cost)
         return _allocate(shapes)
 
-    def _infer(self, info: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _infer(self, info: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Cost]:
         def on_meta(tensor: Tensor) -> Tensor:
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
@@ -73,7 +75,8 @@ class Placeholders:
             result = info.op(*meta_args, **meta_kwargs)
         except Exception:
             result = self._on_blanks(info, args, kwargs)
-        return tree_map_only(Tensor, lambda one: _Shape(one.shape, one.stride(), one.dtype), result)
+        shapes = tree_map_only(Tensor, lambda one: _Shape(one.shape, one.stride(), one.dtype), result)
+        return shapes, cost_of(info, args, kwargs, result)
 
     def _on_blanks(self, info: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Really run it, on zeros. A placeholder's own bytes could be a wild index."""
@@ -94,7 +97,14 @@ class Placeholders:
 
     def _give_up(self, info: Operator, inputs: list[Tensor]) -> None:
         lacking = listed({name for tensor in inputs for name in marks.of(tensor).unknown or ()})
-        OUTCOME.inconclusive(f"The size of the result of `{info.name}` depends on {lacking}, which the replay lacked.")
+        OUTCOME.stop(f"The size of the result of `{info.name}` depends on {lacking}, which the replay lacked.")
+
+    def look_for_nan(self, inputs: list[Tensor]) -> None:
+        """In the real data that is about to meet the weights, where a scan loses sight of it."""
+        for tensor in inputs:
+            is_data = not (isinstance(tensor, torch.nn.Parameter) or "_weight" in marks.home(tensor))
+            if is_data and not self.saw_nan_data and tensor.is_floating_point() and tensor.layout is torch.strided:
+                self.saw_nan_data = tensor.itemsize > 1 and not tensor.sum(dtype=torch.float32).isfinite().item()
 
     def too_large_to_fill(self, info: Operator, like: Tensor) -> bool:
         return info.name.endswith("_like") and like.is_floating_point() and like.numel() > _LARGEST_FILL
@@ -119,8 +129,11 @@ class Placeholders:
             return
         OUTCOME.stand_ins |= own.unknown
         OUTCOME.placeholder_reads += 1
+        if own.unknown and not self._has_warned:
+            self._has_warned = True
+            print(f"cudadoctor: numbers below may be made up, since the replay lacks {listed(own.unknown)}.")
         if not OUTCOME.placeholder_reads % _MOST_READS_IN_OPEN_LOOPS and _in_open_loop():
-            OUTCOME.inconclusive("A loop may be waiting for a value that the replay did not compute.")
+            OUTCOME.stop("A loop may be waiting for a value that the replay did not compute.")
         with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
             flat = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage())
             flat = flat[tensor.storage_offset() :][: 1 if tensor.numel() == 1 else most]

@@ -18,6 +18,8 @@ from ..cuda import marks
 from ..job import TRACE
 from ..outcome import OUTCOME
 from ..patching import around
+from . import nans
+from .costs import COSTS
 from .origins import ORIGINS
 from .placeholders import PLACEHOLDERS, is_real
 
@@ -74,6 +76,10 @@ def backward(run: Callable[[], Any], outputs: tuple[Any, ...], args: tuple[Any, 
             for leaf in _leaves(roots):
                 _give_placeholder_grad(leaf, unknown[0])
         return ()
+    if accumulates and torch._C._current_autograd_node() is None:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for root in roots:
+                nans.check_loss(root)
     if OUTCOME.method == TRACE and accumulates:
         ORIGINS.note_weights(_leaves(roots))
     # A node can raise before it has run any op, so each says when it starts.
@@ -129,6 +135,7 @@ def _skippable(step: Callable[..., Any]) -> Callable[..., Any]:
             weights = [one for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
             unknown = next((marks.of(one.grad) for one in weights if not is_real(one.grad)), None)
             if unknown:
+                COSTS.add_step(sum(weight.numel() for weight in weights))
                 for weight in filter(is_real, weights):
                     marks.home(weight)["_weight"] = True
                     PLACEHOLDERS.overwrite(weight, unknown)

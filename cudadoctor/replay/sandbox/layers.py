@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import shutil
 import threading
 from collections.abc import Iterator
+from os.path import normcase
 from typing import Any
 
 
 class _Thread(threading.local):
     direct = False
+    reads: list[str] | None = None
 
 
 _thread = _Thread()
@@ -29,7 +32,7 @@ class Layers:
         self.scratch = ""
         self._upper = ""
         self._hidden: set[str] = set()
-        """Real paths that the cell has deleted, with everything below them."""
+        """Real paths that the cell has deleted, with everything below them. Each is as `normcase` gives it."""
         self._is_blank = True
 
     def activate(self, scratch: str) -> None:
@@ -47,6 +50,25 @@ class Layers:
             yield
         finally:
             _thread.direct = outer
+
+    @contextlib.contextmanager
+    def noting_reads(self) -> Iterator[list[str]]:
+        """Gives a list, to which each file that this thread opens is added."""
+        _thread.reads = reads = list[str]()
+        try:
+            yield reads
+        finally:
+            _thread.reads = None
+
+    def note_read(self, path: Any) -> None:
+        if _thread.reads is not None:
+            _thread.reads.append(os.fsdecode(path))
+
+    def may_have_missed_a_file(self, error: str) -> bool:
+        """Whether this error may come from native code that looked for a file which only the upper layer has."""
+        with self.direct():
+            written = {name for _, _, names in os.walk(self._upper) for name in names}
+        return any(re.search(rf"(?<![\w.]){re.escape(name)}(?![\w])", error) for name in written if "." in name)
 
     def is_free(self, path: str) -> bool:
         """Whether an absolute path may be written as it stands."""
@@ -76,6 +98,7 @@ class Layers:
         return os.path.join(self._upper, drive.strip(":\\"), rest.lstrip(os.sep))
 
     def _is_hidden(self, path: str) -> bool:
+        path = normcase(path)
         while self._hidden and path not in self._hidden:
             path, name = os.path.split(path)
             if not name:
@@ -115,7 +138,7 @@ class Layers:
     def changes(self, folder: Any) -> bool:
         """Whether listing this folder as it really is could give the wrong names."""
         own = self._canonical(folder, follow=True)
-        hides = self._is_hidden(own) or any(os.path.dirname(path) == own for path in self._hidden)
+        hides = self._is_hidden(own) or any(os.path.dirname(path) == normcase(own) for path in self._hidden)
         return hides or os.path.isdir(self._shadow(own)) or os.getcwd().startswith(self._upper)
 
     def names_in(self, path: Any) -> list[str]:
@@ -124,7 +147,9 @@ class Layers:
         names = os.listdir(self.for_reading(path))
         if os.path.isdir(shadow):
             names += os.listdir(shadow)
-        return [name for name in dict.fromkeys(names) if self._is_blank or self.exists(os.path.join(own, name))]
+        spellings = {normcase(name): name for name in reversed(names)}  # a file keeps the name that it had
+        names = [spellings[key] for key in dict.fromkeys(map(normcase, names))]
+        return [name for name in names if self._is_blank or self.exists(os.path.join(own, name))]
 
     def make_folder(self, path: Any, mode: int = 0o777) -> None:
         if self.exists(path):
@@ -142,17 +167,17 @@ class Layers:
         elif os.path.lexists(shadow):
             os.unlink(shadow)
         if shadow != own:
-            self._hidden.add(own)
+            self._hidden.add(normcase(own))
 
     def move(self, source: Any, target: Any) -> None:
         if not self.exists(source):
             raise _error(errno.ENOENT, source)
-        if self._canonical(source, False) == self._canonical(target, False):
+        if normcase(self._canonical(source, False)) == normcase(self._canonical(target, False)):
             return
         if os.path.isdir(self.for_reading(target, follow=False)) and self.names_in(target):
             raise _error(errno.ENOTEMPTY, target)
         os.replace(self.bring_up(source), self.for_writing(target, keep=False, follow=False))
-        self._hidden |= {self._canonical(source, False), self._canonical(target, False)}
+        self._hidden |= {normcase(self._canonical(source, False)), normcase(self._canonical(target, False))}
 
     def bring_up(self, path: Any) -> str:
         shadow = self.for_writing(path, follow=False)

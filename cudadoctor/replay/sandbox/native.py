@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import urllib.parse
-import urllib.request
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +11,12 @@ from ...imports import when_imported
 from ..patching import around
 from .layers import LAYERS
 
+_TABLE_FORMATS = ("csv", "parquet", "ipc", "json", "ndjson")
 _Access = Callable[[Any, dict[Any, Any]], Any]
 
 
 def _read(path: Any, _: dict[Any, Any]) -> Any:
+    LAYERS.note_read(path)
     return LAYERS.for_reading(path)
 
 
@@ -36,19 +36,6 @@ def _by_mode(position: int) -> _Access:
         return LAYERS.for_reading(path) if mode in ("r", "rb") else LAYERS.for_writing(path, "w" not in mode)
 
     return access
-
-
-def _database(path: Any, arguments: dict[Any, Any]) -> Any:
-    name, query = os.fsdecode(path), None
-    if name.startswith("file:") and arguments.get("uri"):
-        parts = urllib.parse.urlsplit(name)
-        name, query = urllib.request.url2pathname(parts.path), parts.query
-    if name in ("", ":memory:") or "mode=memory" in (query or ""):
-        return path
-    if os.path.exists(name + "-wal") and LAYERS.for_reading(name) == name:  # it holds the newest commits
-        LAYERS.for_writing(name + "-wal")
-    copy = LAYERS.for_writing(name)
-    return copy if query is None else f"file:{urllib.request.pathname2url(copy)}?{query}"
 
 
 # module: (function, the position and name of its path, how it uses the path)
@@ -86,7 +73,13 @@ _FUNCTIONS: dict[str, list[tuple[str, int, str, _Access]]] = {
     "pyarrow.feather": [("write_feather", 1, "dest", _write), ("read_table", 0, "source", _read)],
     "pyarrow.csv": [("write_csv", 1, "output_file", _write), ("read_csv", 0, "input_file", _read)],
     "pyarrow.dataset": [("write_dataset", 1, "base_dir", _write_folder)],
-    "sqlite3": [("connect", 0, "database", _database), ("dbapi2.connect", 0, "database", _database)],
+    "torchvision.io.image": [("read_file", 0, "path", _read), ("write_file", 0, "filename", _write)],
+    "torchvision.io": [("read_file", 0, "path", _read), ("write_file", 0, "filename", _write)],
+    "polars": [
+        *((f"{verb}_{kind}", 0, "source", _read) for verb in ("read", "scan") for kind in _TABLE_FORMATS),
+        *((f"DataFrame.write_{kind}", 1, "file", _write) for kind in _TABLE_FORMATS),
+        *((f"LazyFrame.sink_{kind}", 1, "path", _write) for kind in _TABLE_FORMATS),
+    ],
     "h5py": [("File.__init__", 1, "name", _by_mode(2))],
     "cv2": [("imwrite", 0, "filename", _write), ("imread", 0, "filename", _read)],
 }

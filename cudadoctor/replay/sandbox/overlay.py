@@ -6,13 +6,14 @@ import builtins
 import contextlib
 import errno
 import functools
+import gc
 import genericpath
 import io
 import os
 import shutil
 import stat
 import sys
-import tempfile
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,6 +32,7 @@ def _open(original: _Function, file: Any, mode: str = "r", *args: Any, **kwargs:
         with LAYERS.direct(False):
             return original(file, mode, *args, **kwargs)
     writing = bool(set(mode) & set("wax+"))
+    LAYERS.note_read(file)
     return original(
         LAYERS.for_writing(file, "w" not in mode) if writing else LAYERS.for_reading(file), mode, *args, **kwargs
     )
@@ -152,6 +154,23 @@ class _Layered:
             return self._layered(self._original, *args, **kwargs)
 
 
+def _replace_in_tables_and_defaults(replacements: dict[int, _Layered]) -> None:
+    """NumPy keeps `open` in a dict, and `tempfile` has `unlink` as a default argument."""
+    builtin = [vars(module) for name, module in sys.modules.items() if name in sys.builtin_module_names]
+    spared = set(map(id, [*builtin, *map(vars, replacements.values())]))
+    for holder in gc.get_objects():
+        if (
+            type(holder) is dict
+            and id(holder) not in spared
+            and not replacements.keys().isdisjoint(map(id, holder.values()))
+        ):
+            holder.update({key: replacements[id(one)] for key, one in holder.items() if id(one) in replacements})
+        elif type(holder) is types.FunctionType and not replacements.keys().isdisjoint(
+            map(id, holder.__defaults__ or ())
+        ):
+            holder.__defaults__ = tuple(replacements.get(id(one), one) for one in holder.__defaults__ or ())
+
+
 def install() -> None:
     """It has no effect until the layers are activated."""
     pairs = [(getattr(os, name), layered) for name, layered in _OS.items() if hasattr(os, name)]
@@ -167,9 +186,7 @@ def install() -> None:
         for name, value in list(getattr(owner, "__dict__", {}).items()):
             if replacement := replacements.get(id(value.__func__ if type(value) is staticmethod else value)):
                 setattr(owner, name, replacement)
-    for method in vars(tempfile._TemporaryFileCloser).values():  # type: ignore[attr-defined]
-        if defaults := getattr(method, "__defaults__", None):
-            method.__defaults__ = tuple(replacements.get(id(value), value) for value in defaults)
+    _replace_in_tables_and_defaults(replacements)
     if os.name == "nt":  # native shortcuts that would go around `os`
         vars(os.path).update({name: getattr(genericpath, name) for name in ("exists", "isdir", "isfile")})
         vars(sys.modules["_winapi"]).pop("CopyFile2", None)

@@ -1,0 +1,64 @@
+"""The census of one fault, by reading its field for the whole dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import NoReturn
+
+import numpy as np
+import torch
+
+from ...advice import explain
+from ...report import Census
+from ..outcome import OUTCOME
+from . import readers
+from .attribution import Attribution, harmless
+from .counting import Counter
+from .onward import Onward
+from .sources import Field, Length, Rows
+from .verifying import Checker
+
+
+def take_census(fault: Attribution, has_fixed_range: bool, can_go_on: bool) -> Onward:
+    """Ends the pass, unless only the cell itself can tell which other samples are bad."""
+    source = fault.source
+    if not fault.shown:
+        OUTCOME.end()
+    with harmless(), contextlib.suppress(readers.RangeVaries):
+        if isinstance(source, Rows) and has_fixed_range:
+            checker, rows = (
+                Checker(fault.requirement, source.values.shape[1:], source.columns),
+                np.arange(len(source.values)),
+            )
+            _count(
+                fault,
+                len(rows),
+                readers.read_column(readers.column_of_array(source.values, checker), rows, rows, checker),
+            )
+        elif isinstance(source, Field) and has_fixed_range:
+            checker = Checker(fault.requirement, source.tensor.shape[1:], source.columns)
+            with fault.reading():
+                _count(fault, len(source.batch.epoch.dataset), readers.read_field(source, checker, fault.about))
+    OUTCOME.send("census", census=None)  # whatever has been read cannot be trusted
+    if can_go_on and isinstance(source, (Field, Length)):
+        with harmless():
+            return Onward(fault)
+    OUTCOME.end()
+
+
+def _count(fault: Attribution, total: int, readings: Iterator[readers.Reading]) -> NoReturn:
+    counter = Counter(Census(total), fault.row, fault.shown)
+    for reading in readings:
+        counter.add(reading)
+        if counter.is_out_of_time:
+            break
+    counter.census.is_complete = counter.census.checked + counter.census.unreadable == total
+    counter.send()
+    if population := counter.tally(fault.requirement):
+        finding = dataclasses.replace(fault.evidence.finding, hint=None, cause=None, guess=False, fix=None)
+        with torch._C.DisableTorchFunction():
+            explain(dataclasses.replace(fault.evidence, finding=finding, population=population))
+        OUTCOME.send("advice", finding=dataclasses.asdict(finding))
+    OUTCOME.end()

@@ -1,0 +1,162 @@
+"""Runs one pass after another in the worker, within the replay's limits, and follows their events."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import queue
+import signal
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..report import Census, Finding
+from ..snapshot import scratch
+from ..snapshot.memory import size_text
+from .job import Job
+from .process import Workers
+from .progress import Listener, Progress
+from .result import Result
+
+_POLL_SECONDS = 0.1
+_CENSUS_GRACE = 2  # seconds, for a sample that is slow to load
+
+
+class Stopped(Exception):
+    """Says which limit was reached."""
+
+
+class Limits(NamedTuple):
+    memory: int
+    timeout: float | None
+
+
+class Passes:
+    """A pass goes on with its census after it has given its result, until the next begins."""
+
+    def __init__(self, workers: Workers, folder: Path, limits: Limits, listener: Listener) -> None:
+        self._workers, self._folder, self._limits, self._listener = workers, folder, limits, listener
+        self._deadline = time.monotonic() + (limits.timeout or math.inf)
+        self._numbers = itertools.count()
+        self._databases: list[str] = []
+        self._running: Job | None = None
+        self._fork: int | None = None
+        self._newest: Result | None = None
+        self.progress = Progress()
+
+    def run(
+        self,
+        job: Job,
+        stage: str,
+        shows_output: bool = False,
+        on_so_far: Callable[[Result], None] = lambda result: None,
+        seconds_left: Callable[[Progress], float | None] = lambda progress: None,
+        patience: float = math.inf,
+    ) -> Result | None:
+        """None if it has run for `patience` seconds."""
+        self.end()
+        folder = self._folder / str(next(self._numbers))
+        self._running = job = dataclasses.replace(job, scratch=str(folder), copied_databases=self._databases)
+        self._workers.get().send(job=dataclasses.asdict(job))
+        result = None
+        for event in self._events():
+            match event["event"]:
+                case "progress":
+                    self.progress = Progress(
+                        stage, event["batches"], event["operations"], event["seconds"], event["checked"]
+                    )
+                    self.progress.seconds_left = seconds_left(self.progress)
+                    self._listener.progress(self.progress)
+                    if self.progress.seconds > patience:
+                        return None
+                case "so_far":
+                    on_so_far(Result.from_dict(event["result"]))
+                case "result":
+                    self._newest = result = Result.from_dict(event["result"])
+                    if result.wants_to_write:
+                        self._databases.append(result.wants_to_write)
+                        return self.run(job, stage, shows_output, on_so_far, seconds_left, patience)
+                    if not result.ran_to_its_end:  # otherwise some native output may still come
+                        return result
+                case "ended":
+                    return result or Result(
+                        job.method, why_stopped=_crash(event["status"]), checked=self.progress.checked
+                    )
+                case "stream" | "display" if shows_output:
+                    self._listener.output(event)
+        raise AssertionError("every pass has an end")
+
+    def follow_census(self, result: Result, on_start: Callable[[], None]) -> None:
+        """Fills in the first finding as the census goes, so an interrupt loses nothing."""
+        if not (self._running and result is self._newest and result.findings):
+            return
+        finding, seconds = result.findings[0], self._running.census_seconds
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds + _CENSUS_GRACE)
+        on_start()
+        for event in self._events():
+            if event["event"] == "census":
+                earlier = finding.census.rows if finding.census else []
+                finding.census = census = event["census"] and Census(**event["census"])
+                if census:
+                    census.rows = earlier + census.rows
+                self.progress = Progress("Looking for more bad samples", census=census)
+                self._listener.progress(self.progress)
+            elif event["event"] == "advice":
+                advised = Finding.from_dict(event["finding"])
+                finding.hint, finding.cause, finding.guess, finding.fix = (
+                    advised.hint,
+                    advised.cause,
+                    advised.guess,
+                    advised.fix,
+                )
+            elif event["event"] == "progress":
+                self._listener.progress(self.progress)  # which is also when a listener can stop it
+            if time.monotonic() > deadline:
+                break
+
+    def end(self) -> None:
+        """Whichever pass is still running."""
+        if self._running and self._fork and self._workers.current:
+            self._workers.current.kill(self._fork)
+            for _ in self._events(has_limits=False):
+                pass
+        elif self._running:
+            self._workers.stop()
+            self._running = None
+
+    def _events(self, has_limits: bool = True) -> Iterator[dict[str, Any]]:
+        """Up to the running pass's end."""
+        worker, last_check = self._workers.current, 0.0
+        while self._running and worker:
+            if has_limits and time.monotonic() - last_check > _POLL_SECONDS:
+                self._enforce_limits(worker.memory())
+                last_check = time.monotonic()
+            try:
+                event = worker.events.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                event = {"event": "nothing"}
+            if event["event"] == "began":
+                self._fork = event["fork"]
+            elif event["event"] == "ended":
+                if event.get("worker_too"):
+                    self._workers.stop()
+                scratch.remove(Path(self._running.scratch))
+                self._running = self._fork = None
+            yield event
+
+    def _enforce_limits(self, memory: int) -> None:
+        if time.monotonic() > self._deadline:
+            raise Stopped(f"The replay reached its timeout of {self._limits.timeout:g} seconds")
+        if memory > self._limits.memory:
+            limit = size_text(self._limits.memory)
+            raise Stopped(f"The replay outgrew its memory limit of {limit} (`CudaDoctor.worker_memory_mb`)")
+
+
+def _crash(status: int) -> str:
+    how = f"exited with status {status}"
+    with contextlib.suppress(ValueError):
+        how = f"crashed ({signal.Signals(-status).name})"
+    return f"The worker {how} before the cell had finished. Your kernel was not affected."

@@ -1,0 +1,35 @@
+"""How a replay tells its caller what it is doing."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Protocol
+
+from ..report import Census, Report, counted, duration
+
+
+@dataclasses.dataclass
+class Progress:
+    stage: str = "Starting"
+    batches: int = 0
+    operations: int = 0
+    seconds: float = 0.0
+    checked: dict[str, int] = dataclasses.field(default_factory=dict)
+    seconds_left: float | None = None
+    census: Census | None = None
+
+    def __str__(self) -> str:
+        if self.census:
+            return f"{self.stage}: {self.census.checked:,} of {self.census.samples:,} read, {self.census.bad:,} bad"
+        if not self.operations and not self.batches:
+            return self.stage
+        count, noun = (self.batches, "batch") if self.batches else (self.operations, "operation")
+        left = f", about {duration(self.seconds_left)} left" if self.seconds_left else ""
+        return f"{self.stage}: {counted(count, noun)}, {count / max(self.seconds, 1e-3):,.1f} a second{left}"
+
+
+class Listener(Protocol):
+    def progress(self, progress: Progress) -> None: ...
+    def output(self, event: dict[str, Any]) -> None: ...
+    def so_far(self, report: Report) -> None:
+        """What is known already, while the replay goes on."""

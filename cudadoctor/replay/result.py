@@ -1,0 +1,46 @@
+"""What one pass tells the kernel. These are facts: `verdict.py` decides what they mean."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..report import Finding
+
+
+@dataclass
+class Result:
+    method: str
+    findings: list[Finding] = field(default_factory=list)
+    why_stopped: str | None = None
+    """A sentence, if neither a fault nor the cell's end has ended the pass."""
+    caveats: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    """A sentence for each piece of the cell's work that did not run."""
+    checked: dict[str, int] = field(default_factory=dict)
+    batches: int = 0
+
+    stand_ins: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    """The stand-ins that reached the checked argument of an op."""
+    draws: list[str] = field(default_factory=list)
+    """The GPU's random ops on which this result may depend."""
+    skipped_arithmetic: bool = False
+    read_placeholders: bool = False
+
+    saw_every_batch: bool = False
+    saw_nan_data: bool = False
+    """A scan has passed over arithmetic on a NaN."""
+    full_seconds: float = 0.0
+    """How long a full replay should take, after a scan to the end."""
+    wants_to_write: str | None = None
+    """A database that was opened only for reading. The pass must begin again with a copy."""
+
+    @property
+    def ran_to_its_end(self) -> bool:
+        return not self.findings and self.why_stopped is None
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Result:
+        return cls(**{**data, "findings": list(map(Finding.from_dict, data["findings"]))})
