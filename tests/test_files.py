@@ -98,9 +98,8 @@ def test_a_native_writer_that_the_overlay_misses_is_refused_where_there_is_landl
 def test_a_large_database_is_copied_only_if_the_cell_writes_to_it(kernel, journal):
     kernel.must(SETUP, f"database.execute('pragma journal_mode = {journal}').fetchall()")
     kernel.must("database.execute('insert into t values (zeroblob(1000000))'); database.commit()")
-    kernel.must(
-        "database.execute('pragma wal_checkpoint').fetchall(); database.execute('insert into t values (1)'); database.commit()"
-    )
+    kernel.must("database.execute('pragma wal_checkpoint').fetchall(); database.execute('insert into t values (1)')")
+    kernel.must("database.commit()")
     before = contents(kernel.folder)
     is_copy = "'/files/' in database.execute('pragma database_list').fetchone()[2]"
     show = f"print(database.execute('select count(*) from t').fetchone()[0], {is_copy})"

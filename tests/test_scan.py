@@ -1,4 +1,4 @@
-"""The fast scan can only find, and what it finds is real."""
+"""What the fast scan finds is real."""
 
 import random
 

@@ -124,7 +124,7 @@ class Attribution:
     def _owners(self, field: Field, requirement: Requirement) -> list[Bad | None]:
         """For each bad value."""
         values = map(plain_number, field.tensor.detach().reshape(-1)[field.bad].tolist())
-        samples, found = [Sample(index, None, []) for index in field.batch.indices], dict[Any, Bad]()
+        samples, found = [Sample(index, None) for index in field.batch.indices], dict[Any, Bad]()
         with self.reading():
             with harmless() if self._feed.stacks else contextlib.nullcontext():  # stacked rows need no second look
                 samples = self._feed.samples(field.batch.indices)
@@ -140,5 +140,5 @@ class Attribution:
         """For a table that was read by its column. Decoding tokens needs the whole row, so only the first get that."""
         if not is_table(self._feed.dataset):
             return None
-        about, self._decoded = self.about(Sample(index, None, [])), self._decoded + 1
+        about, self._decoded = self.about(Sample(index, None)), self._decoded + 1
         return about or (self.about(*self._feed.samples([index])) if self._decoded <= _MOST_DECODED else None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,7 +27,7 @@ class Sample(NamedTuple):
     index: Any
     """In the loader's dataset."""
     data: Any
-    files: list[str]
+    files: tuple[str, ...] = ()
     """Those that were opened to read it."""
 
 
@@ -48,18 +47,19 @@ class Feed(NamedTuple):
     def samples(self, indices: Sequence[Any]) -> list[Sample]:
         """Without those that the loader would skip."""
         if not self.fetch and _reads_in_bulk(self.dataset):
-            return [Sample(index, data, []) for index, data in zip(indices, self.dataset.__getitems__(list(indices)))]
+            return [Sample(index, data) for index, data in zip(indices, self.dataset.__getitems__(list(indices)))]
         fetch, samples = self.fetch or self.dataset.__getitem__, []
         with LAYERS.noting_reads() as files:
             for index in indices:
-                samples.append(Sample(index, fetch(index), files.copy()))
+                if (data := fetch(index)) is not None:
+                    samples.append(Sample(index, data, tuple(files)))
                 files.clear()
-        return [sample for sample in samples if sample.data is not None]
+        return samples
 
     def batch_of(self, samples: Sequence[Sample]) -> dict[Path, Tensor]:
         """A collate function may sort its list, or take keys out of a sample."""
-        rows = [copy.copy(one.data) if isinstance(one.data, (Mapping, list)) else one.data for one in samples]
-        return tensors_of(self.collate(rows))
+        rows = [one.data for one in samples]
+        return tensors_of(self.collate(list(map(copy.copy, rows)) if isinstance(rows[0], (Mapping, list)) else rows))
 
 
 def _reads_in_bulk(dataset: Any) -> bool:
@@ -96,15 +96,19 @@ def parts_of(dataset: Any, rows: np.ndarray, places: np.ndarray) -> Iterator[tup
 
 def leaves_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """A list of numbers is one leaf."""
-    items: Any = None
-    if isinstance(value, Mapping):
+    items: Any
+    if isinstance(value, Tensor):
+        items = None
+    elif isinstance(value, Mapping):
         items = value.items()
     elif isinstance(value, (list, tuple)):
         is_numbers = bool(path) and all(isinstance(one, (int, float)) for one in value[:2])
         items = None if is_numbers or len(value) > _WIDEST else enumerate(value)
     elif _GRAPH in kind_of(type(value)).lineage:
         items = value.to_dict().items()
-    elif not isinstance(value, (Tensor, type)) and not hasattr(type(value), "__array_interface__"):
+    elif isinstance(value, type) or hasattr(type(value), "__array_interface__"):
+        items = None
+    else:
         items = [one for one in getattr(value, "__dict__", {}).items() if not one[0].startswith("_")] or None
     if items is None or len(path) >= _DEEPEST:
         yield path, value
@@ -119,7 +123,7 @@ def tensors_of(batch: Any) -> dict[Path, Tensor]:
 
 def leaf_at(value: Any, path: Path) -> Any:
     for key in path:
-        value = value[key] if isinstance(value, (Mapping, list, tuple, collections.UserList)) else getattr(value, key)
+        value = value[key] if isinstance(value, (tuple, dict, list, Mapping)) else getattr(value, key)
     return value
 
 

@@ -18,7 +18,7 @@ from .naming import is_table
 from .sources import Field
 from .verifying import Checker, held_by
 
-_VALUES_AT_ONCE, _CHUNK_SECONDS = 1 << 22, 0.05
+_VALUES_AT_ONCE, _CHUNK_SECONDS = 1 << 22, 0.005
 
 
 class Bad(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 from collections.abc import Iterator
 from typing import NoReturn
 
@@ -50,6 +51,7 @@ def take_census(fault: Attribution, has_fixed_range: bool, can_go_on: bool) -> O
 
 def _count(fault: Attribution, total: int, readings: Iterator[readers.Reading]) -> NoReturn:
     counter = Counter(Census(total), fault.row, fault.shown)
+    gc.freeze()  # looking through the notebook's objects again and again would cost more than the reading
     for reading in readings:
         counter.add(reading)
         if counter.is_out_of_time:
