@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 MAX_ELEMENTS = 10_000
 MAX_HINT = 400
+MAX_BAD_VALUES = 100
 EXTRA_COLUMNS = ("variable", "meaning", "batch", "sample", "about")
 
 Number = int | float | str
@@ -55,6 +56,8 @@ class Fix:
     code: str
     line: str
     replaces: bool = False
+    where: str | None = None
+    """The cell that has that line."""
 
 
 @dataclass
@@ -125,6 +128,8 @@ class Finding:
     forward_line: str | None = None
 
     variable: str | None = None
+    library_variable: dict[str, Any] | None = None
+    bad_values: list[int] = field(default_factory=list)
     meaning: str | None = None
     batch: int | None = None
     epoch: int | None = None
@@ -172,8 +177,7 @@ class Finding:
         taker = f"`{self.function or self.op}`"
         if self.module:
             looks_up = (self.op or "").startswith("embedding")
-            # A place in a Sequential means nothing without its owner.
-            module = self.layer if self.layer and self.module[0].isdigit() else self.module
+            module = self.layer or self.module
             taker = f"`{module}`" if looks_up else f"{taker} in `{module}`"
         return f"{value}{place} went into {taker}, which takes {self.valid_text}"
 
@@ -186,6 +190,13 @@ class Finding:
             share = f"{self.count:,} of {total} {'is' if self.count == 1 else 'are'} out of range"
             first = ": " if self.count == 1 else "; the first is "
             notes.append(share + (f"{first}`{self.variable}`" if self.variable else ""))
+        if len(self.bad_values) > 1:
+            more = ", and others" if len(self.bad_values) > 8 else ""
+            notes.append(f"The bad values are {', '.join(map(str, self.bad_values[:8]))}{more}")
+        if inside := self.library_variable:
+            made = "{library} made this value, in `{function}`, and calls it `{variable}`"
+            passed = "Inside {library}, in `{function}`, it is called `{variable}`. That is not a variable of yours"
+            notes.append((made if inside["is_made_there"] else passed).format(**inside))
         about = self.elements[0].get("about") if self.elements else None
         sample = " ".join(filter(None, [self.sample and f"`{self.sample}`", about and f"(`{about}`)"]))
         if self.batch:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .programs import facts
+from .programs import CLASSIFIER, TRAIN, facts
 
 pytestmark = pytest.mark.gpu
 
@@ -70,6 +70,18 @@ def test_it_names_each_bad_sample_as_the_notebook_would(kernel, setup, cell, exp
     assert named(kernel) == expected and finding["census"]["is_complete"]
     assert finding["census"]["bad"] == (len(expected) or 3)
     assert not expected or f"{finding['value']}" in kernel.must(f"print({finding['sample']})").stdout
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_sample_and_its_class_are_named(kernel, workers):
+    kernel.must(CLASSIFIER, f"loader = DataLoader(train_set, 8, shuffle=True, num_workers={workers})")
+    kernel.must("labels[43] = 3; class_names = ['cat', 'dog', 'fox', 'owl']")
+    finding = kernel.finding(TRAIN + "    print(y.tolist())", "--full")
+    assert facts(finding, "sample meaning variable") == ["train_set[43]", "owl", f"y{finding['position']}"]
+    assert finding["batch"] == len(kernel.shown.stdout.splitlines()) + 1
+    columns = kernel.value("list(__import__('cudadoctor').last_report().to_frame())")
+    assert columns == ["position", "value", "valid", "variable", "meaning", "batch", "sample"]
+    assert "1 bad: 3" in kernel.shown.html and "7 valid: 0 to 2" in kernel.shown.html
 
 
 def test_the_card_says_how_many_and_the_first_finding_comes_first(kernel):

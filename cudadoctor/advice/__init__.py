@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
+import re
 
-from ..report import MAX_HINT
+from ..report import MAX_BAD_VALUES, MAX_HINT
 
 # Causes are tried in the order of their registration: the most specific evidence first.
-from . import nonfinite, huggingface, labels, lookups, probabilities  # noqa: F401  # isort: skip
+from . import nonfinite, tokens, positions, encodings, masks, labels, outputs, graphs, lookups, probabilities  # noqa: F401  # isort: skip
 from .causes import CAUSES
 from .evidence import Evidence
 from .meanings import meanings, witnesses
@@ -20,7 +22,7 @@ _log = logging.getLogger("cudadoctor")
 
 def explain(evidence: Evidence) -> None:
     """Fill in the finding. These steps read the user's objects, and one that fails costs only itself."""
-    for step in (_name_module, _name_variable, _name_values):
+    for step in (_name_module, _name_variable, _list_bad_values, _name_values):
         try:
             step(evidence)
         except Exception:
@@ -44,10 +46,28 @@ def _name_module(evidence: Evidence) -> None:
 
 def _name_variable(evidence: Evidence) -> None:
     finding = evidence.finding
-    if evidence.holder and finding.elements and not finding.message:
-        for element in finding.elements:
-            element["variable"] = evidence.holder.element(element["position"])
-        finding.variable = finding.elements[0]["variable"]
+    holder = evidence.any_holder
+    if not (holder and finding.elements and not finding.message):
+        return
+    if frame := holder.library_frame:
+        code = frame.f_code
+        arguments = inspect.getargs(code)
+        parameters = [*arguments.args, arguments.varargs, arguments.varkw]
+        finding.library_variable = {
+            "library": str(frame.f_globals.get("__name__")).partition(".")[0],
+            "function": getattr(code, "co_qualname", code.co_name),
+            "variable": holder.element(finding.elements[0]["position"]),
+            "is_made_there": re.split(r"\W", holder.name)[0] not in parameters and not finding.batch,
+        }
+        return
+    for element in finding.elements:
+        element["variable"] = holder.element(element["position"])
+    finding.variable = finding.elements[0]["variable"]
+
+
+def _list_bad_values(evidence: Evidence) -> None:
+    if not evidence.population:
+        evidence.finding.bad_values = evidence.bad[:MAX_BAD_VALUES]
 
 
 def _name_values(evidence: Evidence) -> None:

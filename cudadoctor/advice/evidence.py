@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,15 +12,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..program import OUR_FOLDER
-from ..report import Finding, Fix
+from ..program import OUR_FOLDER, is_library
+from ..report import Finding
 from ..rules import Requirement
 from ..rules.pieces import PIECE, compact, to_host
 from ..rules.sites import MODULE_CALL, TORCH_FOLDER, Site, line_of
 from ..rules.tally import Tally
+from .history import History, Statement
 from .names import Holder, Layout, Placement, Scope, find_holder, place_module
 
-_CLASS_OPS = ("nll_loss", "nll_loss_backward", "multi_margin_loss", "one_hot")
+_CLASS_OPS = ("nll_loss", "nll_loss_backward", "multi_margin_loss")
+_JUDGES = re.compile(r"loss|metric|dice|iou|accuracy", re.I)
+_MOVE = re.compile(r"(\w+) = \1(\.(to|cuda|long|contiguous)\([^()]*\))+")
 
 
 def same_values(tensor: Tensor, values: Tensor) -> bool:
@@ -41,6 +45,9 @@ class Evidence:
     """What is known of a tensor that was too large to record."""
     population: Tally | None = None
     """The same field of the whole dataset, where that is known."""
+    column: str | None = None
+    """The variable that holds that field, if one does."""
+    is_replay: bool = False
     readable: Callable[[Tensor], bool] = lambda tensor: True
     """Whether the values of one of the user's tensors can be read, and are real."""
 
@@ -69,11 +76,68 @@ class Evidence:
         for frame in reversed(self.frames):
             ours_or_torchs = frame.f_code.co_filename.startswith((OUR_FOLDER, TORCH_FOLDER))
             if frame.f_code.co_name != "<module>" and not ours_or_torchs:
-                scopes.append(Scope(frame.f_locals, line_of(frame) if self.site.program.runs_in(frame) else None))
+                line = line_of(frame) if self.site.program.runs_in(frame) else None
+                scopes.append(Scope(frame.f_locals, line, frame if is_library(frame.f_code.co_filename) else None))
         return scopes
 
     @cached_property
+    def history(self) -> History:
+        return History(self.site.program.cells, self.site.lines[-1].text if self.site.lines else None)
+
+    @cached_property
+    def upstream(self) -> list[Statement]:
+        """The failing statement, and each that has had a part in what it reads, oldest first."""
+        if failing := self.history.failing:
+            return list(dict.fromkeys([*self.history.behind(failing.names, failing.order), failing]))
+        return self.history.behind(word for line in self.site.lines for word in re.findall(r"\w+", line.text or ""))
+
+    def mentions(self, pattern: str) -> Statement | None:
+        """The newest statement upstream that has this pattern."""
+        return next((one for one in reversed(self.upstream) if re.search(pattern, one.text)), None)
+
+    @property
+    def variable(self) -> str | None:
+        """The notebook's variable that has all the values that are known."""
+        holder = self.holder
+        if self.population or not holder or self.namespace.get(holder.name) is not holder.tensor:
+            return self.column
+        return holder.name if holder.tensor.numel() == math.prod(self.finding.shape or ()) else None
+
+    @cached_property
+    def maker(self) -> Statement | None:
+        """The statement that made that variable, if it ran once and took nothing from the variable itself."""
+        name, failing = self.variable, self.history.failing
+        maker = self.history.binding(name, failing.order if failing else None) if name else None
+        while name and maker and _MOVE.fullmatch(maker.text):
+            maker = self.history.binding(name, maker.order)
+        return maker if maker and not maker.is_nested and maker.binds == {name} and name not in maker.names else None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the values that are known are all the data, and not one batch of it."""
+        if self.population:
+            return True
+        is_a_batch = (
+            self.finding.sample or (self.finding.batch and self.finding.epoch) or self.mentions(r"\bnext\(|[Ll]oader")
+        )
+        return bool(self.maker and not is_a_batch and not re.search(r"\[[^\]]*:", self.maker.text))
+
+    @property
+    def how_to_tell(self) -> str:
+        """A sentence for advice that rests on one batch."""
+        if self.is_whole:
+            return ""
+        if not self.is_replay:
+            return " `%cudacheck` reads the whole dataset, and can tell."
+        return " `%%cudacheck --all` reads the whole dataset, and can tell." if self.finding.sample else ""
+
+    @property
     def holder(self) -> Holder | None:
+        """The user's own variable with these values."""
+        return None if self.any_holder is None or self.any_holder.library_frame else self.any_holder
+
+    @cached_property
+    def any_holder(self) -> Holder | None:
         if self.layout is None:
             return None
         shape = self.layout.shape if self.finding.shape is None else self.finding.shape
@@ -129,34 +193,13 @@ class Evidence:
 
     @property
     def is_label(self) -> bool:
-        return self.finding.op in _CLASS_OPS and bool(self.bad)
+        """`one_hot` also encodes features, so it counts only for a mask, or inside a loss or a metric."""
+        if self.finding.op != "one_hot":
+            return self.finding.op in _CLASS_OPS and bool(self.bad)
+        running = [type(self.module).__name__, type(self.module).__module__, self.finding.line or ""]
+        running += [line.code.co_name for line in self.site.lines]
+        return bool(self.bad) and (len(self.finding.shape or ()) > 2 or any(map(_JUDGES.search, running)))
 
     @property
     def is_lookup(self) -> bool:
         return self.finding.op in ("embedding", "embedding_bag", "embedding_renorm") and bool(self.bad)
-
-    def last_assignment(self) -> str:
-        """The newest statement in the notebook that sets the holder."""
-        if not self.holder:
-            return ""
-        statements = re.findall(rf"(?m)^\s*({re.escape(self.holder.name)}\s*[-+*/]?=(?!=).*)$", self.source)
-        return statements[-1] if statements else ""
-
-    def reassign(self, expression: str) -> Fix | None:
-        """A fix that gives the holder a new value. `{0}` in the expression is its name."""
-        holder = self.holder
-        if not (holder and holder.line and holder.line.text):
-            return None
-        root = re.split(r"\W", holder.name)[0]
-        if not re.search(rf"\b{root}\b", holder.line.text) or re.search(r"\]\[\d+\]$|\.tensors\[", holder.name):
-            return None  # the line uses some other variable, or the holder may be inside a tuple
-        if any(isinstance(scope.variables.get(root), tuple) for scope in self.scopes):
-            return None
-        return Fix(f"{holder.name} = {expression.format(holder.name)}", holder.line.text)
-
-    def before_cell_line(self, code: str) -> Fix | None:
-        """A fix in terms of the notebook's variables, which goes above the cell's own line."""
-        line = self.site.lines[-1].text if self.site.lines else None
-        if "torch." in code and "torch" not in self.namespace:
-            code = "import torch; " + code
-        return Fix(code, line) if line else None

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-import re
+import ast
+import collections
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-
-from ..report import counted
+from ..report import Fix
+from . import edits
 from .causes import Advice, cause
+from .data import classes_of_dataset, converted, made_at
 from .evidence import Evidence
-from .heads import classes_needed, wider_head
-from .names import instances
+from .history import Statement
 
 _MARKERS = (-100, -1, 255)
-_FEWEST_BLENDS = 3
+_MOST_NAMED = 3
 
 
-def _ignore(evidence: Evidence, condition: str) -> str | None:
-    """An expression that turns the labels that meet `condition` into ones that the loss skips."""
-    ignored = evidence.requirement and evidence.requirement.ignore
-    return None if ignored is None else f"{{0}}.long().masked_fill({condition}, {ignored})"
+@cause
+def hidden_folder_as_class(evidence: Evidence) -> Advice | None:
+    """A hidden folder that a dataset took for a class"""
+    classes = classes_of_dataset(evidence) if evidence.is_label else None
+    hidden = [name for name in classes.names if name.startswith((".", "__"))] if classes else []
+    if not (classes and hidden):
+        return None
+    return Advice(
+        f"The folder `{hidden[0]}` was taken for a class, so `{classes.expression}` has {len(classes.names)} names and "
+        "the real classes have the wrong numbers. Move that folder out of your data folder, and make the dataset "
+        "again. Do not change the labels.",
+        guess=len(classes.names) - len(hidden) > evidence.size,
+    )
 
 
 @cause
@@ -37,87 +44,117 @@ def detector_without_background(evidence: Evidence) -> Advice | None:
     )
 
 
-@cause
-def interpolated_mask(evidence: Evidence) -> Advice | None:
-    """A mask that was resized with smoothing"""
-    shape = evidence.finding.shape or []
-    if not evidence.is_label or len(shape) < 3 or min(shape[-2:]) < 3:
-        return None
-    if evidence.values is None:
-        solid, where = _common_values(evidence), "cover very few pixels"
+def _shift(statement: Statement) -> int:
+    """How much a statement such as `y = y - 1` adds to its own target."""
+    node = statement.node
+    if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp):
+        is_own = ast.unparse(node.value.left) == ast.unparse(node.targets[0])
+        operation, amount = node.value.op, node.value.right if is_own else None
+    elif isinstance(node, ast.AugAssign):
+        operation, amount = node.op, node.value
     else:
-        solid, where = _values_with_blended_edges(evidence, evidence.values), "occur only along edges"
-    blended = [value for value in evidence.bad if value not in solid]
-    if len(solid) < 2 or len(blended) < 2 or not min(solid) < blended[0] <= blended[-1] < max(solid):
-        return None
-    binary = solid == {0, 255} and evidence.size == 2
-    expression = "({0} > 127).long()" if binary else _ignore(evidence, f"{{0}} >= {evidence.size}")
-    return Advice(
-        f"{evidence.name} has {len(blended)} in-between values that {where}, so it was probably "
-        "resized with smoothing, or saved as JPEG. Resize masks with nearest-neighbour interpolation.",
-        evidence.reassign(expression) if expression else None,
-    )
+        return 0
+    if not (isinstance(amount, ast.Constant) and type(amount.value) is int):
+        return 0
+    return amount.value if isinstance(operation, ast.Add) else -amount.value if isinstance(operation, ast.Sub) else 0
 
 
-def _values_with_blended_edges(evidence: Evidence, values: Tensor) -> set[int]:
-    """The values that fill whole areas, if the bad ones that do not lie between their neighbours."""
-    planes = values.reshape(-1, 1, *(evidence.finding.shape or [])[-2:]).float()
-    highest, lowest, inner = F.max_pool2d(planes, 3, 1), -F.max_pool2d(-planes, 3, 1), planes[..., 1:-1, 1:-1]
-    solid = set(inner[highest == lowest].long().unique().tolist())
-    thin = inner.new_tensor([value for value in evidence.bad if value not in solid])
-    # A thin line of some class stands out from its neighbours, where a blend lies between them.
-    between = ((lowest < inner) & (inner < highest))[torch.isin(inner, thin)]
-    return solid if between.float().mean() > 0.5 else set()
-
-
-def _common_values(evidence: Evidence) -> set[int]:
-    """From counts alone: the few values that fill the mask, if many others are each far rarer."""
-    counts = {value: evidence.counts[value] for value in evidence.distinct}
-    ranked = sorted(counts, key=counts.__getitem__, reverse=True)
-    for number in range(2, min(evidence.size + 1, len(ranked) - _FEWEST_BLENDS) + 1):
-        if counts[ranked[number - 1]] >= 10 * counts[ranked[number]]:
-            return set(ranked[:number])
-    return set()
+def _fits_after(evidence: Evidence, shift: int) -> bool:
+    """Whether every value would be legal with this much taken back."""
+    values = evidence.distinct or evidence.bad
+    return bool(shift) and values[0] - shift >= 0 and values[-1] - shift < evidence.size
 
 
 @cause
-def mask_of_0_and_255(evidence: Evidence) -> Advice | None:
-    """A black-and-white mask, with 255 as its foreground"""
-    if not (evidence.is_label and evidence.distinct == [0, 255] and evidence.size == 2):
+def cell_ran_twice(evidence: Evidence) -> Advice | None:
+    """A cell that shifts the labels, and ran more than once"""
+    if not (evidence.is_label or evidence.is_lookup):
         return None
-    if "ignore_index=255" in evidence.source.replace(" ", ""):
-        return None
-    return Advice(
-        f"{evidence.name} holds only 0 and 255, never 1, so 255 is probably the foreground of a "
-        "black-and-white mask and should be class 1.",
-        evidence.reassign("({0} == 255).long()"),
-    )
+    runs = collections.defaultdict(list)
+    for statement in filter(_shift, evidence.upstream):
+        runs["\n".join(statement.lines).strip(), statement.node.lineno, statement.node.col_offset].append(statement)
+    for first, *others in runs.values():
+        if others and _fits_after(evidence, _shift(first) * len(others)):
+            return Advice(
+                f"{others[-1].mention()} ran {'twice' if len(others) == 1 else f'{len(others) + 1} times'}, and "
+                f"probably moved the values each time. Load the data again, and run that cell only once."
+            )
+    return None
 
 
 @cause
 def labels_shifted_below_zero(evidence: Evidence) -> Advice | None:
     """1 subtracted from labels that already started at 0"""
-    if not (evidence.is_label and evidence.bad == [-1] and evidence.tally):
+    if not (evidence.is_label and evidence.bad == [-1] and _fits_after(evidence, -1)):
         return None
-    if max(evidence.distinct, default=evidence.tally.largest) >= evidence.size - 1:
-        return None
-    statement = evidence.last_assignment().strip()
-    if not re.search(r"(-=|[\w)\]]\s*-)\s*1\b(?!\.)", statement):
+    own = next((one for one in reversed(evidence.upstream) if _shift(one) == -1), None)
+    if not (shift := own or evidence.mentions(r"[\w)\]] - 1\b(?![.\]])")):
         return None
     return Advice(
-        f"`{statement}` made a 0 into -1. The labels probably started at 0 already, or that line ran twice. "
-        "Remove it, and load the labels again."
+        f"{shift.mention('- ?1|-= ?1')} probably made a 0 into -1, because the labels started at 0 already. "
+        "Take the subtraction out, and load the labels again."
+    )
+
+
+@cause
+def stray_rows(evidence: Evidence) -> Advice | None:
+    """A few rows with a wrong label, among many good ones"""
+    census, tally = evidence.finding.census, evidence.tally
+    if not (evidence.is_label and evidence.is_whole and tally and tally.legal and tally.illegal):
+        return None
+    bad, good = sum(tally.illegal.values()), sum(tally.legal.values())
+    if bad > max(1, good / len(tally.legal) / 20) or good < 10 * bad or (census and good + bad > census.samples):
+        return None
+    rows = evidence.finding.rows
+    names = list(dict.fromkeys(row.get("sample") or row.get("variable") for row in rows))
+    which = ", ".join(f"`{name}`" for name in names[:_MOST_NAMED] if name) + (", …" if len(names) > _MOST_NAMED else "")
+    rare = f" If {evidence.size} is a real but rare class, the model needs {evidence.size + 1} outputs."
+    verb, those = ("is", "that row") if bad == 1 else ("are", "those rows")
+    return Advice(
+        f"Only {bad:,} of {good + bad:,} labels {verb} out of range{which and f' ({which})'}, so the mistake is "
+        f"probably in the data. Correct or drop {those}." + (rare if evidence.bad == [evidence.size] else "")
     )
 
 
 @cause
 def labels_of_plus_and_minus_one(evidence: Evidence) -> Advice | None:
     """Two classes, labelled -1 and 1"""
-    if not (evidence.is_label and evidence.distinct == [-1, 1] and evidence.size == 2):
+    if not (evidence.is_label and evidence.is_whole and evidence.distinct == [-1, 1] and evidence.size == 2):
         return None
     return Advice(
-        f"{evidence.name} holds only -1 and 1, never 0, so -1 is probably a class, and should be class 0.",
-        evidence.reassign("({0} > 0).long()"),
+        f"The labels are only -1 and 1, never 0, so -1 is probably a class. Turn it into 0, {made_at(evidence)}.",
+        converted(evidence, "({0} > 0).long()"),
+    )
+
+
+@cause
+def labels_counted_from_elsewhere(evidence: Evidence) -> Advice | None:
+    """As many labels as outputs, but not counted from 0 or 1"""
+    labels = evidence.distinct
+    if not (evidence.is_label and evidence.is_whole and len(labels) == evidence.size > 1):
+        return None
+    if labels == list(range(1, evidence.size + 1)) or (labels[-1] in _MARKERS or labels[0] == -100):
+        return None
+    if labels[0] == -1 and labels[-1] != evidence.size - 2:
+        return None
+    return Advice(
+        f"There are {evidence.size} different labels, one for each output, but they run from {labels[0]} to "
+        f"{labels[-1]}. They probably need new numbers, 0 to {evidence.size - 1}. Do that once for all the data, "
+        f"{made_at(evidence)}.",
+        converted(evidence, "{0}.unique(return_inverse=True)[1]") if -100 not in evidence.counts else None,
+    )
+
+
+@cause
+def labels_counted_from_one(evidence: Evidence) -> Advice | None:
+    """Labels that count from 1"""
+    if not (evidence.is_label and evidence.is_whole and evidence.distinct == list(range(1, evidence.size + 1))):
+        return None
+    ignored = evidence.requirement and evidence.requirement.ignore
+    return Advice(
+        f"The labels run from 1 to {evidence.size} and none is 0, so they probably count from 1. Classes count from "
+        f"0. Subtract 1 once, {made_at(evidence)}, and add 1 to your predictions.",
+        converted(evidence, f"{{0}} - ({{0}} != {ignored}).long()" if ignored in evidence.counts else "{0} - 1"),
     )
 
 
@@ -126,50 +163,27 @@ def label_meant_to_be_ignored(evidence: Evidence) -> Advice | None:
     """-1, -100 or 255 as a mark for no label"""
     if not evidence.is_label or len(evidence.bad) != 1 or evidence.bad[0] not in _MARKERS:
         return None
-    marker = evidence.bad[0]
+    marker, ignored = evidence.bad[0], evidence.requirement and evidence.requirement.ignore
     if marker == 255 and evidence.size > 200:
         return None  # as likely a real class
-    opening = f"{marker} is the only bad value in {evidence.name}, so it probably marks what has no label."
-    if expression := _ignore(evidence, f"{{0}} == {marker}"):
-        assert evidence.requirement
-        text = f"{opening} This loss ignores only {evidence.requirement.ignore} (its `ignore_index`)."
-        return Advice(text, evidence.reassign(expression))
-    return Advice(
-        f"{opening} `{evidence.finding.function}` cannot ignore a value: give those places a legal class, "
-        "and mask them out of the result.",
-        evidence.reassign(f"{{0}}.masked_fill({{0}} == {marker}, 0)"),
-    )
-
-
-@cause
-def labels_counted_from_one(evidence: Evidence) -> Advice | None:
-    """Labels that count from 1"""
-    if not (evidence.is_label and evidence.bad == [evidence.size] and min(evidence.distinct, default=0) >= 1):
-        return None
-    size = evidence.size
-    if evidence.distinct != list(range(1, size + 1)):
+    opening = f"{marker} is the only bad value, so it probably marks what has no label."
+    if ignored is None:
         return Advice(
-            f"The largest label here is {size} and none is 0, but these are too few to tell why. If your labels "
-            f"count from 1, subtract 1. If 0 is a class too, the model needs {size + 1} outputs."
+            f"{opening} `{evidence.finding.function}` cannot skip a value. Leave those places out of both the labels "
+            f"and the predictions, or use an `ignore_index` option if there is one. Do not turn {marker} into a class."
         )
-    ignored = evidence.requirement and evidence.requirement.ignore
-    padded = ignored in evidence.counts
-    return Advice(
-        f"The labels run from 1 to {size} and none is 0, so they probably count from 1. Classes count from 0: "
-        "subtract 1, once.",
-        evidence.reassign(f"{{0}} - ({{0}} != {ignored}).long()" if padded else "{0} - 1"),
-    )
+    text = f"{opening} This loss skips only {ignored}. Use {ignored} there, or pass `ignore_index={marker}`."
+    if marker == -1:  # which is also what counting from -1, or subtracting 1 too often, gives
+        return Advice(f"{text} But if -1 is a class, add 1 to all labels instead.{evidence.how_to_tell}")
+    is_sure = evidence.is_whole and ignored not in evidence.counts
+    return Advice(text + evidence.how_to_tell, _ignoring(evidence, marker) if is_sure else None)
 
 
-@cause
-def too_few_outputs(evidence: Evidence) -> Advice | None:
-    """A last layer with fewer outputs than there are classes"""
-    if not (needed := classes_needed(evidence)):
-        return None
-    models = {id(model): (name, model) for name, model in instances(evidence.namespace, nn.Module, depth=0)}
-    heads = [code for entry in models.values() if (code := wider_head(*entry, evidence.size, needed))]
-    return Advice(
-        f"The labels run from 0 to {needed - 1}, but the model has {counted(evidence.size, 'output')}. Unless "
-        f"the data is wrong, it needs at least {needed}. Create the optimizer again after changing the layer.",
-        evidence.before_cell_line(heads[0]) if len(heads) == 1 else None,
-    )
+def _ignoring(evidence: Evidence, marker: int) -> Fix | None:
+    losses = [
+        (one, call)
+        for one in evidence.history.statements
+        for call in one.calls("CrossEntropyLoss|NLLLoss|cross_entropy|nll_loss")
+    ]
+    is_the_only_one = len({(one.text, call.lineno, call.col_offset) for one, call in losses}) == 1
+    return edits.with_keywords(*losses[-1], ignore_index=marker) if is_the_only_one else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import islice
 from typing import Any
 
-from . import huggingface
+from . import pretrained
 from .evidence import Evidence
 from .names import instances, members, public
 
@@ -17,7 +17,7 @@ def meanings(evidence: Evidence) -> dict[Any, str]:
     wanted = {element["value"] for element in evidence.finding.elements}
     if evidence.is_label:
         return _class_names(evidence, wanted)
-    if tokenizer := huggingface.tokenizer_for(evidence):
+    if tokenizer := pretrained.tokenizer_for(evidence):
         known = [value for value in wanted if 0 <= value < len(tokenizer[1])]
         return dict(zip(known, tokenizer[1].convert_ids_to_tokens(known)))
     if evidence.is_lookup and (found := vocabulary(evidence)):
@@ -32,7 +32,7 @@ def witnesses(namespace: dict[str, Any]) -> list[str]:
         if type(value) in (dict, list, tuple):
             is_vocabulary = type(value) is dict and all(type(one) is int for one in islice(value.values(), 8))
             return 0 < len(value) <= _LARGEST_WITNESS and (is_vocabulary or name.lower() in _CLASS_LISTS)
-        return type(value).__name__ == "LabelEncoder" or huggingface.is_tokenizer(value)
+        return type(value).__name__ == "LabelEncoder" or pretrained.is_tokenizer(value)
 
     return [name for name, value in public(namespace) if is_witness(name, value)]
 

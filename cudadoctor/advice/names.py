@@ -7,7 +7,7 @@ import itertools
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,8 @@ _MOST_ITEMS = 64
 class Scope(NamedTuple):
     variables: Mapping[str, Any]
     line: Line | None
-    """The user's line that is running there; None inside a library."""
+    """The notebook's line that is running there, if it is the notebook's code."""
+    library_frame: FrameType | None = None
 
 
 class Layout(NamedTuple):
@@ -58,6 +59,8 @@ class Holder(NamedTuple):
     line: Line | None
     locate: Callable[[list[int]], list[int] | None]
     """From a position in the op's argument to the position in this variable."""
+    library_frame: FrameType | None
+    """Where it is a local, if it is not the user's."""
 
     def element(self, position: list[int]) -> str | None:
         own = self.locate(position)
@@ -104,29 +107,33 @@ def find_holder(
 ) -> Holder | None:
     """The variable whose memory the op read, or else one with the very same values.
 
-    A variable that its scope's running line mentions comes first, since a fix can go above that line.
+    A variable that its scope's running line mentions comes first, and a library's last.
     """
     storage = layout.storage()
 
-    def holder(name: str, tensor: Tensor, line: Line | None) -> Holder | None:
+    def holder(name: str, tensor: Tensor, scope: Scope) -> Holder | None:
         if tensor.layout is not torch.strided or not torch._C._has_storage(tensor):
             return None
         if tensor.untyped_storage() is storage:
             own = Layout.of(tensor)
-            found = Holder(name, tensor, line, lambda position: own.position(layout.address(ravel(position, shape))))
+            found = Holder(
+                name, tensor, scope.line, lambda at: own.position(layout.address(ravel(at, shape))), scope.library_frame
+            )
             return found if found.locate(first) is not None else None
         if has_same_values(tensor):
-            return Holder(name, tensor, line, lambda position: unravel(ravel(position, shape), tensor.shape))
+            return Holder(
+                name, tensor, scope.line, lambda at: unravel(ravel(at, shape), tensor.shape), scope.library_frame
+            )
         return None
 
     ranked = []
     for scope in scopes:
         mentioned = set(re.findall(r"\w+", scope.line.text or "")) if scope.line else set()
         for name, tensor in instances(scope.variables, Tensor):
-            if found := holder(name, tensor, scope.line):
+            if found := holder(name, tensor, scope):
                 unmentioned = re.split(r"\W", name)[0] not in mentioned
                 is_copy = tensor.untyped_storage() is not storage
-                ranked.append(((unmentioned, scope.line is None, is_copy), found))
+                ranked.append(((scope.library_frame is not None, unmentioned, scope.line is None, is_copy), found))
     return min(ranked, key=lambda entry: entry[0])[1] if ranked else None
 
 

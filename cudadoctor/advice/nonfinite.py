@@ -14,6 +14,8 @@ _TEXTS = {
     "use bfloat16 or float32 there.",
     "division": "A division by zero made {value} in `{op}`. Handle the zeros, or add a small number to the divisor.",
     "domain": "`{op}` was given a value for which it has no finite result, and made {value}. Clamp its input.",
+    "single": "`{op}` of one value is NaN. This often happens when the last batch has only one sample. Drop that "
+    "batch, or use `correction=0`.",
     "overflow": "`{op}` overflowed to {value} from finite inputs. Scale them down, or work with logarithms.",
     "masked": "Every entry of a row was masked with -inf, so `{op}` made {value}. Leave one entry unmasked in "
     "each row.",

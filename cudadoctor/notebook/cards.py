@@ -44,10 +44,16 @@ def _help(finding: Finding) -> Block:
     explanation = page.sentence(text, lead="A guess at why:" if finding.guess else "Why:")
     if not fix:
         return explanation
-    line = "that line" if fix.line == finding.line else f"`{fix.line}`"
-    how = f"replace {line} with" if fix.replaces else f"add this above {line}"
-    lead = "If so," if finding.guess else "Fix:"
-    return page.stack(explanation, page.sentence(how, lead=lead), page.code(fix.code))
+    return page.stack(
+        explanation,
+        page.sentence(f"in {fix.where}, replace", lead="If so," if finding.guess else "Fix:"),
+        page.code(fix.line),
+        page.sentence("with"),
+        page.code(fix.code),
+        page.sentence(
+            f"Then run {'it' if fix.where == 'the cell that failed' else 'that cell and the cells after it'} again."
+        ),
+    )
 
 
 def replay_card(report: Report) -> Block:

@@ -39,6 +39,7 @@ class Incident:
         self.report.summary = f"{death.message}. {death.explanation}"
         self.saved: Saved | None = None
         self.save_error: BaseException | None = None
+        self._cells_run = len(frozen.checkpoint.graph.program.cells)
         self.used_by_other_cells: set[str] = set()
         self.edited: set[str] = set()
         """The variables that those cells may have changed in place."""
@@ -52,6 +53,13 @@ class Incident:
         if not self.is_its_cell(source):
             self.used_by_other_cells |= names
             self.edited |= edited_by(python)
+
+    def without_its_cell(self, cells: list[str]) -> list[str]:
+        """The history for a replay, in which the failed cell has not run."""
+        if self.frozen.is_late or not self.cell or not self._cells_run:
+            return cells
+        at = self._cells_run - 1
+        return cells[:at] + ["" if cell == cells[at] else cell for cell in cells[at:]]
 
     def is_its_cell(self, source: str) -> bool:
         return self.cell is not None and _code(self.cell.source) == _code(source)

@@ -94,9 +94,11 @@ class Replays:
         edited = modules.edited(modules.stamps_of(state.graph.modules) | (incident.frozen.stamps if incident else {}))
         caveats += [f"The file of `{name}` has been edited, and the replay used it as it is now." for name in edited]
         circumstances = Circumstances("healthy" if gpus else "absent", "your variables as they are now", caveats, [])
+        history = state.program.cells
         if incident:
+            history = incident.without_its_cell(history)
             circumstances = self._after(incident, cell, reach, caveats, has_new_code=bool(edited))
-        return Request(cell.source, state, circumstances, options, gpus, self._config.worker_memory(), edited)
+        return Request(cell.source, state, circumstances, options, gpus, self._config.worker_memory(), edited, history)
 
     def _after(
         self, incident: Incident, cell: Cell, reach: Reach, caveats: list[str], has_new_code: bool

@@ -68,7 +68,7 @@ def run(job: Job, shell: Shell, channel: Channel) -> NoReturn:
         with _watching():
             program = Program(shell.user_ns)
             keep_alive = state.load(job, program)  # noqa: F841
-            program.cells = [*job.history, job.source]
+            program.cells = [*job.history, shell.transform_cell(job.source)]
             OUTCOME.operations = 0
             OUTCOME.restart_clock()
             shell.run_cell(job.source)

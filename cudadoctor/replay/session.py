@@ -41,6 +41,8 @@ class Request(NamedTuple):
     gpus: list[dict[str, Any]]
     memory_limit: int
     edited_modules: list[str]
+    history: list[str]
+    """The cells whose effects are in the state, each at its number."""
 
 
 class Session:
@@ -185,7 +187,7 @@ class Session:
             source=request.source,
             archive=str(path),
             scratch="",
-            history=state.program.cells,
+            history=request.history,
             absent=sorted(set(state.program.variables()) - set(state.names)),
             gpus=request.gpus,
             # With no GPU, `device` meant the CPU when the earlier cells ran, so their tensors are all there.

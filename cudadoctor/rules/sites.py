@@ -41,6 +41,8 @@ class Site(NamedTuple):
     program: Program
     in_file: Line | None = None
     """The innermost line in the user's own files, if that is inside all of `lines`."""
+    is_generating: bool = False
+    """Whether a library's `generate` is running, as it is under a pipeline or a trainer too."""
 
     @property
     def line(self) -> str | None:
@@ -76,7 +78,7 @@ def site_of(innermost: FrameType | None, program: Program) -> Site:
     """The recorder calls this for every checked op, so it reads as little of each frame as it can."""
     notebook = program.namespace
     lines: list[Line] = []
-    module = in_file = None
+    module, in_file, is_generating = None, None, False
     frame = innermost
     while frame is not None:
         if frame.f_globals is notebook:
@@ -87,13 +89,15 @@ def site_of(innermost: FrameType | None, program: Program) -> Site:
                     break
         elif module is None and frame.f_code is MODULE_CALL:
             module = weakref.ref(frame.f_locals["self"])
+        elif frame.f_code.co_name == "generate" and is_library(frame.f_code.co_filename):
+            is_generating = True
         elif not (lines or in_file) and is_users_file(frame.f_code.co_filename):
             in_file = line_of(frame)
         frame = frame.f_back
     if not lines:  # a test or a thread may run no notebook code at all
         lines = [line_of(one) for one in stack(innermost) if not is_library(one.f_code.co_filename)]
         in_file = None
-    return Site(lines, module, program, in_file)
+    return Site(lines, module, program, in_file, is_generating)
 
 
 def site_of_error(error: BaseException, program: Program) -> Site:

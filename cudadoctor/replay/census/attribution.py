@@ -9,15 +9,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import ConcatDataset, TensorDataset
 
 from ...advice import Evidence
+from ...advice.names import instances
 from ...report import plain_number
 from ...rules import Requirement
 from ..cuda import marks
 from ..outcome import OUTCOME
 from . import sources
 from .batches import RECENT, Batch
-from .feeds import Feed, Sample, as_in_a_loader
+from .feeds import Feed, Sample, as_in_a_loader, layers_of
 from .naming import Namer, is_table
 from .readers import Bad
 from .sources import Field, Length, Rows
@@ -64,6 +66,20 @@ class Attribution:
     def batch(self) -> Batch:
         assert isinstance(self.source, (Field, Length))
         return self.source.batch
+
+    @property
+    def column(self) -> str | None:
+        """The notebook's tensor that is this very field of all the data, if there is one."""
+        source, whole = self.source, None
+        if isinstance(source, Rows) and source.columns is None:
+            whole = self.evidence.namespace.get(source.name)
+        elif isinstance(source, Field) and source.columns is None and self._feed.stacks:
+            *_, (dataset, _) = layers_of(self._feed.dataset, source.batch.indices[0])
+            is_plain = type(dataset) is TensorDataset and not isinstance(self._feed.dataset, ConcatDataset)
+            whole = dataset.tensors[source.path[0]] if is_plain else None
+        return next(
+            (name for name, one in instances(self.evidence.namespace, torch.Tensor, depth=0) if one is whole), None
+        )
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
         """For running the dataset's code."""

@@ -21,6 +21,7 @@ class Counter:
     def __init__(self, census: Census, row_of: Callable[[Bad], dict[str, Any]], shown: set[Any]) -> None:
         """`shown` are the indices of the samples that the finding has rows for already."""
         self.census, self._row_of, self._shown = census, row_of, shown
+        self.first_rows: list[dict[str, Any]] = []
         self._bad: set[Any] = set()
         self._samples_with: collections.Counter[Number] = collections.Counter()
         self._counts: collections.Counter[int] = collections.Counter()
@@ -45,6 +46,7 @@ class Counter:
                     census.further += 1
                     if self._room is None or census.further <= self._room:
                         census.rows.append(self._row_of(bad))
+                        self.first_rows += census.rows[-1:] if census.further <= _MOST_VALUES else []
         if time.monotonic() - self._sent_at > _UPDATE_SECONDS:
             self.send()
 

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ...advice.huggingface import is_tokenizer
 from ...advice.names import instances
+from ...advice.pretrained import is_tokenizer
 from ...program import is_library
 from .feeds import Feed, Path, Sample, layers_of, leaves_of, numbers_of
 

@@ -59,8 +59,11 @@ def _count(fault: Attribution, total: int, readings: Iterator[readers.Reading]) 
     counter.census.is_complete = counter.census.checked + counter.census.unreadable == total
     counter.send()
     if population := counter.tally(fault.requirement):
-        finding = dataclasses.replace(fault.evidence.finding, hint=None, cause=None, guess=False, fix=None)
+        census = dataclasses.replace(counter.census, rows=counter.first_rows)
+        finding = dataclasses.replace(
+            fault.evidence.finding, census=census, hint=None, cause=None, guess=False, fix=None
+        )
         with torch._C.DisableTorchFunction():
-            explain(dataclasses.replace(fault.evidence, finding=finding, population=population))
+            explain(dataclasses.replace(fault.evidence, finding=finding, population=population, column=fault.column))
         OUTCOME.send("advice", finding=dataclasses.asdict(finding))
     OUTCOME.end()

@@ -77,7 +77,9 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
         finding.call, finding.forward_line = _calls[route], training.forward_line()
         if OUTCOME.method == TRACE and finding.kind == "nonfinite":
             finding.origin = ORIGINS.describe(tensor)
-        evidence = Evidence(finding, site, list(stack(frame)), requirement, Layout.of(tensor), values, readable=is_real)
+        evidence = Evidence(
+            finding, site, list(stack(frame)), requirement, Layout.of(tensor), values, is_replay=True, readable=is_real
+        )
         fault = Fault(evidence, own.drawn_by, route, _ranges[route, number] is not None)
         if is_fatal or not info.rule.asserts or requirement.ascending:
             report(fault, can_go_on=True)

@@ -35,7 +35,7 @@ _order = itertools.count()
 @dataclasses.dataclass(frozen=True)
 class Origin:
     kind: str
-    """data, weights, float16, division, domain, overflow, masked or diverged; "mask" for a deliberate -inf."""
+    """data, weights, float16, division, domain, single, overflow, masked or diverged; "mask" for a deliberate -inf."""
     value: str
     op: str | None = None
     site: Site | None = None
@@ -103,6 +103,8 @@ class Origins:
             kind = "mask" if value == math.inf else "domain"
         elif earlier:
             kind = "masked" if "softmax" in name or "attention" in name else "domain"
+        elif name.startswith(("std", "var")) and args[0].numel() == result.numel():
+            kind = "single"
         elif growth > _DIVERGED:
             kind = "diverged"
         elif has_zero:

@@ -1,0 +1,61 @@
+"""Causes of an edge that leads to no node."""
+
+from __future__ import annotations
+
+import ast
+
+from torch import nn
+
+from . import edits
+from .causes import Advice, cause
+from .evidence import Evidence
+
+_MESSAGE_OPS = ("index_select", "index", "scatter", "index_add", "gather")
+
+
+def _graph_layer(evidence: Evidence) -> nn.Module | None:
+    """The PyG layer around the running module."""
+    placement = evidence.placement
+    if not (placement and evidence.bad and evidence.finding.op in _MESSAGE_OPS):
+        return None
+    layers = (
+        one for one in placement.root.modules() if any(cls.__name__ == "MessagePassing" for cls in type(one).__mro__)
+    )
+    return next((layer for layer in layers if any(part is evidence.module for part in layer.modules())), None)
+
+
+@cause
+def cached_edges(evidence: Evidence) -> Advice | None:
+    """A graph layer that reuses the edges of the first graph it saw"""
+    layer = _graph_layer(evidence)
+    if layer is None or not any(value is not None for name, value in vars(layer).items() if name.startswith("_cached")):
+        return None
+    options = [
+        (one, part.value)
+        for one in evidence.upstream
+        for part in one.parts
+        if isinstance(part, ast.keyword) and part.arg == "cached" and ast.unparse(part.value) == "True"
+    ]
+    return Advice(
+        "This layer has `cached=True`, so it uses the edges of the first graph that it saw, and this graph has fewer "
+        "nodes. That is only for one fixed graph. Build every layer with `cached=False`, and train again.",
+        edits.replaced(*options[0], "False") if len(options) == 1 else None,
+        guess=False,
+    )
+
+
+@cause
+def raw_ids_in_edges(evidence: Evidence) -> Advice | None:
+    """Edges that name nodes by their ids, and not by their rows"""
+    is_by_hand = evidence.finding.op in _MESSAGE_OPS and evidence.bad and evidence.mentions(r"\bedge_index\b|\bedges\b")
+    if not (_graph_layer(evidence) is not None or is_by_hand) or evidence.bad[0] < 0:
+        return None
+    why = (
+        "The nodes are probably numbered from 1, or the last one has no row of features."
+        if evidence.bad == [evidence.size]
+        else "The edges probably hold the nodes' own ids, or were not renumbered when some nodes were left out."
+    )
+    return Advice(
+        f"An edge leads to node {evidence.bad[-1]}, but there are features for {evidence.size} nodes. {why} Each "
+        "end of an edge must be a row of the features: map the ids to rows where you build the graph."
+    )

@@ -1,0 +1,151 @@
+"""The statements that have run in the notebook, and which of them a value came from. Nothing here runs any."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+import functools
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_LONGEST_QUOTE = 60
+
+
+@dataclasses.dataclass(eq=False)
+class Statement:
+    """One run of a simple statement, a loop's header, or a whole definition."""
+
+    node: ast.stmt
+    lines: list[str]
+    """Of its cell."""
+    where: str
+    order: int
+    is_nested: bool
+    """Whether it is in a loop, a branch or the like, and so may have run any number of times."""
+
+    @functools.cached_property
+    def parts(self) -> list[ast.AST]:
+        node = self.node
+        return [
+            part
+            for top in ([node.target, node.iter] if isinstance(node, ast.For) else [node])
+            for part in ast.walk(top)
+        ]
+
+    @functools.cached_property
+    def names(self) -> set[str]:
+        """Those that it reads."""
+        changed = {part.id for part in self.parts if isinstance(part, ast.Name) and not isinstance(part.ctx, ast.Store)}
+        return changed | (self.binds if isinstance(self.node, ast.AugAssign) else set())
+
+    @functools.cached_property
+    def binds(self) -> set[str]:
+        if isinstance(self.node, _DEFINITIONS):
+            return {self.node.name}
+        hidden = {
+            id(one) for part in self.parts if isinstance(part, ast.comprehension) for one in ast.walk(part.target)
+        }
+        stores = (part for part in self.parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store))
+        return {part.id for part in stores if id(part) not in hidden}
+
+    @functools.cached_property
+    def changes(self) -> set[str]:
+        """The variables that it stores into, or calls a method of for the effect."""
+        node = self.node
+        if (
+            isinstance(node, ast.Expr)
+            and isinstance(node.value, ast.Call)
+            and isinstance(node.value.func, ast.Attribute)
+        ):
+            return {root_of(node.value.func)}
+        stores = (part for part in self.parts if isinstance(part, (ast.Subscript, ast.Attribute)))
+        return set() if self.is_definition else {root_of(part) for part in stores if isinstance(part.ctx, ast.Store)}
+
+    @property
+    def is_definition(self) -> bool:
+        return isinstance(self.node, _DEFINITIONS)
+
+    @functools.cached_property
+    def text(self) -> str:
+        node = self.node
+        return (
+            f"for {ast.unparse(node.target)} in {ast.unparse(node.iter)}"
+            if isinstance(node, ast.For)
+            else ast.unparse(node)
+        )
+
+    def calls(self, pattern: str) -> list[ast.Call]:
+        """Those whose function, as it is written, ends in this pattern."""
+        calls = (part for part in self.parts if isinstance(part, ast.Call))
+        return [call for call in calls if re.search(rf"(?<!\w)(?:{pattern})$", ast.unparse(call.func))]
+
+    def mention(self, pattern: str = "") -> str:
+        """For use in a sentence: its first line that has this pattern, and its cell."""
+        own = self.lines[self.node.lineno - 1 : self.node.end_lineno]
+        line = next((line for line in own if re.search(pattern, line)), own[0]).strip().replace("`", "'")
+        line = line if self.is_definition or len(own) > 1 or ";" not in line else self.text
+        return f"`{line if len(line) <= _LONGEST_QUOTE else line[: _LONGEST_QUOTE - 1] + '…'}` ({self.where})"
+
+
+def root_of(node: ast.AST) -> str:
+    """The variable that an expression such as `a.b[0].c()` starts from."""
+    while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+class History:
+    def __init__(self, cells: list[str], failing_line: str | None) -> None:
+        """The last cell has run only as far as the statement that holds `failing_line`."""
+        self.statements: list[Statement] = []
+        self.failing: Statement | None = None
+        for number, source in enumerate(cells):
+            is_last, lines = number == len(cells) - 1, source.split("\n")
+            for node, is_nested in _flattened(_parsed(source), is_nested=False):
+                where = "the cell that failed" if is_last else f"cell {number}"
+                self.statements.append(one := Statement(node, lines, where, len(self.statements), is_nested))
+                own = lines[node.lineno - 1 : node.lineno if isinstance(node, ast.For) else node.end_lineno]
+                if is_last and not one.is_definition and any(line.strip() == failing_line for line in own):
+                    self.failing = one
+                elif self.failing:
+                    self.statements.pop()
+                    return
+
+    def binding(self, name: str, before: int | None = None) -> Statement | None:
+        return next((one for one in reversed(self.statements[:before]) if name in one.binds), None)
+
+    def behind(self, names: Iterable[str], before: int | None = None) -> list[Statement]:
+        """Each statement that has had a part in the values of these variables, oldest first."""
+        found, waiting = set(), [(name, before) for name in names]
+        while waiting:
+            name, before = waiting.pop()
+            for one in reversed(self.statements[:before]):
+                if name in one.binds | one.changes and one not in found:
+                    found.add(one)
+                    # A function reads its globals when it is called.
+                    waiting += [(read, None if one.is_definition else one.order) for read in one.names]
+                if name in one.binds:
+                    break
+        return sorted(found, key=lambda one: one.order)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(source: str) -> list[ast.stmt]:
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the cell has given its warnings already
+        return ast.parse(source).body
+    return []
+
+
+def _flattened(body: list[ast.stmt], is_nested: bool) -> Iterator[tuple[ast.stmt, bool]]:
+    for node in body:
+        if isinstance(node, _DEFINITIONS) or not hasattr(node, "body"):
+            yield node, is_nested
+            continue
+        if isinstance(node, ast.For):
+            yield node, True
+        for part in ("body", "orelse", "finalbody"):
+            yield from _flattened(getattr(node, part, []), is_nested or not isinstance(node, ast.With))
