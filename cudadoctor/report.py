@@ -51,7 +51,7 @@ def listed(names: Iterable[str], most: int = 8) -> str:
 
 @dataclass
 class Fix:
-    """Code that goes just above `line` of the user's code, or in its place."""
+    """Code that goes in the place of `line` of the user's code if it `replaces` that, and otherwise above it."""
 
     code: str
     line: str

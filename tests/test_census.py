@@ -105,6 +105,19 @@ def test_a_value_that_the_collate_function_adds_is_blamed_on_no_sample(kernel):
     assert facts(finding, "batch sample census") == [1, None, None] and not named(kernel)
 
 
+@pytest.mark.parametrize("handling", ["y[y == -1] = 0", "y = y.cuda(); y[y == -1] = 0", "y = y.clamp(min=0)"])
+def test_a_value_that_the_loop_deals_with_is_not_bad(kernel, handling):
+    kernel.must(DATA)
+    kernel.finding(f"for x, y in DataLoader(dataset, 8):\n    {handling}; F.cross_entropy(model(x.cuda()), y.cuda())")
+    assert named(kernel) == rows_of("dataset", 17, 137)
+
+
+def test_a_value_that_the_loop_makes_is_blamed_on_no_sample(kernel):
+    kernel.must(DATA)
+    kernel.finding("for x, y in DataLoader(dataset, 8):\n    y -= 1; F.cross_entropy(model(x.cuda()), y.cuda())")
+    assert not named(kernel)
+
+
 def test_samples_that_are_too_long(kernel):
     kernel.must("""
         rows = [torch.ones(20 if at in (9, 10, 77) else 3 + at % 14).long() for at in range(90)]

@@ -217,6 +217,18 @@ def test_a_dataset_that_the_failed_cell_built_is_kept_and_stored_once(tmp_path):
     assert "--latest" in notebook.restored().outcomes["data"].note
 
 
+def test_steps_belong_to_the_weights_whatever_becomes_of_their_optimizers(tmp_path):
+    notebook = Notebook(tmp_path, IMPORTS, """
+        def fit(model, steps):
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for _ in range(steps): optimizer.step()
+        for fold in range(3): fit(nn.Linear(2, 2), 50); gc.collect()
+        model = nn.Linear(2, 2); fit(model, 3); fit(model, 4)
+    """)  # fmt: skip
+    notebook.save()
+    assert notebook.file.steps == 7
+
+
 def test_a_restore_that_brings_nothing_back_leaves_the_random_state_alone(tmp_path):
     notebook = Notebook(tmp_path, IMPORTS, "data = [1]; torch.manual_seed(1)")
     notebook.fail()

@@ -10,7 +10,10 @@ import pytest
 from .kernels import ROOT, environment, started
 
 STORIES = {
-    "added_token": ["50257 (`[PAD]`) at `[0, 8]` went into `transformer.wte`, which takes 0 to 50256", "No bad value"],
+    "added_token": [
+        "50257 (`[PAD]`) at `[0, 8]` went into `model.transformer.wte`, which takes 0 to 50256",
+        "No bad value",
+    ],
     "trainer_labels": ["train_set[1203]"],
     "nan_into_bce": ["Traced back to `rates = clicks / views`"],
     "restart": ["variables came back", "accuracy: 100%"],

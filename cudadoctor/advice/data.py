@@ -58,10 +58,7 @@ def converted(evidence: Evidence, template: str) -> Fix | None:
     )
     if is_changed_later or any(name not in one.names for one in datasets if one.order > maker.order):
         return None
-    moves = [one for one in statements[maker.order + 1 :] if name in one.binds]
-    node = maker.node
-    is_tensor = isinstance(node, ast.Assign) and (not moves or "torch." in ast.unparse(node.value))
-    return edits.followed_by(maker, f"{name} = {template.format(name)}") if is_tensor else None
+    return edits.followed_by(maker, f"{name} = {template.format(name)}")
 
 
 def wrapped(evidence: Evidence, template: str) -> Fix | None:

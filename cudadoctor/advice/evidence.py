@@ -23,6 +23,7 @@ from .names import Holder, Layout, Placement, Scope, find_holder, place_module
 
 _CLASS_OPS = ("nll_loss", "nll_loss_backward", "multi_margin_loss")
 _JUDGES = re.compile(r"loss|metric|dice|iou|accuracy", re.I)
+_SELECTION = re.compile(r"[\w)\]]\[(?!'|:, )")  # of rows, and not of a column
 _MOVE = re.compile(r"(\w+) = \1(\.(to|cuda|long|contiguous)\([^()]*\))+")
 
 
@@ -120,7 +121,7 @@ class Evidence:
         is_a_batch = (
             self.finding.sample or (self.finding.batch and self.finding.epoch) or self.mentions(r"\bnext\(|[Ll]oader")
         )
-        return bool(self.maker and not is_a_batch and not re.search(r"\[[^\]]*:", self.maker.text))
+        return bool(self.maker and not is_a_batch and not _SELECTION.search(self.maker.text))
 
     @property
     def how_to_tell(self) -> str:
@@ -129,7 +130,7 @@ class Evidence:
             return ""
         if not self.is_replay:
             return " `%cudacheck` reads the whole dataset, and can tell."
-        return " `%%cudacheck --all` reads the whole dataset, and can tell." if self.finding.sample else ""
+        return " With `--all`, the replay reads every sample and can tell." if self.finding.sample else ""
 
     @property
     def holder(self) -> Holder | None:

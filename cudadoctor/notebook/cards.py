@@ -50,9 +50,7 @@ def _help(finding: Finding) -> Block:
         page.code(fix.line),
         page.sentence("with"),
         page.code(fix.code),
-        page.sentence(
-            f"Then run {'it' if fix.where == 'the cell that failed' else 'that cell and the cells after it'} again."
-        ),
+        page.sentence("Then run that cell again, and the cells after it."),
     )
 
 

@@ -99,6 +99,8 @@ def _clean(report: Report, result: Result, circumstances: Circumstances) -> None
         report.summary = report.summary if result.skipped else f"The fast scan found no bad value{batches}"
         wait = f", which may take {duration(result.full_seconds)}" if result.full_seconds > 60 else ""
         report.add_caveats(_SCAN_ONLY.format(wait))
+        if result.saw_nan_data:
+            report.notes.append("Some data that went into the model holds NaN or infinity.")
     if not failure:
         return
     if not failure.is_rerun and not failure.is_late:

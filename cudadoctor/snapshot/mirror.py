@@ -28,6 +28,12 @@ Key = weakref.ref[Any]
 """A weak reference to a storage."""
 
 
+def key_of(storage: Any) -> Key:
+    key = weakref.ref(storage)
+    hash(key)  # only then can it be looked up after its storage has gone
+    return key
+
+
 class Sighting(NamedTuple):
     """A CUDA storage that a walk has met."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from .blocks import CHUNK, bytes_of
 from .checksum import as_bytes
 from .kinds import is_imported
 from .loader import Loader
-from .mirror import Key
+from .mirror import Key, key_of
 from .records import WEIGHTS, Record, Status
 from .referents import reachable, tensors_in
 from .substitutes import Inert, Missing, Unavailable
@@ -82,7 +81,7 @@ class _Restorer(Loader):
     def steps(self) -> dict[Key, int]:
         """How many optimizer steps each loaded weight has had."""
         counts = self.manifest.get("steps", ())
-        return {weakref.ref(self._storages[span]): steps for span, steps in counts if span in self._storages}
+        return {key_of(self._storages[span]): steps for span, steps in counts if span in self._storages}
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -34,6 +34,7 @@ from .kinds import (
     kind_of,
     module_of,
 )
+from .mirror import key_of
 from .reach import EVERYTHING, reach_of_code
 from .substitutes import TooLarge
 from .survey import ATOMS_AN_OBJECT, BYTES_AN_OBJECT, FEW, survey
@@ -166,8 +167,7 @@ class Walk:
         number = graph.span_numbers.get(id(owner))
         if number is None or (number not in self.owners and not graph.is_span_of(number, owner, self._may_be_new)):
             number = graph.span_numbers[id(owner)] = len(graph.spans)
-            storage = weakref.ref(owner) if is_storage(owner) else None
-            hash(storage)  # a weak reference can be looked up after its object has gone, if it has been hashed
+            storage = key_of(owner) if is_storage(owner) else None
             graph.spans.append(Span(self.variable, device, *address_of(owner), storage))
             self.owners[number] = owner
         return number

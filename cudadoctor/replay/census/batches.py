@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -17,6 +18,7 @@ from ...rules.sites import site_of
 from ..outcome import OUTCOME
 from ..patching import around
 from .feeds import Feed, Path, tensors_of
+from .lineage import computation_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +43,8 @@ class Batch(NamedTuple):
     indices: list[Any]
     """Empty if they are not known."""
     fields: dict[Path, Tensor]
+    computations: dict[Path, object]
+    """Of each field, as the loader gave it."""
 
 
 # accelerate and Lightning fetch one batch ahead, so the newest need not be the one in use.
@@ -89,7 +93,11 @@ def _note(epoch: Epoch, number: int, indices: Any, data: Any) -> None:
     indices = [] if epoch.feed is None or indices is None else [_plain(one) for one in indices]
     epoch.indices.append(indices)
     epoch.is_finished = number == epoch.length
-    RECENT.append(Batch(number, epoch, indices, tensors_of(data)))
+    fields = tensors_of(data)
+    with torch._C.DisableTorchFunction():
+        RECENT.append(
+            Batch(number, epoch, indices, fields, {path: computation_of(one) for path, one in fields.items()})
+        )
     OUTCOME.count_batch()
 
 

@@ -53,7 +53,7 @@ class Counter:
     def send(self) -> None:
         """With only the rows that are new."""
         census, self._sent_at = self.census, time.monotonic()
-        census.bad = len(self._bad)
+        census.bad = len(self._shown) + census.further  # a random transform may not give a shown one again
         census.bad_values = [
             {"value": value, "samples": count} for value, count in self._samples_with.most_common(_MOST_VALUES)
         ]
@@ -67,7 +67,7 @@ class Counter:
     def tally(self, requirement: Requirement) -> Tally | None:
         """Of the whole dataset. A part of one can mislead, since many are sorted by class."""
         counts = dict(sorted(self._counts.items()))
-        if not (counts and self.census.is_complete):
+        if not (counts and self.census.is_complete and self._bad):
             return None
         legal = {
             value: count

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ...advice import Layout
+from ..checking.operators import Operator
 from ..cuda import marks
 
-COPYING_OPS = frozenset({"_to_copy", "clone", "index", "index_select"})
+_COPYING_OPS = frozenset({"_to_copy", "clone", "index", "index_select"})
+_REARRANGING_OPS = _COPYING_OPS | {"constant_pad_nd", "repeat", "flip", "roll", "_unsafe_view"}
 _LARGEST, _LONGEST_CHAIN = 1 << 22, 6
 
 
@@ -33,8 +35,23 @@ class Ancestor(NamedTuple):
     was_selected_from: bool
 
 
-def note(name: str, args: tuple[Any, ...], result: Tensor) -> None:
-    """After one of the copying ops."""
+def note(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    """After each op that has really run."""
+    if info.name in _REARRANGING_OPS and isinstance(result, Tensor):
+        marks.home(result)["_computation"] = computation_of(args[0])
+        if info.name in _COPYING_OPS:
+            _note_copy(info.name, args, result)
+    else:
+        for tensor in (*marks.tensors_in([result]), *info.written(args, kwargs)):
+            marks.home(tensor)["_computation"] = object()
+
+
+def computation_of(tensor: Tensor) -> object:
+    """A token for the last op that may have changed its values. Copies share it."""
+    return marks.home(tensor).get("_computation")
+
+
+def _note_copy(name: str, args: tuple[Any, ...], result: Tensor) -> None:
     source, rows = args[0], None
     if result.requires_grad or not (_is_dense(source) and _is_dense(result) and result.is_contiguous()):
         return

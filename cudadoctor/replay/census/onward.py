@@ -1,4 +1,4 @@
-"""The census of an index that is derived, or whose range depends on the batch. The scan goes on past each fault."""
+"""The census of an index that is derived, altered, or has a range that varies. The scan goes on past each fault."""
 
 from __future__ import annotations
 

@@ -31,6 +31,8 @@ class Field(NamedTuple):
     """The row-major place in the field of each bad value."""
     columns: np.ndarray | None
     """The places within a row that the op was given, if not all."""
+    is_unaltered: bool
+    """Whether the cell has only moved them. If not, it may deal with values that other samples have."""
 
     @property
     def tensor(self) -> Tensor:
@@ -55,6 +57,7 @@ class Rows(NamedTuple):
     bad: list[int]
     """The row of each bad value."""
     columns: np.ndarray | None
+    is_unaltered: bool
 
 
 def field_behind(values: Tensor, requirement: Requirement) -> Field | None:
@@ -62,13 +65,19 @@ def field_behind(values: Tensor, requirement: Requirement) -> Field | None:
 
     The oldest batch comes first, since equal values would have failed there first.
     """
-    is_bad = requirement.violations(values).reshape(-1)
+    is_bad, computation = requirement.violations(values).reshape(-1), lineage.computation_of(values)
     fields = [(batch, path, one) for batch in RECENT for path, one in batch.fields.items() if _is_readable(one)]
     for ancestor in lineage.ancestors(values):
         for batch, path, field in fields:
             places = lineage.places_in(field, ancestor)
             if places is not None and same_values(field.take(places), values):
-                return Field(batch, path, places[is_bad].tolist(), _columns(places, field))
+                return Field(
+                    batch,
+                    path,
+                    places[is_bad].tolist(),
+                    _columns(places, field),
+                    computation is batch.computations[path],
+                )
     bad = values.reshape(-1)[is_bad]
     for is_whole in (True, False):
         for batch, path, field in fields:
@@ -81,7 +90,7 @@ def field_behind(values: Tensor, requirement: Requirement) -> Field | None:
             if is_alike and flat.is_floating_point() == values.is_floating_point():
                 places = requirement.violations(flat).nonzero()[:, 0]
                 if len(places) == len(bad) and same_values(flat[places], bad):
-                    return Field(batch, path, places.tolist(), None)
+                    return Field(batch, path, places.tolist(), None, computation is batch.computations[path])
     return None
 
 
@@ -118,7 +127,8 @@ def rows_behind(evidence: Evidence, values: Tensor, requirement: Requirement) ->
             if places is not None and holder.numel() > values.numel() and same_values(holder.take(places), values):
                 rows = places // holder[0].numel()
                 if len(rows.unique()) < len(holder) and (array := numbers_of(holder)) is not None:
-                    found = Rows(name, array, rows[is_bad].tolist(), _columns(places, holder))
+                    is_unaltered = lineage.computation_of(values) is lineage.computation_of(holder)
+                    found = Rows(name, array, rows[is_bad].tolist(), _columns(places, holder), is_unaltered)
                     break
     return found or _run_of_an_array(evidence, values, is_bad)
 
@@ -137,7 +147,9 @@ def _run_of_an_array(evidence: Evidence, values: Tensor, is_bad: Tensor) -> Rows
             for start in starts.tolist():
                 if np.array_equal(array[start : start + len(wanted)], wanted):
                     rows = start + is_bad.nonzero()[:, 0] // wanted[0].size
-                    found.setdefault(id(array), Rows(name, array, rows.tolist(), None))
+                    found.setdefault(
+                        id(array), Rows(name, array, rows.tolist(), None, lineage.computation_of(values) is None)
+                    )
                     break
     return next(iter(found.values())) if len(found) == 1 else None
 

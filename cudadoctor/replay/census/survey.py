@@ -28,7 +28,7 @@ def take_census(fault: Attribution, has_fixed_range: bool, can_go_on: bool) -> O
     if not fault.shown:
         OUTCOME.end()
     with harmless(), contextlib.suppress(readers.RangeVaries):
-        if isinstance(source, Rows) and has_fixed_range:
+        if isinstance(source, Rows) and has_fixed_range and source.is_unaltered:
             checker, rows = (
                 Checker(fault.requirement, source.values.shape[1:], source.columns),
                 np.arange(len(source.values)),
@@ -38,7 +38,7 @@ def take_census(fault: Attribution, has_fixed_range: bool, can_go_on: bool) -> O
                 len(rows),
                 readers.read_column(readers.column_of_array(source.values, checker), rows, rows, checker),
             )
-        elif isinstance(source, Field) and has_fixed_range:
+        elif isinstance(source, Field) and has_fixed_range and source.is_unaltered:
             checker = Checker(fault.requirement, source.tensor.shape[1:], source.columns)
             with fault.reading():
                 _count(fault, len(source.batch.epoch.dataset), readers.read_field(source, checker, fault.about))

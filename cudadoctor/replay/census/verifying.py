@@ -67,7 +67,7 @@ def samples_behind(field: Field, samples: list[Sample], checker: Checker) -> lis
     feed, tensor = field.batch.epoch.feed, field.tensor
     assert feed
     width, has_rows = tensor.shape[1:].numel(), tensor.shape[:1] == (len(field.batch.indices),)
-    if feed.stacks and has_rows:
+    if feed.stacks and has_rows and field.is_unaltered:
         by_index = {sample.index: sample for sample in samples}
         return [by_index.get(field.batch.indices[place // width]) for place in field.bad]
     if feed.batch_of(samples[:1]).keys() != field.batch.fields.keys():

@@ -80,8 +80,7 @@ def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             OUTCOME.draws.add(drawn_by := getattr(CALL.function, "__name__", info.name))
         if drawn_by and drawn_by != ASSUMED_FINITE and info.gives_python_value and not isinstance(result, float):
             OUTCOME.steering_draws.add(drawn_by)
-        if info.name in lineage.COPYING_OPS:
-            lineage.note(info.name, args, result)
+        lineage.note(info, args, kwargs, result)
         if watch:
             watch([*marks.tensors_in((result,)), *info.written(args, kwargs)])
     _mark_results(info, args, kwargs, result, Marks(gpu, unknown, drawn_by))

@@ -7,7 +7,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from ..mirror import Key
+from ..mirror import Key, key_of
 from ..walk import undisturbed
 
 
@@ -82,4 +82,4 @@ def keys_of(tensors: list[Any]) -> list[Key]:
     """The storage of each that has one."""
     torch = sys.modules["torch"]
     with undisturbed():
-        return [weakref.ref(torch.Tensor.untyped_storage(one)) for one in tensors if torch._C._has_storage(one)]
+        return [key_of(torch.Tensor.untyped_storage(one)) for one in tensors if torch._C._has_storage(one)]
