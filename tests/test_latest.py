@@ -1,11 +1,14 @@
 """Checkpoints inside a cell, and what `--latest` and `export` make of them. The GPU's part runs in a shared kernel."""
 
+import sys
+
 import pytest
 import torch
 
 from cudadoctor.snapshot.budget import Limits
 from cudadoctor.snapshot.contents import Best
 from cudadoctor.snapshot.exporting import export
+from cudadoctor.snapshot.saving import save_the_failure
 from cudadoctor.snapshot.training.pace import SHARE, Pace
 
 from .in_process import IMPORTS, Notebook
@@ -215,6 +218,23 @@ def test_a_dataset_that_the_failed_cell_built_is_kept_and_stored_once(tmp_path):
     assert notebook.file.contents.best is Best.RESTORE_LATEST and notebook.file.contents.created == ["rows", "data"]
     assert notebook.restored(latest=True)["rows, data[4]"] == ([1, 2], 5) and notebook.file.size < 81e6
     assert "--latest" in notebook.restored().outcomes["data"].note
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on a file's size")
+def test_a_disk_with_room_for_one_moment_keeps_that_one(tmp_path):
+    import resource
+
+    notebook = Notebook(tmp_path, IMPORTS, "small = [1]")
+    frozen, limits = (
+        notebook.freeze("small.append(2); large = np.ones(1 << 20)"),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        saved = save_the_failure(frozen, notebook.store)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert isinstance(saved.why_no_latest, OSError) and notebook.restored(latest=True)["small"] == [1]
 
 
 def test_steps_belong_to_the_weights_whatever_becomes_of_their_optimizers(tmp_path):

@@ -97,7 +97,7 @@ LOSS = "loss = F.cross_entropy(net(X.cuda()), y)"
 def test_a_nan_loss_is_traced_and_an_assert_after_it_comes_first(kernel):
     kernel.must(NET, "X[2, 0] = torch.nan")
     finding = kernel.finding(f"{LOSS}; loss.backward()")
-    assert facts(finding, "kind op batch") == ["nonfinite", "backward", 1]
+    assert facts(finding, "kind op value") == ["nonfinite", "backward", "nan"] and "at step 1" in finding["message"]
     assert facts(finding["origin"], "variable element") == ["X", "X[2, 0]"]
     findings = kernel.check(f"{LOSS}; loss.backward()\ny[y + 9]", "--full")["findings"]
     assert [(one["op"], bool(one["origin"])) for one in findings] == [("index", False), ("backward", True)]

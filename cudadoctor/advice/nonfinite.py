@@ -6,10 +6,10 @@ from .causes import Advice, cause
 from .evidence import Evidence
 
 _TEXTS = {
-    "data": "The data already held {value}, at `{element}`, before any arithmetic here. Drop or repair it; "
+    "data": "The data already held {value}{place} before any arithmetic here. Drop or repair it; "
     "`torch.isfinite` finds the rest.",
     "weights": "The weights already held {value} before this cell, at `{element}`. Go back to a checkpoint or "
-    "build the model again; if it recurs, try a lower learning rate.",
+    "build the model again. Then `%%cudacheck` on the training cell shows where it begins.",
     "float16": "A value too large for float16 (above 65504) became {value} in `{op}`. Scale the inputs down, or "
     "use bfloat16 or float32 there.",
     "division": "A division by zero made {value} in `{op}`. Handle the zeros, or add a small number to the divisor.",
@@ -34,7 +34,8 @@ def nonfinite_origin(evidence: Evidence) -> Advice | None:
         return Advice(
             "This value began in an earlier calculation, or in the data. `%cudacheck` traces it.", None, False
         )
-    text = _TEXTS[finding.origin["kind"]].format(**finding.origin)
+    element = finding.origin["element"]
+    text = _TEXTS[finding.origin["kind"]].format(**finding.origin, place=f", at `{element}`," if element else "")
     if finding.origin["reached_weights"] and finding.origin["kind"] not in ("diverged", "weights"):
         text += f" It got into the weights at step {finding.origin['reached_weights']}."
     return Advice(text, guess=finding.origin["kind"] == "diverged")

@@ -106,12 +106,8 @@ class Passes:
                 self._listener.progress(self.progress)
             elif event["event"] == "advice":
                 advised = Finding.from_dict(event["finding"])
-                finding.hint, finding.cause, finding.guess, finding.fix = (
-                    advised.hint,
-                    advised.cause,
-                    advised.guess,
-                    advised.fix,
-                )
+                finding.hint, finding.cause = advised.hint, advised.cause
+                finding.guess, finding.fix = advised.guess, advised.fix
             elif event["event"] == "progress":
                 self._listener.progress(self.progress)  # which is also when a listener can stop it
             if time.monotonic() > deadline:

@@ -105,7 +105,7 @@ class Writer:
         try:
             yield
             self._file.flush()
-        except OSError:
+        except Exception:
             os.truncate(self._file.fileno(), end)  # first, since a seek writes what is still buffered
             self._file.seek(end)
             self._file.truncate()

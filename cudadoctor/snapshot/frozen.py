@@ -57,10 +57,8 @@ class Frozen:
         self._at_failure = dict(self._namespace)
         self.failed_at = time.time()
         self.step = progress.newest if progress else None
-        self.has_trained, self.has_diverged = (
-            bool(progress and progress.has_trained),
-            bool(progress and progress.has_diverged),
-        )
+        self.has_trained = bool(progress and progress.has_trained)
+        self.has_diverged = bool(progress and progress.has_diverged)
         self._settings, self._environ = settings.read(device_alive=False), environment.current()
 
     def new_names(self) -> list[str]:

@@ -31,7 +31,7 @@ class Saved(NamedTuple):
     records: dict[str, Record]
     """For the moment that keeps the most."""
     pushed_out: list[Save]
-    why_no_latest: OSError | None = None
+    why_no_latest: Exception | None = None
 
     @property
     def lost(self) -> list[str]:
@@ -52,7 +52,7 @@ def the_present(checkpoints: Checkpoints) -> State:
 
 def save_the_failure(frozen: Frozen, store: Store, cell: str | None = None, replacing: Save | None = None) -> Saved:
     """Both the state from before the failed cell, and as far as that cell got. `cell` tells the user which it was."""
-    errors: list[OSError] = []
+    errors: list[Exception] = []
 
     def write(writer: Writer) -> dict[str, Any]:
         state, unfinished = frozen.for_saving()
@@ -61,7 +61,7 @@ def save_the_failure(frozen: Frozen, store: Store, cell: str | None = None, repl
             with writer.all_or_nothing():
                 if latest := frozen.as_far_as_it_got():
                     manifest["latest"] = _latest(writer, latest, frozen, manifest)
-        except OSError as error:  # there may be room for one moment alone
+        except Exception as error:  # there may be room for one moment alone, and that one must not be lost
             errors.append(error)
         return manifest
 

@@ -67,6 +67,8 @@ def weights_in(graph: Graph, block_of: Callable[[Span], Block], steps: dict[Key,
                 state, lacks = reader.model(link) if is_model else reader.optimizer(link)
             except _Gone as error:
                 state, lacks = {}, f"A tensor is missing, because {error}."
+            except (LookupError, TypeError):
+                state, lacks = {}, "It holds objects that a plain file cannot."
             found.append(Weights(name, is_model, is_local, most, state, lacks))
     return found
 
@@ -152,17 +154,16 @@ class _Reader:
     def optimizer(self, link: Link) -> tuple[dict[str, Any], str]:
         graph, numbers = self._graph, {one: at for at, one in enumerate(self.parameters(link))}
         states = graph.attributes_at(link)["state"]
-        try:
-            if graph.nodes[states[0]].holds is not Holds.PLAIN:
-                raise _Gone("it was too large to copy")
-            groups = [
-                {key: self._plain(value) for key, value in group.items() if key != "params"}
-                | {"params": [numbers[one] for one in graph.items_at(group["params"])]}
-                for group in self._groups(link)
-            ]
-            state = {numbers.get(key, key): self._plain(value) for key, value in graph.dict_at(states).items()}
-        except TypeError:
-            return {}, "It holds objects that a plain file cannot."
+        if graph.nodes[states[0]].holds is not Holds.PLAIN:
+            raise _Gone("it was too large to copy")
+        groups = [
+            {key: self._plain(value) for key, value in group.items() if key != "params"}
+            | {"params": [numbers[one] for one in graph.items_at(group["params"])]}
+            for group in self._groups(link)
+        ]
+        # State for a weight that is no longer in any group has no number to go by.
+        own = {key: value for key, value in graph.dict_at(states).items() if key in numbers or type(key) in _PLAIN}
+        state = {numbers.get(key, key): self._plain(value) for key, value in own.items()}
         return {"state": state, "param_groups": groups}, ""
 
     def _groups(self, optimizer: Link) -> list[dict[Any, Any]]:

@@ -48,8 +48,11 @@ def check_loss(root: Tensor) -> None:
         return
     if not math.isfinite(value := loss.item()):
         frame, text = sys._getframe(), number_text(plain_number(value))
-        site, message = site_of(frame, Program.main()), f"The loss was {text} when it reached `backward()`"
-        finding = _explained(loss, site, list(stack(frame)), 0, op="backward", message=message, batch=OUTCOME.steps)
+        site, message = (
+            site_of(frame, Program.main()),
+            f"The loss was {text} when it reached `backward()`, at step {OUTCOME.steps:,}",
+        )
+        finding = _explained(loss, site, list(stack(frame)), 0, op="backward", message=message)
         OUTCOME.saw_nan_loss(finding, marks.of(loss).drawn_by)
 
 

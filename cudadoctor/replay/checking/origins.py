@@ -163,7 +163,7 @@ def _already_there(tensor: Tensor, place: int, value: float) -> Origin:
                 return Origin("weights", text, site=site, element=module_expression(root, path))
     holder = evidence.holder
     element = holder and holder.element(position)
-    return Origin("data", text, site=site, element=element or str(position), variable=holder.name if holder else None)
+    return Origin("data", text, site=site, element=element, variable=holder.name if holder else None)
 
 
 ORIGINS = Origins()
