@@ -234,7 +234,10 @@ def test_a_disk_with_room_for_one_moment_keeps_that_one(tmp_path):
         saved = save_the_failure(frozen, notebook.store)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert isinstance(saved.why_no_latest, OSError) and notebook.restored(latest=True)["small"] == [1]
+    assert isinstance(saved.why_no_latest, OSError)
+    del saved
+    assert notebook.restored(latest=True)["small"] == [1]
+    notebook.run("gc.collect()")
 
 
 def test_steps_belong_to_the_weights_whatever_becomes_of_their_optimizers(tmp_path):

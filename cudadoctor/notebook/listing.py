@@ -106,8 +106,8 @@ def stored(store: Store) -> Block:
         page.sentence(
             "`%cudadoctor restore N` brings one back, and `%cudadoctor delete N` removes it.", "Stored on disk:"
         ),
-        page.grid(["N", "saved on", "size", "optimizer steps", "restored", "when"], rows, prose=True),
-        page.aside(_RULE),
+        page.grid(["N", "saved on", "size", "steps", "restored", "why"], rows, prose=True),
+        page.aside(f"The steps are optimizer steps. {_RULE}"),
         page.folded("Their files", page.bullets(files)),
     )
 

@@ -52,7 +52,8 @@ def _bundle(shown: Any) -> dict[str, Any]:
 
 
 def _inline(text: str) -> str:
-    style = f"{_MONO};font-size:.92em;padding:1px 4px;border-radius:3px;white-space:pre-wrap"
+    # As a block, a command moves to the next line whole, and is not broken at a hyphen.
+    style = f"{_MONO};font-size:.92em;padding:0 4px;border-radius:3px;white-space:pre-wrap;display:inline-block"
     return re.sub(r"`([^`]+)`", rf'<code style="{style}">\1</code>', html.escape(text))
 
 

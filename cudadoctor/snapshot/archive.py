@@ -45,7 +45,9 @@ class _Section:
         self.entry: dict[str, Any] = {"start": file.tell(), "size": 0, "checksums": []}
 
     def write(self, data: Any) -> None:
-        rest, checksums = pickle.PickleBuffer(data).raw(), self.entry["checksums"]
+        # Not a PickleBuffer of every view: Python can crash as it collects one that an error's traceback holds.
+        rest = data.raw() if type(data) is pickle.PickleBuffer else memoryview(data).cast("B")
+        checksums = self.entry["checksums"]
         while len(rest):
             filled = self.entry["size"] % CHUNK
             part, rest = rest[: CHUNK - filled], rest[CHUNK - filled :]
