@@ -9,21 +9,18 @@ optimizer = torch.optim.SGD([torch.zeros(1, device=device, requires_grad=True)],
 def hooks(): optimizers._before_step(optimizer, (), {}); optimizers._after_step(optimizer, (), {})
 microseconds = min(timeit.repeat(hooks, number=100_000, repeat=7)) * 10
 """
-# The state is real, and all of it changes. A pause stands for the forward and backward passes.
+# The state is real. A pause stands for the forward and backward passes. The share is at its highest as a
+# checkpoint ends, so that is when it is taken.
 RUN = """
 optimizer = torch.optim.AdamW(model.parameters())
 for weight in model.parameters(): weight.grad = torch.ones_like(weight)
 optimizer.step(); optimizer.zero_grad()
-state = [*model.parameters(), *(one[key] for one in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq"))]
-progress, started, times, seen = doctor.copying.progress, time.monotonic(), [], None
-while len(times) < 2:
+size = 3 * sum(weight.nbytes for weight in model.parameters())
+progress, started = doctor.copying.progress, time.monotonic()
+while progress.newest is None:
     time.sleep(0.5)
-    spent = progress.pace.spent
     optimizer.step()
-    if progress.newest is not seen:
-        seen = progress.newest
-        times.append((time.monotonic() - started, progress.pace.spent - spent, progress.pace.spent))
-        for one in state: one.data.add_(1)
+ended, spent, due = time.monotonic() - started, progress.pace.spent, progress.pace.due - started
 """
 
 
@@ -31,8 +28,10 @@ def main():
     with notebook("device = 'cuda'", HOOK, BERT) as kernel:
         kernel.patience = 7200
         kernel.must(RUN)
-        size, times = kernel.value("sum(one.nbytes for one in state)"), kernel.value("times")
-        print(f"The hook between checkpoints: {kernel.value('microseconds'):.2f} µs a step. The goal is 2.\n")
-    table(f"BERT-base and AdamW, {size / 1e9:.1f} GB", "Ends after", "Takes", "Share of the run so far", "Goal")
-    for number, (ended, took, spent) in enumerate(times, 1):
-        row(f"Checkpoint {number}", f"{ended:.0f} s", f"{took:.1f} s", f"{spent / ended:.2%}", "at most 1%")
+        hook, size, ended, spent, due = kernel.value("[microseconds, size, ended, spent, due]")
+    table(f"BERT-base and AdamW, {size / 1e9:.1f} GB", "Measured", "Goal")
+    row("The hook between checkpoints", f"{hook:.2f} µs a step", "2 µs")
+    row("The first checkpoint ends after", f"{ended:.0f} s", "")
+    row("Time spent on it, with the estimates", f"{spent:.1f} s", "")
+    row("Share of the run", f"{spent / ended:.2%}", "at most 1%")
+    row("The next is due after", f"{due:.0f} s", "")

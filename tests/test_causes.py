@@ -61,9 +61,11 @@ def test_cause(kernel, name):
     [
         ("F.cross_entropy(model(x), y)", "F.cross_entropy(model(x), y, weight=torch.ones(3).cuda())"),
         ("nn.Linear(16, 3)).cuda()", "nn.Linear(16, 3), nn.Linear(3, 3)).cuda()"),
+        ("nn.Linear(16, 3)).cuda()", "nn.Linear(16, 3), nn.BatchNorm1d(3)).cuda()"),
+        ("model(x), y)", "model(x).view(-1, 3), y)"),
         ("optimizer = ", "model.load_state_dict(model.state_dict())\noptimizer = "),
     ],
-    ids=["class weights", "two such layers", "saved weights"],
+    ids=["class weights", "two such layers", "a layer after it", "the size written twice", "saved weights"],
 )
 def test_no_code_is_offered_that_would_do_half_the_job(kernel, old, new):
     *setup, last = edited(classes(outputs=3), old, new)

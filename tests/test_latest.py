@@ -187,6 +187,15 @@ def test_checkpoints_never_take_more_than_their_share(cost, estimate):
     assert min(gaps) >= 30 and len(times) >= 0.5 * min(now / 31, SHARE * now / cost) - 1
 
 
+def test_one_wild_estimate_does_not_put_a_checkpoint_off_for_long():
+    now = 0
+    pace = Pace(30, lambda: now)
+    now = 400
+    with pace.attempt():
+        assert not pace.can_afford(lambda: 90)
+    assert pace.due == 500
+
+
 def test_the_files_equal_torchs_own_state_dicts(tmp_path):
     notebook = Notebook(tmp_path, IMPORTS, """
         class Odd(nn.Linear):

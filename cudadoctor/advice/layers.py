@@ -46,12 +46,20 @@ def size_of_head(evidence: Evidence) -> Size | None:
     used = {name for one in evidence.upstream for name in one.binds}
     models = [(name, model) for name, model in instances(evidence.namespace, nn.Module, depth=0) if name in used]
     heads = {
-        id(layer): (name, layer)
+        id(layer): (name, layer, model)
         for name, model in models
         for layer in model.modules()
         if type(layer) in _SIZES and not isinstance(layer, _TABLES) and _size(layer) == evidence.size
     }
-    return _size_in_code(evidence, *heads.popitem()[1]) if len(heads) == 1 else None
+    if len(heads) != 1:
+        return None
+    name, head, model = heads.popitem()[1]
+    size, last = _size_in_code(evidence, name, head), [one for one in model.modules() if one._parameters][-1]
+    is_repeated = evidence.mentions(rf"(view|reshape|one_hot)\([^()]*\b{evidence.size}\b|classes={evidence.size}\b")
+    is_written_once = not is_repeated or (
+        size is not None and is_repeated is size.statement and not is_repeated.is_definition
+    )
+    return size if size is None or (head is last and is_written_once) else size._replace(is_only_for_this=False)
 
 
 def size_of_table(evidence: Evidence) -> Size | None:

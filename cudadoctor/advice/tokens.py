@@ -33,16 +33,12 @@ def another_models_tokenizer(evidence: Evidence) -> Advice | None:
             f"{sizes}, so it is probably another model's tokenizer. Use the one made for this model; or, for a "
             f"model trained from scratch, put `vocab_size=len({name})` in its config."
         )
+    text = f"{sizes}, so it is probably another model's tokenizer. Load the model's own, and encode the text again."
     loaded = evidence.history.binding(name)
     calls = loaded.calls(r"AutoTokenizer\.from_pretrained") if loaded else []
-    fix = (
-        edits.replaced(loaded, calls[0].args[0], f'"{model.name_or_path}"')
-        if loaded and calls and calls[0].args and "\\" not in model.name_or_path
-        else None
-    )
-    return Advice(
-        f"{sizes}, so it is probably another model's tokenizer. Load the model's own, and encode the text again.", fix
-    )
+    if not (loaded and calls and calls[0].args):
+        return Advice(text)
+    return Advice(text, edits.replaced(loaded, calls[0].args[0], repr(str(model.name_or_path))))
 
 
 @cause
@@ -70,29 +66,28 @@ def tokens_added_without_resize(evidence: Evidence) -> Advice | None:
     if not found or evidence.finding.value not in found[1].added_tokens_decoder:
         return None
     (name, tokenizer), model = found, running_model(evidence)[0]
-    if not (adding := _adding(evidence, name)):
+    token, adding = tokenizer.convert_ids_to_tokens(evidence.finding.value), _adding(evidence, name)
+    if not adding:
         return None
-    token = tokenizer.convert_ids_to_tokens(evidence.finding.value)
-    text = f"You added `{token}` to `{name}`, but the model has no row for it."
+    sources = [*evidence.history.behind(adding.names | {name}, adding.order), adding]
+    is_named = any(repr(token)[1:-1] in one.text for one in sources)
+    if not is_named and adding.names <= {name}:
+        return None  # the notebook spells out what it adds, and this token came with the tokenizer
+    text = f"You {'added' if is_named else 'probably added'} `{token}` to `{name}`, but the model has no row for it."
     resize = f"resize_token_embeddings(len({name}))"
     if _is_under_peft(evidence):
-        return Advice(f"{text} Call the model's `{resize}`.{_UNDER_PEFT}", guess=False)
+        return Advice(f"{text} Call the model's `{resize}`.{_UNDER_PEFT}", guess=not is_named)
     fix = _resizing(evidence, model, adding, f"{model}.{resize}") if model else None
     how = "" if fix else f" Call the model's `{resize}` once, before you make the optimizer or the Trainer."
-    return Advice(f"{text} It needs {len(tokenizer)} rows, and has {evidence.size}.{how}", fix, guess=False)
+    return Advice(f"{text} It needs {len(tokenizer)} rows, and has {evidence.size}.{how}", fix, guess=not is_named)
 
 
 def _adding(evidence: Evidence, tokenizer: str) -> Statement | None:
-    statements = (
-        reversed(
-            evidence.history.statements[(evidence.history.binding(tokenizer) or evidence.history.statements[0]).order :]
-        )
-        if evidence.history.statements
-        else ()
-    )
-    return next(
-        (one for one in statements if re.search(_ADDS_TOKENS, one.text) and tokenizer in one.names | one.binds), None
-    )
+    """The last statement that has added tokens to it, since it was loaded."""
+    loaded = evidence.history.binding(tokenizer)
+    since = evidence.history.statements[loaded.order if loaded else 0 :]
+    adding = [one for one in since if re.search(_ADDS_TOKENS, one.text) and tokenizer in one.names | one.binds]
+    return adding[-1] if adding else None
 
 
 def _is_under_peft(evidence: Evidence) -> bool:
@@ -106,12 +101,10 @@ def _resizing(evidence: Evidence, model: str, adding: Statement, code: str) -> F
     if not (made := evidence.history.binding(root)) or re.search(_TAKES_THE_WEIGHTS, made.text):
         return None
     last = max(made, adding, key=lambda one: one.order)
-    between = evidence.history.statements[made.order : last.order]
-    return (
-        None
-        if any(root in one.names and re.search(_TAKES_THE_WEIGHTS, one.text) for one in between)
-        else edits.followed_by(last, code)
-    )
+    uses = [one for one in evidence.history.statements[made.order :] if root in one.names]
+    is_too_late = any(re.search(_TAKES_THE_WEIGHTS, one.text) for one in uses if one.order < last.order)
+    is_undone = any(one.calls("resize_token_embeddings|load_state_dict") for one in uses if one.order > last.order)
+    return None if is_too_late or is_undone else edits.followed_by(last, code)
 
 
 @cause

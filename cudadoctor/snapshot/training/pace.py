@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 SHARE = 0.01
 """Of the time that the cell has run."""
 _MARGIN = 1.5  # the next one may be slower than expected
+_LONGEST_DELAY = 0.25  # of the time so far
 
 
 class Pace:
@@ -18,26 +19,26 @@ class Pace:
         """`least` is the shortest time between two. With 0, cost does not matter."""
         self._least, self._clock = least, clock
         self._started = clock()
-        self._expected = self.spent = 0.0
-        self.due = self._started + least
+        self.spent, self.due = 0.0, self._started + least
+        self._refused = 0.0  # the estimate, if this attempt could not afford it
 
     def can_afford(self, estimate: Callable[[], float]) -> bool:
-        if self._least:
-            self._expected = max(self._expected, estimate())
-        return self._clock() >= self._paid_for()
+        seconds = estimate() if self._least else 0
+        self._refused = seconds if self._clock() < self._when_paid_for(seconds) else 0
+        return not self._refused
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
         """All the time within counts, whether or not a checkpoint comes of it."""
-        started = self._clock()
+        started, self._refused = self._clock(), 0
         try:
             yield
         finally:
             ended = self._clock()
             self.spent += ended - started
-            self._expected = max(self._expected, ended - started)
-            self.due = max(ended + self._least, self._paid_for())
-            self._expected = 0.0
+            # One slow trial must not put the checkpoint off for hours, so a refusal is soon looked at again.
+            again = min(self._when_paid_for(self._refused), ended + (ended - self._started) * _LONGEST_DELAY)
+            self.due = max(ended + self._least, self._when_paid_for(ended - started), again)
 
-    def _paid_for(self) -> float:
-        return self._started + (self.spent + _MARGIN * self._expected) / SHARE if self._least else self._started
+    def _when_paid_for(self, seconds: float) -> float:
+        return self._started + (self.spent + _MARGIN * seconds) / SHARE if self._least else self._started
