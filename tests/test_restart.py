@@ -110,6 +110,7 @@ def test_terminal_ipython(tmp_path):
             terminal.sendline(line)
             terminal.expect(rf"\nIn \[{number}\]: ")
             yield terminal.before
+        terminal.ptyproc.delayafterterminate = 3  # a busy machine takes a while to free torch's memory
         terminal.close()
 
     *_, card, replay, restart = session(

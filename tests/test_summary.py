@@ -81,11 +81,15 @@ def smoothed(values):
     ("values", "requirement", "cause"),
     [
         (mask(0, 255), Requirement("target", 0, 1, -100), "mask_of_0_and_255"),
-        (mask(1, 2), Requirement("target", 0, 1, -100), "labels_counted_from_one"),
-        (mask(0, 2), Requirement("target", 0, 1, -100), "too_few_outputs"),
+        (mask(1, 2), Requirement("target", 0, 1, -100), "one_batch_cannot_tell"),
+        (mask(0, 2), Requirement("target", 0, 1, -100), "one_batch_cannot_tell"),
         (smoothed(mask(0, 255)), Requirement("target", 0, 1, -100), "interpolated_mask"),
         (torch.arange(-1, 30_000), Requirement("target", 0, 50_000, -100), "label_meant_to_be_ignored"),
-        (torch.arange(50_001), Requirement("target", 0, 49_999, -100), None),  # its counts are not known
+        (
+            torch.arange(50_001),
+            Requirement("target", 0, 49_999, -100),
+            "one_batch_cannot_tell",
+        ),  # its counts are not known
         (mask(0, 255).float(), Requirement("target", 0, 1), "unscaled_bce_target"),
         (torch.linspace(-3, 3, 999), Requirement("input", 0, 1), "logits_given_to_bce"),
     ],
@@ -95,4 +99,5 @@ def test_causes_that_need_only_counts(monkeypatch, values, requirement, cause):
     op = "binary_cross_entropy" if values.is_floating_point() else "nll_loss"
     finding, tally = summarized(values, requirement, op)
     explain(Evidence(finding, SITE, requirement=requirement, summary=tally))
-    assert finding.cause == cause
+    assert finding.cause == cause and finding.fix is None
+    assert ("count from 1" in finding.hint) == (values.min() == 1 or len(values) == 50_001)

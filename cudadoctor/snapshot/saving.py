@@ -127,9 +127,10 @@ def _latest(writer: Writer, latest: Latest, frozen: Frozen, before: dict[str, An
     elif not before["has_work"]:
         best = Best.RESTORE_LATEST
     else:
-        # The logs of a short training run would be ahead of its weights, and it costs little to run it again.
-        is_short_training = frozen.has_trained and frozen.failed_at - frozen.checkpoint.taken_at < _LONG_CELL
-        best = Best.RESTORE_LATEST if results and not is_short_training else Best.RESTORE
+        # A short cell costs little to run again. Its logs would be ahead of its weights, and its edits made twice.
+        is_long = frozen.failed_at - frozen.checkpoint.taken_at >= _LONG_CELL
+        has_built = not frozen.has_trained and not frozen.checkpoint.bound.issuperset(results)
+        best = Best.RESTORE_LATEST if results and (is_long or has_built) else Best.RESTORE
     return moment | {
         "best": best,
         "step": step and step.number,
