@@ -105,11 +105,26 @@ def test_a_value_that_the_collate_function_adds_is_blamed_on_no_sample(kernel):
     assert facts(finding, "batch sample census") == [1, None, None] and not named(kernel)
 
 
-@pytest.mark.parametrize("handling", ["y[y == -1] = 0", "y = y.cuda(); y[y == -1] = 0", "y = y.clamp(min=0)"])
+@pytest.mark.parametrize(
+    "handling",
+    [
+        "x, y = x[y != -1], y[y != -1]",
+        "keep = (y != -1).nonzero()[:, 0]; x, y = x[keep], y[keep]",
+        "y[y == -1] = 0",
+        "y = y.cuda(); y[y == -1] = 0",
+        "y = y.clamp(min=0)",
+    ],
+)
 def test_a_value_that_the_loop_deals_with_is_not_bad(kernel, handling):
     kernel.must(DATA)
     kernel.finding(f"for x, y in DataLoader(dataset, 8):\n    {handling}; F.cross_entropy(model(x.cuda()), y.cuda())")
     assert named(kernel) == rows_of("dataset", 17, 137)
+
+
+def test_no_epoch_is_named_where_the_dataset_is_made_anew(kernel):
+    kernel.must(DATA)
+    finding = kernel.finding("for epoch in range(3):\n    fit(DataLoader(TensorDataset(X, Y * (epoch == 2)), 8))")
+    assert facts(finding, "batch epoch") == [3, None]
 
 
 def test_a_value_that_the_loop_makes_is_blamed_on_no_sample(kernel):

@@ -73,14 +73,17 @@ def is_over(epoch: Epoch) -> bool:
 def _begin(dataset: Any, feed: Feed | None, batches: Any) -> Epoch:
     key = id(dataset), *((id(line.code), line.number) for line in site_of(sys._getframe(), Program.main()).lines)
     last = _epochs.pop(key, None)
-    if last is None or (len(last.indices) == 1 and not last.is_finished):  # a look at one batch is no epoch
-        number = last.number if last else 1
-    else:
-        number = last.number + 1 if last.number and last.is_finished else None
     try:
         length = len(batches)
     except TypeError:
         length = None
+    if last is None:  # unless the cell makes its dataset anew for each epoch, or each fold
+        is_remade = any(other[1:] == key[1:] and epoch.length == length for other, epoch in _epochs.items())
+        number = None if is_remade else 1
+    elif len(last.indices) == 1 and not last.is_finished:  # a look at one batch is no epoch
+        number = last.number
+    else:
+        number = last.number + 1 if last.number and last.is_finished else None
     _epochs[key] = epoch = Epoch(dataset, feed, number, length)
     epoch.follows_a_whole_one = bool(last and (last.is_finished or last.follows_a_whole_one))
     if len(_epochs) > _MOST_LOADERS:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...advice import Layout
+from ...rules.indexing import MASK_TYPES
 from ..checking.operators import Operator
 from ..cuda import marks
 
@@ -37,7 +38,8 @@ class Ancestor(NamedTuple):
 
 def note(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
     """After each op that has really run."""
-    if info.name in _REARRANGING_OPS and isinstance(result, Tensor):
+    is_filtered = info.name == "index" and any(one.dtype in MASK_TYPES for one in marks.tensors_in(args[1:2]))
+    if info.name in _REARRANGING_OPS and isinstance(result, Tensor) and not is_filtered:
         marks.home(result)["_computation"] = computation_of(args[0])
         if info.name in _COPYING_OPS:
             _note_copy(info.name, args, result)
@@ -47,7 +49,7 @@ def note(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: 
 
 
 def computation_of(tensor: Tensor) -> object:
-    """A token for the last op that may have changed its values. Copies share it."""
+    """A token for the last op that may have changed or filtered its values. Copies share it."""
     return marks.home(tensor).get("_computation")
 
 

@@ -68,16 +68,12 @@ def field_behind(values: Tensor, requirement: Requirement) -> Field | None:
     is_bad, computation = requirement.violations(values).reshape(-1), lineage.computation_of(values)
     fields = [(batch, path, one) for batch in RECENT for path, one in batch.fields.items() if _is_readable(one)]
     for ancestor in lineage.ancestors(values):
+        computation = object() if ancestor.was_selected_from else computation  # other rows may have been left out
         for batch, path, field in fields:
             places = lineage.places_in(field, ancestor)
             if places is not None and same_values(field.take(places), values):
-                return Field(
-                    batch,
-                    path,
-                    places[is_bad].tolist(),
-                    _columns(places, field),
-                    computation is batch.computations[path],
-                )
+                is_unaltered = computation is batch.computations[path]
+                return Field(batch, path, places[is_bad].tolist(), _columns(places, field), is_unaltered)
     bad = values.reshape(-1)[is_bad]
     for is_whole in (True, False):
         for batch, path, field in fields:

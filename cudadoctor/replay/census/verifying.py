@@ -15,6 +15,8 @@ from ...rules import Requirement
 from .feeds import Feed, Path, Sample, leaf_at, leaves_of, numbers_of
 from .sources import Field, Length
 
+_MOST_SPECIAL_TOKENS = 2  # a collate function may add a start and an end
+
 Values = collections.Counter[Number]
 
 
@@ -96,9 +98,6 @@ def length_of(sample: Sample, source: Length) -> int:
     if stored is not None and stored.ndim:
         return length if length - len(stored) <= _MOST_SPECIAL_TOKENS else len(stored)
     return length if mask is None else int(_array(mask).sum())
-
-
-_MOST_SPECIAL_TOKENS = 2  # a collate function may add a start and an end
 
 
 def _array(tensor: Tensor) -> np.ndarray:
