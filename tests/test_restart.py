@@ -82,21 +82,21 @@ def test_the_replay_button_and_its_table(new_kernel):
     assert kernel.value(f"[len({frame}), {frame}.attrs['count']]") == [10_000, 12_000]
 
 
-def test_a_batch_run_started_from_jupyter_does_not_exit(tmp_path):
-    cells = [
-        LOAD,
-        "import torch; from torch import nn",
-        TABLE,
-        LOOKUP,
-        "%cudadoctor restart",
-        "import time; time.sleep(3)",
-    ]
-    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells))), tmp_path / "a.ipynb")
-    command = on_gpu(sys.executable, "-m", "nbconvert", "--execute", "--allow-errors", "--to=markdown", "a.ipynb")
-    env = environment(tmp_path, JPY_SESSION_NAME="other.ipynb")
-    printed, status = pexpect.run(" ".join(command), cwd=tmp_path, env=env, timeout=200, withexitstatus=True)
-    assert status == 0, printed
-    assert "run the notebook again" in (tmp_path / "a.md").read_text()
+def test_a_batch_run_does_not_exit_and_the_next_one_finds_its_save(tmp_path):
+    def run(name, *cells):
+        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, [LOAD, *cells])))
+        nbformat.write(notebook, tmp_path / f"{name}.ipynb")
+        command = on_gpu(
+            sys.executable, "-m", "nbconvert", "--execute", "--allow-errors", "--to=markdown", f"{name}.ipynb"
+        )
+        env = environment(tmp_path, JPY_SESSION_NAME="other.ipynb")  # as if it were started from Jupyter
+        printed, status = pexpect.run(" ".join(command), cwd=tmp_path, env=env, timeout=200, withexitstatus=True)
+        assert status == 0, printed
+        return (tmp_path / f"{name}.md").read_text()
+
+    cells = "import torch; from torch import nn", TABLE, LOOKUP, "%cudadoctor restart", "import time; time.sleep(3)"
+    assert "run the notebook again" in run("a", *cells)
+    assert "waiting" in run("a") and "waiting" not in run("b")
 
 
 def test_terminal_ipython(tmp_path):

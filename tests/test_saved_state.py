@@ -219,7 +219,7 @@ def test_every_released_format_still_opens(new_kernel, fixture):
     shutil.copyfile(
         fixture, kernel.state_folder / f"{hashlib.sha256(b'a.ipynb').hexdigest()[:24]}.state"
     )  # as released
-    kernel.must("%cudadoctor restore", NOTEBOOKS["revivers" if "revivers" in fixture.name else "model"].check)
+    kernel.must("%cudadoctor restore", NOTEBOOKS.get(fixture.stem.rpartition("-")[2], NOTEBOOKS["model"]).check)
 
 
 def test_the_fixtures_of_format_1_reach_all_of_its_revivers():
