@@ -30,7 +30,7 @@ def store(tmp_path):
     return Store(tmp_path / "saves", Owner("a.ipynb"))
 
 
-def test_five_are_kept_and_the_most_trained_goes_last(store):
+def test_five_are_kept_and_the_most_trained_stays(store):
     pushed_out = [save(store, TRAIN.format(steps)).pushed_out for steps in (60, 1, 2, 3, 4, 5)]
     assert [one.steps for one in store.saves()] == [5, 4, 3, 2, 60] and not any(pushed_out[:-1])
     assert "after 1 optimizer step" in listing.removed(pushed_out[-1]).text
@@ -40,12 +40,13 @@ def test_five_are_kept_and_the_most_trained_goes_last(store):
     assert [one.steps for one in store.saves()] == [0, 5, 3, 2, 60]
 
 
-def test_a_small_disk_keeps_the_newest(store, monkeypatch):
+def test_a_small_disk_keeps_the_newest_and_the_most_trained(store, monkeypatch):
+    trained = save(store, TRAIN.format(3))
     save(store)
     usage = shutil.disk_usage(store.folder)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0))
     saved = save(store)
-    assert [one.path for one in store.saves()] == [saved.file.path] and len(saved.pushed_out) == 1
+    assert [one.path for one in store.saves()] == [saved.file.path, trained.file.path] and len(saved.pushed_out) == 1
 
 
 def test_an_empty_save_is_never_written(store):

@@ -99,7 +99,7 @@ class Doctor:
 
     def _announce_saves(self) -> None:
         store = self.store
-        if (removed := listing.removed([*store.tidy(), *store.make_room()])).text:
+        if (removed := listing.removed(store.tidy())).text:
             page.Outlet(page.box(page.UNSURE, removed, slim=True))
         if not (self.watch and self.watch.incident) and (waiting := listing.waiting(store)).text:
             page.Outlet(waiting)

@@ -62,10 +62,10 @@ class Store:
 
     def make_room(self) -> list[Save]:
         """Removes the saves that are too many or too large, and returns them."""
-        return [*_thin_out(self.saves()), *_thin_out(self.survivors())]
+        return _thin_out(self.saves())
 
     def tidy(self) -> list[Save]:
-        """As a kernel starts. Removes what is old from every notebook, and returns this one's saves among that."""
+        """As a kernel starts. Removes what is old from every notebook, and returns what was this one's."""
         expired = []
         for save in [*self.saves(), *self.survivors()]:
             if save.expires < time.time():
@@ -78,7 +78,7 @@ class Store:
         for folder in self._folders():
             _sweep(folder)
         scratch.sweep(KEPT_DAYS * DAY)
-        return expired
+        return expired + _thin_out(self.survivors())
 
     def _folders(self) -> list[Path]:
         named = []
@@ -123,11 +123,11 @@ def _existing(paths: Iterable[Path]) -> list[Save]:
 
 
 def _thin_out(saves: list[Save]) -> list[Save]:
-    """The newest always stays. Restored ones go first, then the oldest, and the one with the most training last."""
+    """The newest always stays, and so does the one with the most training. Restored ones go first, then the oldest."""
     if len(saves) < 2:
         return []
     most_trained = max(saves, key=lambda save: save.steps)
-    older = sorted(saves[1:], key=lambda save: (save is most_trained, not save.is_restored, save.time))
+    older = sorted(set(saves[1:]) - {most_trained}, key=lambda save: (not save.is_restored, save.time, save.path))
     disks = {save: save.path.stat().st_dev for save in saves}
     sharing = [save for save in saves if disks[save] == disks[saves[0]]]
     used = sum(save.size for save in sharing)
