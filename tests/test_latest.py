@@ -193,7 +193,7 @@ def test_one_wild_estimate_does_not_put_a_checkpoint_off_for_long():
     now = 400
     with pace.attempt():
         assert not pace.can_afford(lambda: 90)
-    assert pace.due == 500
+    assert pace.due == 800
 
 
 def test_the_files_equal_torchs_own_state_dicts(tmp_path):

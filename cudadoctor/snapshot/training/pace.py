@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 SHARE = 0.01
 """Of the time that the cell has run."""
 _MARGIN = 1.5  # the next one may be slower than expected
-_LONGEST_DELAY = 0.25  # of the time so far
 
 
 class Pace:
@@ -36,8 +35,9 @@ class Pace:
         finally:
             ended = self._clock()
             self.spent += ended - started
-            # One slow trial must not put the checkpoint off for hours, so a refusal is soon looked at again.
-            again = min(self._when_paid_for(self._refused), ended + (ended - self._started) * _LONGEST_DELAY)
+            # One slow trial must not put the checkpoint off for hours, so a refusal is looked at again once the
+            # cell has run twice as long. Doing so more often would itself use up the share.
+            again = min(self._when_paid_for(self._refused), ended + (ended - self._started))
             self.due = max(ended + self._least, self._when_paid_for(ended - started), again)
 
     def _when_paid_for(self, seconds: float) -> float:
