@@ -18,7 +18,7 @@ from cudadoctor.snapshot.restoring import restore
 from cudadoctor.snapshot.saving import save_the_failure, save_the_present
 from cudadoctor.snapshot.store import Store
 from cudadoctor.snapshot.training.pace import Pace
-from cudadoctor.snapshot.training.progress import Progress
+from cudadoctor.snapshot.training.progress import InsideCell
 
 IMPORTS = "import collections, gc, io, os, random, threading, weakref, numpy as np, torch; from torch import nn"
 
@@ -63,13 +63,13 @@ class Notebook:
         archive = archive.at_latest() if latest else archive
         environment.apply(archive.manifest["environment"])
         result = restore(archive, fresh.program, overwrite=False)
-        fresh.outcomes, fresh.notes = {one.name: one for one in result.outcomes}, " ".join(result.notes)
+        fresh.outcomes, fresh.notes = {one.name: one for one in result.variables}, " ".join(result.notes)
         return fresh
 
     def _execute(self, cell):
         self.program.namespace["In"].append(cell := textwrap.dedent(cell))
         checkpoint = self.checkpoints.before_cell(reach := reach_of(cell), self.limits)
-        self._progress = Progress(self.checkpoints, reach, Pace(self.checkpoint_seconds), lambda step: None)
+        self._progress = InsideCell(self.checkpoints, reach, Pace(self.checkpoint_seconds), lambda step: None)
         kernels_own = optimizers._listener
         optimizers.listen(self._after_step)
         try:

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from cudadoctor.replay.sandbox import landlock
+from cudadoctor.replay.worker.sandbox import landlock
 
 pytestmark = pytest.mark.gpu
 

@@ -276,7 +276,7 @@ def test_where_the_worker_cannot_fork(new_kernel, tmp_path):
     kernel = new_kernel(CLASSIFIER, "labels[21] = 7; loader = DataLoader(train_set, 8, num_workers=2)")
     kernel.must("""
         from cudadoctor.replay import process
-        elsewhere = "import cudadoctor.replay.host as host; host.IS_LINUX = False; main()"
+        elsewhere = "import cudadoctor.replay.system as system; system.IS_LINUX = False; main()"
         process._BOOT = process._BOOT.replace("main()", elsewhere)
     """)
     report = kernel.check(f"open('log', 'w').close(){TRAIN}    print(loss.item())")

@@ -10,7 +10,7 @@ from cudadoctor.program import Program
 from cudadoctor.report import MAX_ELEMENTS
 from cudadoctor.rules import RULES, Requirement
 from cudadoctor.rules.calls import Call
-from cudadoctor.rules.fault import describe
+from cudadoctor.rules.fault import finding_in_values
 from cudadoctor.rules.sites import Site
 
 aten = torch.ops.aten
@@ -206,7 +206,7 @@ def test_deterministic_algorithms_allow_negative_rows():
 def test_a_finding_keeps_the_first_elements_and_the_true_count():
     values = torch.full((200, 100), 7)
     values[0, :3] = 1
-    finding = describe(
+    finding = finding_in_values(
         Call("embedding", "embedding", values.shape), Requirement("i", 0, 4), Site([], None, Program({})), values
     )
     assert (finding.position, finding.count, len(finding.elements)) == ([0, 3], 19_997, MAX_ELEMENTS)

@@ -10,7 +10,7 @@ from cudadoctor.advice import Evidence, explain
 from cudadoctor.program import Program
 from cudadoctor.rules import Requirement, pieces
 from cudadoctor.rules.calls import Call
-from cudadoctor.rules.fault import describe, describe_summary
+from cudadoctor.rules.fault import finding_in_summary, finding_in_values
 from cudadoctor.rules.sites import Site
 from cudadoctor.rules.summary import read_summary, summarize
 from cudadoctor.rules.tally import Tally
@@ -26,7 +26,7 @@ def small_pieces(monkeypatch):
 def summarized(values, requirement, op="nll_loss"):
     own = pieces.compact(values)
     summary = read_summary(summarize(own, requirement), values.dtype, requirement, own.shape, values.shape)
-    return describe_summary(Call(op, op, values.shape), requirement, SITE, summary), summary.tally
+    return finding_in_summary(Call(op, op, values.shape), requirement, SITE, summary), summary.tally
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -39,7 +39,10 @@ def test_it_agrees_with_the_values(seed):
     values[pick(range(6)), 0, pick([0, 2, 4])] = pick([-1, requirement.high + 300, requirement.high + 90_000])
     values = pick([values, values.transpose(0, 2), values[..., ::2], values[:, :1].expand(-1, 9, -1)])
 
-    whole, truth = describe(Call("", "", values.shape), requirement, SITE, values), Tally.of(values, requirement)
+    whole, truth = (
+        finding_in_values(Call("", "", values.shape), requirement, SITE, values),
+        Tally.of(values, requirement),
+    )
     finding, tally = summarized(values, requirement)
     bad = requirement.violations(values.contiguous())
     assert (whole.position, whole.count) == (bad.nonzero()[0].tolist(), bad.sum())

@@ -17,7 +17,7 @@ from ..program import Program, stack
 from ..report import Finding, Report, publish
 from ..rules import Check, Rule
 from ..rules.calls import call_of
-from ..rules.fault import describe
+from ..rules.fault import finding_in_values
 from ..rules.pieces import compact, to_host
 from . import hooks
 from .probe import sticky_in
@@ -100,11 +100,11 @@ def _describe(
     tensor, requirement = check
     try:
         site, values = running_site(caller, program), to_host(tensor)
-        finding = describe(call_of(op, rule, args, check, caller), requirement, site, values)
+        finding = finding_in_values(call_of(op, rule, args, check, caller), requirement, site, values)
         explain(Evidence(finding, site, list(stack(caller)), requirement, Layout.of(tensor), values))
     except Exception:
         # The value is bad all the same, and must not reach the GPU.
-        _log.debug("could not describe a bad value", exc_info=True)
+        _log.debug("could not finding_in_values a bad value", exc_info=True)
         message = f"The `{requirement.argument}` given to `{rule.name}` holds a value that it cannot use"
         kind = "range" if tensor.is_floating_point() else "index"
         return Finding(kind, rule.name, argument=requirement.argument, message=message)

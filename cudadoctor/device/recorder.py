@@ -20,7 +20,7 @@ from ..program import Program
 from ..report import Finding
 from ..rules import Check, Requirement, Rule
 from ..rules.calls import Call, call_of
-from ..rules.fault import describe, describe_summary
+from ..rules.fault import finding_in_summary, finding_in_values
 from ..rules.pieces import compact
 from ..rules.sites import Site, site_of
 from ..rules.summary import SUMMARY_BYTES, count_illegal, read_summary, summarize
@@ -192,10 +192,10 @@ def _describe(launch: _Launch, note: _Note, recorded: Tensor) -> Finding:
     values = tally = None
     if note.is_summary:
         summary = read_summary(recorded, note.dtype, requirement, note.compact_shape, layout.shape)
-        finding, tally = describe_summary(call, requirement, launch.site, summary), summary.tally
+        finding, tally = finding_in_summary(call, requirement, launch.site, summary), summary.tally
     else:
         values = recorded.expand(layout.shape)
-        finding = describe(call, requirement, launch.site, values)
+        finding = finding_in_values(call, requirement, launch.site, values)
     finding.call = launch.count
     explain(Evidence(finding, launch.site, (), requirement, layout, values, tally, readable=lambda one: one.is_cpu))
     return finding

@@ -17,7 +17,7 @@ from ..snapshot.owners import Owner
 from ..snapshot.reach import ALL, Reach
 from ..snapshot.saving import Saved
 from ..snapshot.survivors import Survivors
-from ..snapshot.training.progress import Progress
+from ..snapshot.training.progress import InsideCell
 from . import page
 from .config import CudaDoctor
 
@@ -31,7 +31,7 @@ _REMEDIES = {
 class Copying:
     def __init__(self, program: Program, config: CudaDoctor, owner: Callable[[], Owner], can_update: bool) -> None:
         self.checkpoints = Checkpoints(program, self._on_progress)
-        self.progress: Progress | None = None
+        self.progress: InsideCell | None = None
         self._survivors = Survivors(self.checkpoints, owner)
         self._config, self._can_update = config, can_update
         self._checkpoint: Checkpoint | None = None
@@ -104,7 +104,7 @@ class Copying:
     def _follow(self, reach: Reach) -> None:
         self._reach = reach
         if self._config.snapshots:
-            self.progress = Progress(self.checkpoints, reach, self._config.pace(), self._survivors.after_step)
+            self.progress = InsideCell(self.checkpoints, reach, self._config.pace(), self._survivors.after_step)
 
     def _change_pace(self, _: Any) -> None:
         if self.progress:

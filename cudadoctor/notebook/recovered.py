@@ -13,7 +13,7 @@ from .page import NOTHING, Block
 
 if TYPE_CHECKING:
     from ..snapshot.exporting import Exported
-    from ..snapshot.restoring import Outcome, Restored
+    from ..snapshot.restoring import Restored, Variable
     from ..snapshot.weights import Weights
 
 _MOST_OPEN_ROWS = 12
@@ -25,8 +25,8 @@ _POSITION = (
 
 def restored_card(result: Restored, archive: Archive, which: str, *about: Block) -> Block:
     """`which` names the save in a command."""
-    back = [one for one in result.outcomes if one.restored]
-    missing = [one for one in result.outcomes if not one.restored]
+    back = [one for one in result.variables if one.restored]
+    missing = [one for one in result.variables if not one.restored]
     # What needs attention comes first, and a long tail is folded away.
     rows = missing + sorted(back, key=lambda one: (not one.note, one.kind == "module"))
     shown, moments = max(_MOST_OPEN_ROWS, sum(bool(one.note) for one in rows)), _moments(archive)
@@ -35,8 +35,8 @@ def restored_card(result: Restored, archive: Archive, which: str, *about: Block)
         page.heading(f"{counted(len(back), 'variable')} came back" + (f"; {len(missing)} did not" if missing else "")),
         *about,
         *map(page.sentence, [*_on_the_moment(archive, which), *result.notes]),
-        _outcomes(rows[:shown], moments) if rows else NOTHING,
-        page.folded(f"{len(rows) - shown} more came back", _outcomes(rows[shown:], moments))
+        _variables(rows[:shown], moments) if rows else NOTHING,
+        page.folded(f"{len(rows) - shown} more came back", _variables(rows[shown:], moments))
         if rows[shown:]
         else NOTHING,
     )
@@ -65,13 +65,13 @@ def _moments(archive: Archive) -> dict[str, str]:
     return older | dict.fromkeys(manifest["at_failure"], "the failure")
 
 
-def _outcomes(outcomes: list[Outcome], moments: dict[str, str]) -> Block:
+def _variables(variables: list[Variable], moments: dict[str, str]) -> Block:
     columns = {
-        "variable": [one.name for one in outcomes],
-        "type": [one.kind for one in outcomes],
-        "restored": ["yes" if one.restored else "no" for one in outcomes],
-        "from": [moments.get(one.name, "") if one.restored else "" for one in outcomes],
-        "note": [one.note for one in outcomes],
+        "variable": [one.name for one in variables],
+        "type": [one.kind for one in variables],
+        "restored": ["yes" if one.restored else "no" for one in variables],
+        "from": [moments.get(one.name, "") if one.restored else "" for one in variables],
+        "note": [one.note for one in variables],
     }
     shown = {title: cells for title, cells in columns.items() if any(cells)}
     return page.grid(list(shown), zip(*shown.values()), prose="note" in shown)

@@ -9,7 +9,7 @@ from typing import Any
 from ..device import optimizers
 from ..device.hooks import must_stand_aside
 from ..device.probe import probe
-from ..snapshot.training.progress import Progress
+from ..snapshot.training.progress import InsideCell
 from . import page
 from .config import CudaDoctor
 from .copying import Copying
@@ -36,7 +36,7 @@ class Training:
                 text = f"Could not copy your weights during this cell ({error!r}). Your training was not affected."
                 page.Outlet(page.notice(text, page.UNSURE))
 
-    def _attempt(self, progress: Progress, optimizer: Any) -> None:
+    def _attempt(self, progress: InsideCell, optimizer: Any) -> None:
         if progress.is_in_its_thread and not must_stand_aside() and not probe():
             progress.attempt(optimizer, self._config.snapshot_limits(patient=True), is_healthy=lambda: not probe())
             self._copying.warn_once(progress.why_unprotected)

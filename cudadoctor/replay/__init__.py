@@ -1,5 +1,5 @@
-"""Reruns a cell on the CPU, in a worker process.
+"""Runs code again on the CPU, in a worker process.
 
-`session` and `process` run in the kernel. `worker` and the packages `cuda`, `checking` and `sandbox`
-run only in the worker, and patch it freely.
+The files here run in the caller, which alone decides a verdict. `worker/` runs in the other process.
+`job`, `result` and `system` are what the two share.
 """

@@ -29,7 +29,7 @@ class Stopped(Exception):
     """Says which limit was reached."""
 
 
-class Limits(NamedTuple):
+class PassLimits(NamedTuple):
     memory: int
     timeout: float | None
 
@@ -37,7 +37,7 @@ class Limits(NamedTuple):
 class Passes:
     """A pass goes on with its census after it has given its result, until the next begins."""
 
-    def __init__(self, workers: Workers, folder: Path, limits: Limits, listener: Listener) -> None:
+    def __init__(self, workers: Workers, folder: Path, limits: PassLimits, listener: Listener) -> None:
         self._workers, self._folder, self._limits, self._listener = workers, folder, limits, listener
         self._deadline = time.monotonic() + (limits.timeout or math.inf)
         self._numbers = itertools.count()

@@ -16,9 +16,11 @@ import psutil
 
 from ..program import MAIN, is_users_module
 from ..snapshot import scratch
-from .host import NO_GPUS
+from .system import NO_GPUS
 
-_BOOT = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from cudadoctor.replay.worker import main; main()"
+_BOOT = (
+    "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from cudadoctor.replay.worker.main import main; main()"
+)
 
 
 class Worker:

@@ -14,7 +14,7 @@ from ..snapshot import archive, scratch
 from ..snapshot.records import Status
 from ..snapshot.state import State
 from .job import FULL, SCAN, TRACE, Job
-from .passes import Limits, Passes, Stopped
+from .passes import Passes, PassLimits, Stopped
 from .process import Workers, libraries
 from .progress import Listener, Progress
 from .result import Result
@@ -61,7 +61,7 @@ class Session:
             raise
 
     def run(self, listener: Listener) -> Report:
-        limits = Limits(self._request.memory_limit, self._request.options.timeout)
+        limits = PassLimits(self._request.memory_limit, self._request.options.timeout)
         self._listener, self._passes = listener, Passes(self._workers, self._folder, limits, listener)
         try:
             listener.progress(self._passes.progress)

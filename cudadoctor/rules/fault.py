@@ -26,7 +26,7 @@ def finding_at(site: Site, kind: str, **facts: Any) -> Finding:
     return finding
 
 
-def describe(call: Call, requirement: Requirement, site: Site, values: Tensor) -> Finding:
+def finding_in_values(call: Call, requirement: Requirement, site: Site, values: Tensor) -> Finding:
     """`values` is on the host, and at least one of them is illegal."""
     own = compact(values)
     bad, repeats = requirement.violations(own), values.numel() // own.numel()
@@ -34,15 +34,15 @@ def describe(call: Call, requirement: Requirement, site: Site, values: Tensor) -
     if requirement.ascending and places[0] > 0:
         requirement = requirement._replace(low=int(values[places[0] - 1]))
     shown = values.take(torch.tensor(places, device="cpu")).tolist()
-    finding = _describe_some(call, requirement, site, places, shown, int(bad.count_nonzero()) * repeats)
+    finding = _finding_with(call, requirement, site, places, shown, int(bad.count_nonzero()) * repeats)
     if not requirement.message:
         weights = torch.tensor(repeats, device="cpu").expand(own.numel())
         finding.histogram = histogram.of_values(own.reshape(-1), weights, bad.reshape(-1), requirement)
     return finding
 
 
-def describe_summary(call: Call, requirement: Requirement, site: Site, summary: Summary) -> Finding:
-    finding = _describe_some(call, requirement, site, [summary.place], [summary.value], summary.illegal)
+def finding_in_summary(call: Call, requirement: Requirement, site: Site, summary: Summary) -> Finding:
+    finding = _finding_with(call, requirement, site, [summary.place], [summary.value], summary.illegal)
     if not requirement.message:
         finding.histogram = histogram.of_tally(summary.tally, math.prod(call.shape), summary.illegal, requirement)
     return finding
@@ -59,7 +59,7 @@ def _first_places(mask: Tensor) -> list[int]:
     return places
 
 
-def _describe_some(
+def _finding_with(
     call: Call, requirement: Requirement, site: Site, places: list[int], values: list[float], count: int
 ) -> Finding:
     """For `count` illegal values, of which the first few are known, with their row-major places."""

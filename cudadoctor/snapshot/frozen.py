@@ -16,7 +16,7 @@ from .reach import EVERYTHING, Reach
 from .records import Record, Status
 from .referents import tensors_in
 from .state import State
-from .training.progress import Progress
+from .training.progress import InsideCell
 from .walk import undisturbed
 
 _USED = Record(Status.READ_LATE, "is newer: a cell used it after the failure")
@@ -47,7 +47,7 @@ class Latest(NamedTuple):
 
 
 class Frozen:
-    def __init__(self, checkpoint: Checkpoint, is_late: bool, progress: Progress | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, is_late: bool, progress: InsideCell | None = None) -> None:
         self.checkpoint, self.is_late = checkpoint, is_late
         """Late means that no checkpoint was taken before the failed cell."""
         self.touched: set[str] = set()

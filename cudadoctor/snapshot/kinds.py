@@ -44,7 +44,7 @@ _SETTINGS = {
 _POINTER, _MANAGED_DICT = struct.calcsize("P"), 1 << 4
 
 
-class Slot(enum.Enum):
+class SlotState(enum.Enum):
     EMPTY = "it has no value"
 
 
@@ -107,7 +107,7 @@ def _slot_value(item: Any, slot: Any) -> Any:
     try:
         return slot.__get__(item)
     except AttributeError:
-        return Slot.EMPTY
+        return SlotState.EMPTY
 
 
 def class_field(cls: type, name: str) -> Any:

@@ -29,7 +29,7 @@ class Loader:
     def __init__(self, archive: Archive, program: Program) -> None:
         self.archive, self.manifest, self.program = archive, archive.manifest, program
         verify = not self.replaying
-        self._layers = [(layer, archive.read(layer, verify)) for layer in self.manifest["layers"]]
+        self._pickles = [(entry, archive.read(entry, verify)) for entry in self.manifest["layers"]]
         self.settings = pickle.loads(archive.read(self.manifest["settings"], verify))
         self.values: dict[str, Any] = {}
         self.broken: dict[int, str] = {}
@@ -64,8 +64,8 @@ class Loader:
                 return revive.BY_TAG[tag]
             case ("same", value):
                 return value
-            case ("shared", layer, place):  # format 1 had several pickles
-                return self._memos[layer][place]
+            case ("shared", key, place):  # format 1 had several pickles
+                return self._memos[key][place]
             case ("bulk", number):
                 return self.bulk(number)
         return self.program.namespace
@@ -76,12 +76,12 @@ class Loader:
         made_before, inert_before = Missing.made, Inert.made
         token = revive.TARGET.set(self)
         try:
-            while self._layers:
-                layer, data = self._layers.pop(0)
+            while self._pickles:
+                entry, data = self._pickles.pop(0)
                 try:
-                    self._load_layer(layer, _Unpickler(data, self))
+                    self._load_pickle(entry, _Unpickler(data, self))
                 except Exception:
-                    self._load_layer(layer, _TolerantUnpickler(data, self))
+                    self._load_pickle(entry, _TolerantUnpickler(data, self))
         finally:
             revive.TARGET.reset(token)
         self.values.update({name: Missing(reason) for name, reason in self.manifest.get("failed", {}).items()})
@@ -101,10 +101,10 @@ class Loader:
                 return self.broken[id(item)]
         return None
 
-    def _load_layer(self, layer: dict[str, Any], unpickler: Any) -> None:
-        self.values.update([unpickler.load() for _ in layer["names"]])
-        if self._layers:
-            self._memos[layer["key"]] = unpickler.memo.copy()
+    def _load_pickle(self, entry: dict[str, Any], unpickler: Any) -> None:
+        self.values.update([unpickler.load() for _ in entry["names"]])
+        if self._pickles:
+            self._memos[entry["key"]] = unpickler.memo.copy()
 
 
 class _Unpickler(pickle.Unpickler):

@@ -14,7 +14,7 @@ from typing import Any
 
 from . import pure, revive
 from .graph import Verbatim
-from .kinds import CONNECTIONS, FRONT_END, OPTIMIZER, TRACKERS, Kind, Slot, belongs_to, module_of
+from .kinds import CONNECTIONS, FRONT_END, OPTIMIZER, TRACKERS, Kind, SlotState, belongs_to, module_of
 from .substitutes import CannotCopy, Inert, Sealed, Unavailable
 
 Reducer = Callable[[Any], Any]
@@ -73,7 +73,7 @@ def _as_it_is(twin: Any, kind: Kind, attributes: dict[str, Any]) -> Any:
     setting, *values = kind.fields_of(twin)
     if kind.base is tuple or setting is not None:
         raise CannotCopy("its own way of being copied failed")
-    slots = {slot.__name__: value for slot, value in zip(kind.slots, values) if value is not Slot.EMPTY}
+    slots = {slot.__name__: value for slot, value in zip(kind.slots, values) if value is not SlotState.EMPTY}
     state = attributes, slots, kind.base, kind.items_of(twin) if kind.is_container else []
     return revive.blank, (kind.cls, kind.base), state, None, None, revive.set_everything
 

@@ -26,7 +26,7 @@ _DEFINED_SINCE = "you have defined it since the restart; `--overwrite` replaces 
 _SHARES = "it shares tensors with the saved {}, which you have defined again; `--overwrite` brings back both"
 
 
-class Outcome(NamedTuple):
+class Variable(NamedTuple):
     name: str
     restored: bool
     kind: str
@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
 
 
 class Restored(NamedTuple):
-    outcomes: list[Outcome]
+    variables: list[Variable]
     notes: list[str]
     exhausted: bool
     """Whether the file has nothing more to give."""
@@ -110,22 +110,22 @@ def restore(archive: Archive, program: Program, overwrite: bool) -> Restored:
 
     names, before = sorted(name for name in restorer.values if ":" not in name), dict(program.namespace)
     held_back = {} if overwrite else _held_back(restorer, names)
-    outcomes, exhausted = [], True
+    variables, exhausted = [], True
     for name in names:
         record = archive.records.get(name)
-        outcomes.append(outcome := _bring_back(restorer, name, record, held_back.get(name)))
-        exhausted &= outcome.restored or not (record and record.comes_back)
+        variables.append(variable := _bring_back(restorer, name, record, held_back.get(name)))
+        exhausted &= variable.restored or not (record and record.comes_back)
         if WEIGHTS + name in restorer.values:
-            outcomes.append(outcome := _bring_back_weights(restorer, name))
-            exhausted &= outcome.restored
+            variables.append(variable := _bring_back_weights(restorer, name))
+            exhausted &= variable.restored
     new = [value for name, value in program.namespace.items() if name not in before or before[name] is not value]
     if not all(map(is_imported, new)):
         surroundings.set_settings()
     later = archive.at_latest().records
     for name in archive.manifest["unfinished"]:
         hint = " `--latest` brings it back" if name in later and later[name].comes_back else ""
-        outcomes.append(Outcome(name, False, "", f"the failed cell created it.{hint}".rstrip(".")))
-    return Restored(outcomes, restorer.notes, exhausted, restorer.steps())
+        variables.append(Variable(name, False, "", f"the failed cell created it.{hint}".rstrip(".")))
+    return Restored(variables, restorer.notes, exhausted, restorer.steps())
 
 
 def _held_back(restorer: _Restorer, names: list[str]) -> dict[str, str]:
@@ -144,16 +144,16 @@ def _held_back(restorer: _Restorer, names: list[str]) -> dict[str, str]:
     return reasons
 
 
-def _bring_back(restorer: _Restorer, name: str, record: Record | None, why_held_back: str | None) -> Outcome:
+def _bring_back(restorer: _Restorer, name: str, record: Record | None, why_held_back: str | None) -> Variable:
     value, namespace = restorer.values[name], restorer.program.namespace
     kind = "" if type(value) in (Missing, Inert) else type(value).__name__
     note = f"it {record.why}" if record and record.status is not Status.WHOLE else ""
     if record and not record.comes_back:
-        return Outcome(name, False, kind, note)
+        return Variable(name, False, kind, note)
     if why := "it belonged to the old kernel" if type(value) is Inert else restorer.what_is_missing(value):
-        return Outcome(name, False, kind, why)
+        return Variable(name, False, kind, why)
     if why_held_back:
-        return Outcome(name, False, kind, why_held_back)
+        return Variable(name, False, kind, why_held_back)
     namespace[name] = value
     if (
         not note
@@ -161,16 +161,16 @@ def _bring_back(restorer: _Restorer, name: str, record: Record | None, why_held_
         and Inert in (type(part) for part, _ in reachable([value], restorer.program))
     ):
         note = "a widget, tracker, thread or open file inside it belonged to the old kernel, and now does nothing"
-    return Outcome(name, True, kind, note)
+    return Variable(name, True, kind, note)
 
 
-def _bring_back_weights(restorer: _Restorer, model: str) -> Outcome:
+def _bring_back_weights(restorer: _Restorer, model: str) -> Variable:
     """Under a name that is free."""
     weights, name = restorer.values[WEIGHTS + model], f"{model}_weights"
     while name in restorer.program.namespace or name in restorer.values:
         name += "_"
     if why := restorer.what_is_missing(weights):
-        return Outcome(name, False, "dict", why)
+        return Variable(name, False, "dict", why)
     restorer.program.namespace[name] = {path: tensor.detach() for path, tensor in weights.items()}
     how = f"Build `{model}` again, then run `{model}.load_state_dict({name}, strict=False)`"
-    return Outcome(name, True, "dict", f"the trained weights of `{model}`. {how}")
+    return Variable(name, True, "dict", f"the trained weights of `{model}`. {how}")

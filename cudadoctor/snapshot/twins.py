@@ -11,7 +11,7 @@ from typing import Any
 
 from . import revive
 from .graph import Graph, Holds, Kept, Node, Verbatim
-from .kinds import Form, Kind, Slot, kind_of
+from .kinds import Form, Kind, SlotState, kind_of
 from .substitutes import Sealed
 
 _UNBUILT = object()
@@ -150,5 +150,5 @@ def _set_fields(twin: Any, kind: Kind, setting: Any, slots: list[Any]) -> None:
     elif kind.base is collections.defaultdict:
         vars(kind.base)["default_factory"].__set__(twin, setting)
     for slot, value in zip(kind.slots, slots):
-        if value is not Slot.EMPTY:
+        if value is not SlotState.EMPTY:
             slot.__set__(twin, value)

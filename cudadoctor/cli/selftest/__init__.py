@@ -33,7 +33,7 @@ CHECKS = {
 }
 
 
-class Result(NamedTuple):
+class CheckResult(NamedTuple):
     status: str
     details: str
 
@@ -45,7 +45,7 @@ def main() -> int:
     if machine.status != PASSED:
         return _NO_GPU if machine.status == LIMIT else 1
     statuses = []
-    _heading("Check", "Result", "Details")
+    _heading("Check", "CheckResult", "Details")
     for name, title in CHECKS.items():
         result = _run(name, deadline)
         _row(title, *result)
@@ -56,7 +56,7 @@ def main() -> int:
     return 1 if failures else 0
 
 
-def _run(name: str, deadline: float) -> Result:
+def _run(name: str, deadline: float) -> CheckResult:
     """The check prints results as it goes, so the last one stands if its process is then killed."""
     seconds = min(deadline - time.monotonic(), _SECONDS_FOR_A_CHECK)
     blocking = "1" if name == "assert_text_arrives" else "0"
@@ -71,14 +71,14 @@ def _run(name: str, deadline: float) -> Result:
                 timeout=seconds,
             )
         except subprocess.TimeoutExpired:
-            return Result(FAILED, f"It did not finish in {max(seconds, 0):.0f} s.")
+            return CheckResult(FAILED, f"It did not finish in {max(seconds, 0):.0f} s.")
         results = [line for line in done.stdout.splitlines() if line.startswith(b'["')]
         if results:
-            return Result(*json.loads(results[-1]))
+            return CheckResult(*json.loads(results[-1]))
         errors.seek(0)
         last_words = errors.read().strip().rpartition("\n")[2][:200]
     ending = signal.Signals(-done.returncode).name if done.returncode < 0 else f"exit code {done.returncode}"
-    return Result(FAILED, f"Its process ended with {ending}. {last_words}")
+    return CheckResult(FAILED, f"Its process ended with {ending}. {last_words}")
 
 
 def _time_loops(deadline: float) -> bool:

@@ -19,7 +19,7 @@ from ...device.probe import ASSERT, Sticky, probe
 from ...device.recorder import RECORDER
 from ...snapshot.budget import Limits, Rank, Thing
 from ...snapshot.mirror import Mirror, Sighting
-from . import FAILED, LIMIT, PASSED, Result
+from . import FAILED, LIMIT, PASSED, CheckResult
 
 _ROWS, _BAD = 10, 77
 _PIPE_BYTES = 64 << 10
@@ -51,16 +51,16 @@ def _death() -> Sticky:
     return death
 
 
-def probe_sees_an_assert() -> Iterator[Result]:
+def probe_sees_an_assert() -> Iterator[CheckResult]:
     table, _, bad = _table_and_ids()
     _require(not probe(), "The probe found a healthy GPU dead.")
     F.embedding(bad, table)
     death = _death()
     _require(death.code == ASSERT, f"It saw error {death.code}: {death.message}")
-    yield Result(PASSED, f"error {death.code}, {death.message}")
+    yield CheckResult(PASSED, f"error {death.code}, {death.message}")
 
 
-def recorder_names_the_value() -> Iterator[Result]:
+def recorder_names_the_value() -> Iterator[CheckResult]:
     RECORDER.switch(True)
     table, good, bad = _table_and_ids()
     _keep_the_gpu_busy()
@@ -72,10 +72,10 @@ def recorder_names_the_value() -> Iterator[Result]:
             launches += 2  # the recorder's copy, and the lookup
     found = [(finding.value, finding.position) for finding in RECORDER.culprits(_death())]
     _require(found == [(_BAD, [2, 5])], f"It named {found or 'nothing'} instead of {_BAD} at [2, 5].")
-    yield Result(PASSED, f"{launches:,} launches ahead")
+    yield CheckResult(PASSED, f"{launches:,} launches ahead")
 
 
-def late_copies_never_land() -> Iterator[Result]:
+def late_copies_never_land() -> Iterator[CheckResult]:
     table, good, bad = _table_and_ids()
     memory = PinnedMemory(2 * bad.nbytes)
     before, behind = (memory.view(start, bad.dtype, bad.shape).fill_(-1) for start in (0, bad.nbytes))
@@ -86,10 +86,10 @@ def late_copies_never_land() -> Iterator[Result]:
     _death()
     _require(before[2, 5] == _BAD and before.min() == 0, "The copy ahead of the fault did not arrive whole.")
     _require((behind == -1).all(), "A copy behind the fault arrived.")
-    yield Result(PASSED, "the copy ahead of it did")
+    yield CheckResult(PASSED, "the copy ahead of it did")
 
 
-def large_tensor_is_summarized() -> Iterator[Result]:
+def large_tensor_is_summarized() -> Iterator[CheckResult]:
     RECORDER.switch(True)
     totals, index = torch.zeros(_ROWS, 2, device="cuda"), torch.zeros(4_000_000, 1, dtype=torch.int64, device="cuda")
     index[3_000_000:3_000_003] = _BAD
@@ -101,10 +101,10 @@ def large_tensor_is_summarized() -> Iterator[Result]:
     found = [(one.position, one.count, one.histogram[-1]["label"]) for one in RECORDER.culprits(_death())]
     _require(found == [([3_000_000, 0], 6, str(_BAD))], f"The summary was wrong: {found}")
     _require(extra <= 16e6, f"It took {extra / 1e6:.1f} MB.")
-    yield Result(PASSED, f"{extra / 1e6:.1f} MB for an index of 64 MB")
+    yield CheckResult(PASSED, f"{extra / 1e6:.1f} MB for an index of 64 MB")
 
 
-def assert_text_arrives() -> Iterator[Result]:
+def assert_text_arrives() -> Iterator[CheckResult]:
     """Under CUDA_LAUNCH_BLOCKING=1, with stderr a pipe that a Python thread drains, as in a notebook."""
     RECORDER.switch(True)
     table, ids = torch.zeros(_ROWS, 8, device="cuda"), torch.full((4096,), _BAD, device="cuda")
@@ -125,10 +125,10 @@ def assert_text_arrives() -> Iterator[Result]:
     _require(lines, f"No assert line was recognised in {text[:200]!r}")
     _require("an index out of range" in assert_text.family(lines[0]), f"This line was not understood: {lines[0]}")
     _require(len(text) > _PIPE_BYTES, f"Only {len(text):,} bytes came, which is too few to fill the pipe.")
-    yield Result(PASSED, f"{len(lines):,} lines, {len(text) // 1000:,} kB")
+    yield CheckResult(PASSED, f"{len(lines):,} lines, {len(text) // 1000:,} kB")
 
 
-def pinned_batch_can_be_freed() -> Iterator[Result]:
+def pinned_batch_can_be_freed() -> Iterator[CheckResult]:
     table, _, bad = _table_and_ids()
     is_protected = make_freeing_safe()
     batch = torch.zeros(8, pin_memory=True)
@@ -136,14 +136,14 @@ def pinned_batch_can_be_freed() -> Iterator[Result]:
     F.embedding(bad, table)
     _death()
     if is_protected:
-        yield Result(FAILED, "It aborted the process.")
+        yield CheckResult(FAILED, "It aborted the process.")
     else:
-        yield Result(LIMIT, "It aborts the process. That can be prevented from torch 2.12 on.")
+        yield CheckResult(LIMIT, "It aborts the process. That can be prevented from torch 2.12 on.")
     del batch
-    yield Result(PASSED, "the process lives")
+    yield CheckResult(PASSED, "the process lives")
 
 
-def guard_stops_the_value() -> Iterator[Result]:
+def guard_stops_the_value() -> Iterator[CheckResult]:
     table, good, bad = _table_and_ids()
     message = "It raised nothing."
     try:
@@ -154,10 +154,10 @@ def guard_stops_the_value() -> Iterator[Result]:
         message = str(error).partition("\n")[0]
     _require(message.startswith(f"{_BAD} at `[2, 5]`"), message)
     _require(not probe(), "The GPU failed all the same.")
-    yield Result(PASSED, "IndexError")
+    yield CheckResult(PASSED, "IndexError")
 
 
-def copy_is_exact() -> Iterator[Result]:
+def copy_is_exact() -> Iterator[CheckResult]:
     """Random bytes, small and large, are copied before a fault and read after it."""
     table, _, bad = _table_and_ids()
     originals = [torch.randint(256, (size,), dtype=torch.uint8) for size in (1001, 40_000_003)]
@@ -175,4 +175,4 @@ def copy_is_exact() -> Iterator[Result]:
             _require(torch.equal(copy, original), f"The copy of {len(original):,} bytes differs.")
     finally:
         mirror.close()
-    yield Result(PASSED, "40 MB, after a change of one bit")
+    yield CheckResult(PASSED, "40 MB, after a change of one bit")

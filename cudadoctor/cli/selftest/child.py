@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterator
 
 from ...torch_version import UnsupportedTorch, check_torch
-from . import FAILED, LIMIT, PASSED, Result
+from . import FAILED, LIMIT, PASSED, CheckResult
 
 
-def _results(name: str) -> Iterator[Result]:
+def _results(name: str) -> Iterator[CheckResult]:
     try:
         check_torch()
         if name == "machine":
@@ -22,19 +22,19 @@ def _results(name: str) -> Iterator[Result]:
 
             yield from getattr(checks, name)()
     except (AssertionError, UnsupportedTorch) as error:
-        yield Result(FAILED, str(error))
+        yield CheckResult(FAILED, str(error))
     except Exception as error:
-        yield Result(FAILED, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
+        yield CheckResult(FAILED, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
 
 
-def _machine() -> Result:
+def _machine() -> CheckResult:
     import torch
 
     software = f"torch {torch.__version__}, Python {platform.python_version()}, {platform.platform(terse=True)}"
     if not torch.cuda.is_available():
         why = "torch finds none" if torch.backends.cuda.is_built() else "this build of torch cannot use one"
-        return Result(LIMIT, f"There is no GPU to test: {why}. Nothing was checked. ({software})")
-    return Result(PASSED, f"{torch.cuda.get_device_name()}, {software}")
+        return CheckResult(LIMIT, f"There is no GPU to test: {why}. Nothing was checked. ({software})")
+    return CheckResult(PASSED, f"{torch.cuda.get_device_name()}, {software}")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ class Step(NamedTuple):
     """Their storages."""
 
 
-class Progress:
+class InsideCell:
     """A draft has a mirror of its own, so one that fails changes nothing."""
 
     def __init__(self, checkpoints: Checkpoints, reach: Reach, pace: Pace, on_commit: Callable[[Step], None]) -> None:

@@ -1,0 +1,1 @@
+"""What runs in the worker process. It patches torch and Python freely, so no other package may import it."""

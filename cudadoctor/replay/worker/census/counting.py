@@ -1,0 +1,83 @@
+"""Adds up what the census has read, and tells the kernel as it goes."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ....report import MAX_ELEMENTS, Census, Number
+from ....rules import Requirement
+from ....rules.tally import Tally
+from ..current import PASS
+from .readers import Bad, Reading
+
+_MOST_VALUES, _UPDATE_SECONDS = 100, 0.5
+
+
+class Counter:
+    def __init__(self, census: Census, row_of: Callable[[Bad], dict[str, Any]], shown: set[Any]) -> None:
+        """`shown` are the indices of the samples that the finding has rows for already."""
+        self.census, self._row_of, self._shown = census, row_of, shown
+        self.first_rows: list[dict[str, Any]] = []
+        self._bad: set[Any] = set()
+        self._samples_with: collections.Counter[Number] = collections.Counter()
+        self._counts: collections.Counter[int] = collections.Counter()
+        self._started = self._sent_at = time.monotonic()
+        self._room = None if PASS.job.census_seconds is None else MAX_ELEMENTS
+
+    @property
+    def is_out_of_time(self) -> bool:
+        seconds = PASS.job.census_seconds
+        return seconds is not None and time.monotonic() - self._started > seconds
+
+    def add(self, reading: Reading) -> None:
+        census = self.census
+        census.checked += reading.checked
+        census.unreadable += reading.unreadable
+        self._counts.update(reading.counts)
+        for bad in reading.bad:
+            if bad.index not in self._bad:
+                self._bad.add(bad.index)
+                self._samples_with.update(bad.values)
+                if bad.index not in self._shown:
+                    census.further += 1
+                    if self._room is None or census.further <= self._room:
+                        census.rows.append(self._row_of(bad))
+                        self.first_rows += census.rows[-1:] if census.further <= _MOST_VALUES else []
+        if time.monotonic() - self._sent_at > _UPDATE_SECONDS:
+            self.send()
+
+    def send(self) -> None:
+        """With only the rows that are new."""
+        census, self._sent_at = self.census, time.monotonic()
+        census.bad = len(self._shown) + census.further  # a random transform may not give a shown one again
+        census.bad_values = [
+            {"value": value, "samples": count} for value, count in self._samples_with.most_common(_MOST_VALUES)
+        ]
+        if len(self._counts) <= _MOST_VALUES:
+            census.values = [{"value": value, "count": count} for value, count in sorted(self._counts.items())]
+        else:
+            census.values = []
+        PASS.send("census", census=vars(census))
+        self.census = dataclasses.replace(census, rows=[])
+
+    def tally(self, requirement: Requirement) -> Tally | None:
+        """Of the whole dataset. A part of one can mislead, since many are sorted by class."""
+        counts = dict(sorted(self._counts.items()))
+        if not (counts and self.census.is_complete and self._bad):
+            return None
+        legal = {
+            value: count
+            for value, count in counts.items()
+            if requirement.low <= value <= requirement.high or value == requirement.ignore
+        }
+        return Tally(
+            min(counts),
+            max(counts),
+            True,
+            legal,
+            {value: count for value, count in counts.items() if value not in legal},
+        )

@@ -1,0 +1,89 @@
+"""An uncaught error is a finding too, unless the replay itself may have caused it."""
+
+from __future__ import annotations
+
+import re
+from typing import NoReturn
+
+import torch
+from IPython.core.error import UsageError
+
+from ....advice import Evidence, Layout, explain
+from ....program import OUR_FOLDER, Program
+from ....rules.fault import finding_at
+from ....rules.sites import site_of_error, traceback_frames
+from ..cuda.placement import DeviceMismatch
+from ..current import PASS
+from ..sandbox import databases
+from ..sandbox.places import PLACES
+from . import faults, nans, training
+from .faults import Raised
+from .placeholders import is_real
+
+# torch's own wordings. A loose word such as "shape" would also match the user's errors.
+_KINDS = {
+    "device": r"device type tensor to numpy",
+    "dtype": r"[Ee]xpected (\w+ )?(dtype|scalar type)|following scalar types|have the same dtype|Found dtype"
+    r"|can't be cast to the desired|not implemented for '|used as indices must be|Input type \(.*should be the same"
+    r"|only applicable to index tensor|Expected .*dtype",
+    "shape": r"must match the (size of tensor|existing size)|cannot be multiplied|shape '.*' is invalid"
+    r"|Expected (input batch_size|target size|\dD)|Sizes of tensors must match|stack expects each tensor"
+    r"|(size|shape) mismatch|[Tt]arget size \(|to have \d+ channels|match the broadcast shape|shape of the mask"
+    r"|Dimension out of range|Given normalized_shape|target tensor expected|same number of dimensions",
+}
+_NEEDS_A_GPU = re.compile(
+    r"No CUDA GPUs|not compiled with CUDA|NVIDIA driver|CUDA (error|driver|backend)|from the '\w+' backend|libcuda"
+    r"|not linked with support for cuda|_cuda_\w+|not implemented for '(Half|BFloat16)'|[Tt]riton|not resizable"
+    r"|must be (a CUDA tensor|on CUDA)|Expected a cuda device|Permission denied|can't allocate memory|in a replay"
+)
+
+
+def report_error(error: BaseException) -> NoReturn:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        raised: Raised = getattr(error, "cudadoctor", Raised())
+        if raised.fault:
+            faults.report(raised.fault, can_go_on=False)
+        databases.begin_again_if_refused(error)
+        site, frames = (
+            site_of_error(error, Program.main()),
+            [frame for frame, _ in traceback_frames(error.__traceback__)],
+        )
+        if rejected := nans.rejected_by_a_distribution(error, site, frames):
+            PASS.found(*rejected)
+            PASS.end()
+        lines = str(error).strip().splitlines() or [""]
+        # A DataLoader's worker sends a whole traceback, whose last line is the error.
+        message = f"{type(error).__name__}: {lines[0]}" if not lines[0].startswith("Caught ") else lines[-1]
+        if isinstance(error, SystemExit):
+            PASS.stop("The cell called `exit()`, which ended the replay. Your kernel was not affected.")
+        if _may_be_ours(error):
+            where = f" at `{site.line}`" if site.line else ""
+            PASS.stop(f"The replay stopped{where}, for a reason that may be its own. {message[:300]}")
+        finding = finding_at(site, _kind(error), op=raised.op, message=message[:500])
+        finding.forward_line = training.forward_line_of(error)
+        evidence = Evidence(finding, site, frames, readable=is_real)
+        if finding.kind == "dtype" and raised.float_index is not None:
+            evidence.layout, evidence.values = Layout.of(raised.float_index), raised.float_index.detach()
+        explain(evidence)
+        PASS.found(finding, ", ".join(sorted(PASS.draws)) if finding.kind == "error" else None)
+        PASS.end()
+
+
+def _kind(error: BaseException) -> str:
+    if isinstance(error, DeviceMismatch):
+        return "device"
+    return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, str(error))), "error")
+
+
+def _may_be_ours(error: BaseException) -> bool:
+    if PASS.stand_ins or isinstance(error, (MemoryError, UsageError)) or _NEEDS_A_GPU.search(str(error)):
+        return True
+    if PLACES.may_have_missed_a_file(str(error)):
+        return True
+    if _kind(error) != "error":
+        return False
+    frames = traceback_frames(error.__traceback__)
+    in_our_code = bool(frames) and frames[0][0].f_code.co_filename.startswith(OUR_FOLDER)
+    # torch's errors and the file system's pass through our wrappers; a fault of the wrappers looks different.
+    our_bug = in_our_code and isinstance(error, (AttributeError, KeyError, AssertionError, NotImplementedError))
+    return PASS.errors_are_doubtful or our_bug

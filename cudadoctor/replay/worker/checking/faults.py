@@ -1,0 +1,125 @@
+"""Applies the rules in a replay, and turns a violation into the pass's finding."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ....advice import Evidence, Layout, explain
+from ....program import OUR_FOLDER, Program, stack
+from ....rules import Requirement
+from ....rules.calls import call_of
+from ....rules.fault import finding_in_values
+from ....rules.sites import TORCH_FOLDER, site_of
+from ...job import SCAN, TRACE
+from ..census import Attribution, Onward, take_census
+from ..cuda import marks
+from ..current import PASS
+from . import training
+from .operators import Operator
+from .origins import ORIGINS
+from .placeholders import ASSUMED_FINITE, is_real
+
+_INDEX_ARGUMENTS = ("index", "indices", "target")
+_calls: collections.Counter[Any] = collections.Counter()
+_ranges: dict[Any, Requirement | None] = {}
+_surveys: dict[Any, Onward] = {}  # by its route, the fault past which the scan is going on
+
+
+class Fault(NamedTuple):
+    evidence: Evidence | None
+    """None for a fault that the census passes over, so that the op must not run."""
+    drawn_by: str | None = None
+    route: Any = None
+    has_fixed_range: bool = True
+    """Whether every call from that line has had the same range."""
+
+    @property
+    def is_passed_over(self) -> bool:
+        return self.evidence is None
+
+
+def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | None:
+    """Reports a fault on the GPU. One on the host is only returned: the CPU raises, and the cell may catch that."""
+    assert info.rule
+    frame = sys._getframe(1)
+    checks = info.rule.checks(args, kwargs)
+    if not checks:
+        return None
+    site = site_of(frame, Program.main())
+    caller = next(one for one in stack(frame) if not one.f_code.co_filename.startswith((OUR_FOLDER, TORCH_FOLDER)))
+    route = info.rule, site.route, caller.f_lasti
+    _calls[route] += 1
+    checked = False
+    for number, (tensor, requirement) in enumerate(checks):
+        own = _marks_of(tensor, info, args, requirement.argument)
+        if own.unknown is not None:
+            PASS.unchecked |= own.unknown
+            if PASS.method == SCAN and not tensor.is_floating_point():
+                PASS.stop("A placeholder became an index.")
+            continue
+        checked = True
+        if _ranges.setdefault((route, number), requirement) != requirement:
+            _ranges[route, number] = None
+        if requirement.holds(tensor):
+            continue
+        if own.drawn_by == ASSUMED_FINITE:
+            PASS.stop("A bad value came from a test of a placeholder.")
+        values = tensor.detach()
+        if _surveys:
+            if route in _surveys:
+                _surveys[route].note_fault(values, requirement)
+            return Fault(None)
+        finding = finding_in_values(
+            call_of(info.op, info.rule, args, (tensor, requirement), frame), requirement, site, values
+        )
+        finding.call, finding.forward_line = _calls[route], training.forward_line()
+        if PASS.method == TRACE and finding.kind == "nonfinite":
+            finding.origin = ORIGINS.origin_of(tensor)
+        evidence = Evidence(
+            finding, site, list(stack(frame)), requirement, Layout.of(tensor), values, is_replay=True, readable=is_real
+        )
+        fault = Fault(evidence, own.drawn_by, route, _ranges[route, number] is not None)
+        if is_fatal or not info.rule.asserts or requirement.ascending:
+            report(fault, can_go_on=True)
+            return Fault(None)
+        return fault
+    PASS.checked[info.rule.name] += checked
+    return None
+
+
+def report(fault: Fault, can_go_on: bool) -> None:
+    """Tells the kernel, and takes the census. It returns only if that needs the cell to go on."""
+    assert fault.evidence
+    attribution = Attribution(fault.evidence)
+    explain(fault.evidence)
+    PASS.found(fault.evidence.finding, fault.drawn_by)
+    _surveys[fault.route] = take_census(attribution, fault.has_fixed_range, can_go_on)
+
+
+def _marks_of(tensor: Tensor, info: Operator, args: Any, argument: str) -> marks.Marks:
+    """What a rule computes for itself has no marks, so it takes those of the argument that it came from."""
+    if not any(tensor is one for one in marks.tensors_in(args)):
+        tensor = args[info.arguments.index(argument) if argument in info.arguments else 0]
+    return marks.of(tensor)
+
+
+def attach(error: Any, info: Operator, args: Any, fault: Fault | None) -> None:
+    """Keep with an op's error what is needed to explain it, should the cell not catch it."""
+    floats = [
+        tensor
+        for name, arg in zip(info.arguments, args)
+        if info.rule and name in _INDEX_ARGUMENTS and info.rule.name != "binary_cross_entropy"
+        for tensor in marks.tensors_in([arg])
+        if tensor.is_floating_point()
+    ]
+    error.cudadoctor = Raised(info.name.strip("_"), fault, floats[0] if floats else None)
+
+
+class Raised(NamedTuple):
+    op: str | None = None
+    fault: Fault | None = None
+    float_index: Tensor | None = None

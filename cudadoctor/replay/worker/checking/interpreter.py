@@ -1,0 +1,142 @@
+"""Runs each aten op: checks it against the rules first, and carries the marks over to its results."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...job import SCAN, TRACE
+from ..census import lineage
+from ..cuda import kernels, marks, placement, randomness
+from ..cuda.autocast import HALVES
+from ..cuda.marks import PLAIN, Marks
+from ..cuda.placement import CALL, INHERIT
+from ..current import PASS
+from . import faults, training
+from .operators import Operator, operator
+from .origins import ORIGINS
+from .placeholders import ASSUMED_FINITE, PLACEHOLDERS
+
+_NO_STAND_INS: frozenset[str] = frozenset()
+
+
+class Interpreter(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, so torch's wrapper around each op would be pure cost
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        info, kwargs = operator(op), kwargs or {}
+        with torch._C.DisableTorchFunction():
+            if info.is_composite:  # these arrive whole under inference_mode
+                with Interpreter():
+                    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            PASS.operations += 1
+            if PASS.method != SCAN:
+                training.note_line(sys._getframe(1))
+            return _view(info, args, kwargs) if info.is_view else _compute(info, args, kwargs)
+
+
+def _view(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    source, result = args[0], info.op(*args, **kwargs)
+    if isinstance(source, torch.nn.Parameter):
+        marks.home(source)["_weight"] = True
+    if source.layout is not torch.strided:
+        marks.put(result, marks.of(source))
+    return result
+
+
+def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    inputs = marks.tensors_in((*args, *kwargs.values()) if kwargs else args)
+    gpu, unknown, drawn_by = merged = _merge(info, inputs, args)
+    if not inputs:
+        gpu = placement.ambient_gpu()
+    if (device := kwargs.get("device")) is not None and device.type == "cuda":  # TorchScript asks directly
+        gpu, kwargs = marks.gpu_named(device), {**kwargs, "device": torch.device("cpu")}
+    if CALL.target is not INHERIT:
+        gpu = CALL.target
+    if info.reads_only_shape and not (unknown is not None and PLACEHOLDERS.too_large_to_fill(info, args[0])):
+        unknown = drawn_by = None
+    elif unknown is None and PASS.method == SCAN and _is_arithmetic_on_weights(info, inputs):
+        unknown, PASS.skipped_arithmetic = _NO_STAND_INS, True
+        PLACEHOLDERS.look_for_nan(inputs)
+    if unknown:
+        PASS.stand_ins |= unknown
+    fault = info.rule and faults.check(info, args, kwargs, merged.gpu is not None or unknown is not None)
+    if fault and fault.is_passed_over:
+        unknown = unknown or _NO_STAND_INS
+
+    # Even on placeholders a host draw is made, since the next shuffle depends on it.
+    if unknown is not None and not (info.is_random and gpu is None and info.rule is None):
+        result = PLACEHOLDERS.run(info, args, kwargs, inputs)
+    else:
+        watch = PASS.method == TRACE and ORIGINS.watch(info, args, inputs)
+        result, drew = _run(info, args, kwargs, inputs, gpu is not None, fault)
+        if drew:
+            PASS.draws.add(drawn_by := getattr(CALL.function, "__name__", info.name))
+        if drawn_by and drawn_by != ASSUMED_FINITE and info.gives_python_value and not isinstance(result, float):
+            PASS.steering_draws.add(drawn_by)
+        lineage.note(info, args, kwargs, result)
+        if watch:
+            watch([*marks.tensors_in((result,)), *info.written(args, kwargs)])
+    _mark_results(info, args, kwargs, result, Marks(gpu, unknown, drawn_by))
+    return result
+
+
+def _merge(info: Operator, inputs: list[Tensor], args: tuple[Any, ...]) -> Marks:
+    gpu = unknown = drawn_by = None
+    on_host = False
+    for tensor in inputs:
+        own = marks.of(tensor)
+        gpu, drawn_by, on_host = gpu or own.gpu, drawn_by or own.drawn_by, on_host or own.gpu is None
+        if own.unknown is not None:
+            unknown = own.unknown if unknown is None else unknown | own.unknown
+    if gpu and on_host:
+        if info.is_advanced_index and any(marks.of(index).gpu for index in marks.tensors_in(args[1:2])):
+            placement.check_index(args[0], gpu)
+        elif not info.mixes_devices:
+            placement.check_mixing(inputs, gpu)
+    return Marks(gpu, unknown, drawn_by)
+
+
+def _is_arithmetic_on_weights(info: Operator, inputs: list[Tensor]) -> bool:
+    """Initializing or moving a weight is left alone. Using it is what the scan skips."""
+    heavy = info.is_heavy or (info.name == "_to_copy" and torch.is_autocast_enabled("cpu"))
+    return heavy and any(
+        one.is_floating_point() and (isinstance(one, torch.nn.Parameter) or "_weight" in marks.home(one))
+        for one in inputs
+    )
+
+
+def _run(info: Operator, args: Any, kwargs: Any, inputs: list[Tensor], on_gpu: bool, fault: Any) -> tuple[Any, bool]:
+    try:
+        if info.is_random and on_gpu:
+            result, drew = randomness.draw(lambda: info.run(*args, **kwargs))
+            return result, drew or kwargs.get("generator") is not None
+        return info.run(*args, **kwargs), False
+    except Exception as error:
+        half = next((one.dtype for one in inputs if one.dtype in HALVES), None)
+        if on_gpu and half and not info.is_mutable and "not implemented for" in str(error):
+            return kernels.run_widened(info.op, args, kwargs, half), False
+        faults.attach(error, info, args, fault)
+        raise
+
+
+def _mark_results(info: Operator, args: Any, kwargs: Any, result: Any, new: Marks) -> None:
+    if new == PLAIN:
+        return
+    written = info.written(args, kwargs)
+    if new.unknown is not None or new.drawn_by:
+        for tensor in written:
+            PLACEHOLDERS.overwrite(tensor, new)
+    if isinstance(result, Tensor):
+        if not info.is_mutable:
+            marks.put(result, new)
+    elif isinstance(result, (tuple, list)):
+        for tensor in marks.tensors_in(result):
+            if not any(tensor is old for old in written):
+                marks.put(tensor, new)

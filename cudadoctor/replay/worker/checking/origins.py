@@ -1,0 +1,169 @@
+"""Follows NaN and infinity from op to op, so that one can be traced back to where it began.
+
+Only what flows into the bad value counts, so a mask's -inf or an overflow that GradScaler discards never does.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....advice import Evidence, Layout
+from ....advice.names import instances, module_expression
+from ....program import Program, stack
+from ....report import Finding, number_text, plain_number
+from ....rules.pieces import unravel
+from ....rules.sites import Site, site_of
+from ..cuda import marks
+from ..current import PASS
+from .operators import Operator
+from .placeholders import is_real
+
+_DIVERGED = 1e3  # times their first size
+_DIVISIONS = ("div", "reciprocal", "rsqrt", "remainder", "fmod", "addcdiv", "floor_divide")
+_DOMAINS = ("log", "sqrt", "acos", "asin", "atanh", "pow", "xlogy", "erfinv", "std", "var", "mean", "nll_loss")
+_order = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    kind: str
+    """data, weights, float16, division, domain, single, overflow, masked or diverged; "mask" for a deliberate -inf."""
+    value: str
+    op: str | None = None
+    site: Site | None = None
+    element: str | None = None
+    step: int | None = None
+    growth: float | None = None
+    reached_weights: int | None = None
+    variable: str | None = None
+    order: int = dataclasses.field(default_factory=lambda: next(_order))
+
+
+def _first_nonfinite(tensor: Tensor) -> tuple[int, float] | None:
+    """Its place and value. NaN and inf come before -inf, which is often deliberate."""
+    usable = tensor.is_floating_point() and tensor.is_cpu and tensor.layout is torch.strided and tensor.itemsize > 1
+    if not (usable and tensor.numel() and is_real(tensor)) or math.isfinite(tensor.sum(dtype=torch.float64)):
+        return None
+    flat = tensor.detach().reshape(-1)
+    for bad in (flat.isnan() | (flat == math.inf), flat.isinf()):
+        if bad.any():
+            place = int(bad.byte().argmax())
+            return place, flat[place].item()
+    return None
+
+
+class Origins:
+    def __init__(self) -> None:
+        self._first_size = self._size = 0.0
+
+    def note_weights(self, weights: list[Tensor]) -> None:
+        with torch._C._DisableTorchDispatch(), torch.no_grad():
+            sizes = [float(one.nan_to_num(0).abs().max()) for one in weights if one.numel() and not one.is_sparse]
+        self._size = max(sizes, default=0.0)
+        self._first_size = self._first_size or self._size
+
+    def watch(self, info: Operator, args: Any, inputs: list[Tensor]) -> Callable[[list[Tensor]], None] | None:
+        """Call before the op, since it may overwrite its inputs; and call what this returns on its results."""
+        if "empty" in info.name:
+            return None
+        # A random fill or a copy does not read what its target held.
+        unread = info.name in ("copy_", "fill_", "zero_") or (info.is_random and info.is_mutable)
+        read = [] if info.reads_only_shape else inputs[unread:]
+        earlier = [origin for tensor in read if (origin := self._origin_of(tensor))]
+        has_zero = any(name in info.name for name in _DIVISIONS) and _has_zero(args[-1:] if len(args) > 1 else args)
+
+        def after(results: list[Tensor]) -> None:
+            for tensor in results:
+                if found := _first_nonfinite(tensor):
+                    origin = self._blame(info, args, earlier, has_zero, tensor, found[1])
+                    if isinstance(tensor, torch.nn.Parameter) and not origin.reached_weights:
+                        origin = dataclasses.replace(origin, reached_weights=PASS.steps or None)
+                    marks.home(tensor)["_origin"] = origin
+
+        return after
+
+    def _blame(
+        self, info: Operator, args: Any, earlier: list[Origin], has_zero: bool, result: Tensor, value: float
+    ) -> Origin:
+        if real := [origin for origin in earlier if origin.kind != "mask"]:
+            return min(real, key=lambda origin: (origin.order, not origin.reached_weights))
+        given = any(isinstance(arg, float) and not math.isfinite(arg) for arg in args)
+        name, growth = info.name.removeprefix("_foreach_").strip("_"), self._growth(args)
+        if (earlier or given) and value == -math.inf:
+            kind = "mask"
+        elif given:
+            kind = "mask" if value == math.inf else "domain"
+        elif earlier:
+            kind = "masked" if "softmax" in name or "attention" in name else "domain"
+        elif name.startswith(("std", "var")) and args[0].numel() == result.numel():
+            kind = "single"
+        elif growth > _DIVERGED:
+            kind = "diverged"
+        elif has_zero:
+            kind = "division"
+        elif name.startswith(_DOMAINS) and value != math.inf:
+            kind = "domain"
+        else:
+            kind = "float16" if result.dtype is torch.float16 else "overflow"
+        step = PASS.steps + (torch._C._current_autograd_node() is None and torch.is_grad_enabled())
+        name = "to" if name == "to_copy" else name
+        return Origin(
+            kind, number_text(plain_number(value)), name, site_of(sys._getframe(), Program.main()), None, step, growth
+        )
+
+    def _growth(self, args: Any) -> float:
+        weights = [one for one in marks.tensors_in(args) if "_weight" in marks.home(one) and one.numel()]
+        size = max([self._size, *(float(one.nan_to_num(0).abs().max()) for one in weights)])
+        return min(size / self._first_size, sys.float_info.max) if self._first_size else 1.0
+
+    def _origin_of(self, tensor: Tensor) -> Origin | None:
+        found = _first_nonfinite(tensor)
+        if found is None:
+            return None
+        home = marks.home(tensor)
+        if "_origin" not in home:  # no op of this cell made it
+            home["_origin"] = _already_there(tensor, *found)
+        return home["_origin"]
+
+    def origin_of(self, tensor: Tensor, is_of_many: bool = False) -> dict[str, Any] | None:
+        """A value that `is_of_many`, as a loss is of its batch, is blamed on a variable and not on one element."""
+        origin = self._origin_of(tensor)
+        if origin is None or origin.kind == "mask":
+            return None
+        facts = {key: value for key, value in vars(origin).items() if key not in ("site", "order")}
+        placement = origin.site and Evidence(Finding("nonfinite"), origin.site).placement
+        module = (placement.path or placement.root_name) if placement else None
+        facts["variable"] = (origin.variable if is_of_many else origin.element) or origin.element
+        return facts | {"line": origin.site and origin.site.line, "module": module}
+
+
+def _has_zero(divisors: Any) -> bool:
+    numbers = any(isinstance(one, (int, float)) and one == 0 for one in divisors)
+    return numbers or any(bool((one == 0).any()) for one in marks.tensors_in(divisors) if not one.is_sparse)
+
+
+def _already_there(tensor: Tensor, place: int, value: float) -> Origin:
+    frame, text = sys._getframe(), number_text(plain_number(value))
+    if value == -math.inf and bool(((tensor == 0) | (tensor == value)).all()):
+        return Origin("mask", text)
+    position, site = unravel(place, tensor.shape), site_of(frame, Program.main())
+    finding = Finding("nonfinite", position=position, shape=list(tensor.shape))
+    evidence = Evidence(finding, site, list(stack(frame)), None, Layout.of(tensor), tensor.detach(), readable=is_real)
+    for root, model in instances(evidence.namespace, torch.nn.Module, depth=1):
+        for path, weight in model.named_parameters():
+            if marks.home(weight) is marks.home(tensor):
+                return Origin("weights", text, site=site, element=module_expression(root, path))
+    holder = evidence.holder
+    element = holder and holder.element(position)
+    return Origin("data", text, site=site, element=element, variable=holder.name if holder else None)
+
+
+ORIGINS = Origins()

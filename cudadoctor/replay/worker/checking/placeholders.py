@@ -1,0 +1,171 @@
+"""Tensors with a shape and no values: stand-ins for what was not copied, and the scan's skipped arithmetic."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ....program import is_library, stack
+from ....report import listed
+from ....rules.indexing import MASK_TYPES
+from ..cuda import marks
+from ..current import PASS
+from .costs import COSTS, Cost, cost_of
+from .operators import Operator
+
+ASSUMED_FINITE = "isfinite"
+_MOST_SIGNATURES = 20_000
+_MOST_READS_IN_OPEN_LOOPS = 5_000
+_LARGEST_FILL = 1 << 22
+_OPEN_LOOP = re.compile(r"\bwhile\b|\b(count|cycle)\(")
+
+
+def is_real(tensor: Tensor) -> bool:
+    return marks.of(tensor).unknown is None
+
+
+class _Shape(NamedTuple):
+    size: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Placeholders:
+    def __init__(self) -> None:
+        self.opposite = self.saw_nan_data = self._has_warned = False
+        self._shapes: dict[Any, Any] = {}
+
+    def run(self, info: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        """An op on a placeholder gives an allocation of the right shape, whose memory is never touched."""
+        if info.gives_python_value:
+            for tensor in inputs:
+                self.expose(tensor)
+            return info.op(*args, **kwargs)
+        if info.is_mutable and (not info.returns or info.name.endswith("_")):
+            return args[0] if info.returns else None
+        if info.has_dynamic_shape and not (info.is_advanced_index or "ctc_loss" in info.name):
+            self._give_up(info, inputs)
+        if info.is_advanced_index:
+            args = (args[0], self._without_masks(info, args[1]), *args[2:])
+        if info.is_mutable:  # it has `out=`, which may need resizing
+            return self._on_blanks(info, args, kwargs)
+        key = info, _signature(args), _signature(kwargs.items()) if kwargs else None
+        if key not in self._shapes:
+            if len(self._shapes) > _MOST_SIGNATURES:
+                self._shapes.clear()
+            self._shapes[key] = self._infer(info, args, kwargs)
+        shapes, cost = self._shapes[key]
+        COSTS.add(cost)
+        return _allocate(shapes)
+
+    def _infer(self, info: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Cost]:
+        def on_meta(tensor: Tensor) -> Tensor:
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+        meta_args, meta_kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+        if "device" in kwargs:
+            meta_kwargs["device"] = torch.device("meta")
+        try:
+            result = info.op(*meta_args, **meta_kwargs)
+        except Exception:
+            result = self._on_blanks(info, args, kwargs)
+        shapes = tree_map_only(Tensor, lambda one: _Shape(one.shape, one.stride(), one.dtype), result)
+        return shapes, cost_of(info, args, kwargs, result)
+
+    def _on_blanks(self, info: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Really run it, on zeros. A placeholder's own bytes could be a wild index."""
+        with torch.random.fork_rng(devices=[]):
+            blanks = tree_map_only(Tensor, lambda one: one if is_real(one) else torch.zeros_like(one), args)
+            return info.run(*blanks, **kwargs)
+
+    def _without_masks(self, info: Operator, indices: list[Tensor | None]) -> list[Tensor | None]:
+        expanded: list[Tensor | None] = []
+        for index in indices:
+            if index is None or index.dtype not in MASK_TYPES or info.name != "index":
+                expanded.append(index)
+            elif is_real(index):
+                expanded += index.nonzero().unbind(1)
+            else:
+                self._give_up(info, [index])
+        return expanded
+
+    def _give_up(self, info: Operator, inputs: list[Tensor]) -> None:
+        lacking = listed({name for tensor in inputs for name in marks.of(tensor).unknown or ()})
+        PASS.stop(f"The size of the result of `{info.name}` depends on {lacking}, which the replay lacked.")
+
+    def look_for_nan(self, inputs: list[Tensor]) -> None:
+        """In the real data that is about to meet the weights, where a scan loses sight of it."""
+        for tensor in inputs:
+            is_data = not (isinstance(tensor, torch.nn.Parameter) or "_weight" in marks.home(tensor))
+            if is_data and not self.saw_nan_data and tensor.is_floating_point() and tensor.layout is torch.strided:
+                self.saw_nan_data = tensor.itemsize > 1 and not tensor.sum(dtype=torch.float32).isfinite().item()
+
+    def too_large_to_fill(self, info: Operator, like: Tensor) -> bool:
+        return info.name.endswith("_like") and like.is_floating_point() and like.numel() > _LARGEST_FILL
+
+    def overwrite(self, tensor: Tensor, new: marks.Marks) -> None:
+        own = marks.of(tensor)
+        unknown = own.unknown if new.unknown is None else new.unknown | (own.unknown or frozenset())
+        marks.put(tensor, marks.Marks(own.gpu, unknown, own.drawn_by or new.drawn_by))
+        was_host_data = own.unknown is None and own.gpu is None and "_weight" not in marks.home(tensor)
+        if was_host_data and tensor.layout is torch.strided and not tensor.untyped_storage().resizable():
+            self.expose(tensor)  # a NumPy array may share its memory
+
+    def expose(self, tensor: Tensor, most: int | None = None) -> None:
+        """Python is about to read this tensor, so give it finite values.
+
+        From there they can steer anything. The two readings lie far apart and on both sides of 0, so a
+        fault that both reach does not depend on them. The first ends most loops that wait for a small
+        loss or a high count.
+        """
+        own = marks.of(tensor)
+        if own.unknown is None or tensor.layout is not torch.strided:
+            return
+        PASS.stand_ins |= own.unknown
+        PASS.placeholder_reads += 1
+        if own.unknown and not self._has_warned:
+            self._has_warned = True
+            print(f"cudadoctor: numbers below may be made up, since the replay lacks {listed(own.unknown)}.")
+        if not PASS.placeholder_reads % _MOST_READS_IN_OPEN_LOOPS and _in_open_loop():
+            PASS.stop("A loop may be waiting for a value that the replay did not compute.")
+        with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+            flat = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage())
+            flat = flat[tensor.storage_offset() :][: 1 if tensor.numel() == 1 else most]
+            if tensor.dtype is torch.bool:
+                flat.fill_(not self.opposite)
+            else:
+                ends = (-50, -40) if tensor.is_floating_point() else (101, 120)
+                ends = ((50, 40) if tensor.is_floating_point() else (1, 0)) if self.opposite else ends
+                flat.copy_(torch.linspace(*ends, len(flat), device="cpu"))
+
+
+def _in_open_loop() -> bool:
+    codes = (frame.f_code for frame in stack(sys._getframe()) if not is_library(frame.f_code.co_filename))
+    return any(_OPEN_LOOP.search("".join(linecache.getlines(code.co_filename)) or "while") for code in codes)
+
+
+def _signature(values: Any) -> tuple[Any, ...]:
+    parts: list[Any] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            parts.append((value.shape, value.stride(), value.dtype))
+        elif type(value) in (list, tuple):
+            parts.append(_signature(value))
+        else:
+            parts.append((type(value), value))  # 1 and 1.0 are equal, but give different dtypes
+    return tuple(parts)
+
+
+def _allocate(shapes: Any) -> Any:
+    if type(shapes) is _Shape:
+        return torch.empty_strided(shapes.size, shapes.strides, dtype=shapes.dtype, device="cpu")
+    return type(shapes)(map(_allocate, shapes)) if type(shapes) in (list, tuple) else shapes
+
+
+PLACEHOLDERS = Placeholders()

@@ -1,0 +1,145 @@
+"""Backward passes and optimizer steps: counted, traced to their forward lines, and skipped on placeholders."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from ....program import Program, stack
+from ....rules.sites import Line, line_of
+from ...job import TRACE
+from ..cuda import marks
+from ..current import PASS
+from ..patching import around
+from . import nans
+from .costs import COSTS
+from .origins import ORIGINS
+from .placeholders import PLACEHOLDERS, is_real
+
+# The number of the newest autograd node after each line, oldest first.
+_lines: collections.deque[tuple[int, Line | None]] = collections.deque([(0, None)], maxlen=100_000)
+
+
+def install() -> None:
+    around(torch.optim.Optimizer, "profile_hook_step", lambda hook, step: hook(_skippable(step)))
+
+
+def note_line(innermost: FrameType) -> None:
+    """Called for each op. Autograd has made the op's node by then."""
+    newest = torch.autograd._get_sequence_nr() - 1
+    if (newest != _lines[-1][0] or _lines[-1][1] is None) and torch._C._current_autograd_node() is None:
+        frames = list(stack(innermost))
+        # A custom Function's node is made by the line that applies it, and not by its forward().
+        start = 0 if torch.is_grad_enabled() else max(at + 1 if _has_node(one) else 0 for at, one in enumerate(frames))
+        users = filter(Program.main().runs_in, frames[start:])
+        _lines.append((newest, next(map(line_of, users), None)))
+
+
+def _has_node(frame: FrameType) -> bool:
+    code = frame.f_code
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_name == "forward" and code.co_argcount else None
+    return isinstance(first, BackwardCFunction)
+
+
+def forward_line() -> str | None:
+    """The line that made the node which backward is now running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else _line_of_node(node._sequence_nr())
+
+
+def forward_line_of(error: BaseException) -> str | None:
+    return getattr(error, "cudadoctor_forward_line", None)
+
+
+def _line_of_node(number: int | None) -> str | None:
+    if number is None or (len(_lines) == _lines.maxlen and number < _lines[0][0]):
+        return None
+    line = next((line for newest, line in _lines if newest >= number and line), None)
+    return line.text if line else None
+
+
+def backward(run: Callable[[], Any], outputs: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Around the autograd engine, for both `backward()` and `grad()`."""
+    accumulates = kwargs.get("accumulate_grad", False)
+    PASS.steps += accumulates and torch._C._current_autograd_node() is None
+    roots = marks.tensors_in(outputs)
+    unknown = [marks.of(root) for root in roots if not is_real(root)]
+    if unknown and accumulates and all(root.requires_grad for root in roots):
+        with torch._C._DisableTorchDispatch():
+            for leaf in _leaves(roots):
+                _give_placeholder_grad(leaf, unknown[0])
+        return ()
+    if accumulates and torch._C._current_autograd_node() is None:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for root in roots:
+                nans.check_loss(root)
+    if PASS.method == TRACE and accumulates:
+        ORIGINS.note_weights(_leaves(roots))
+    # A node can raise before it has run any op, so each says when it starts.
+    started: list[int] = []
+    hooks = [
+        node.register_prehook(functools.partial(lambda number, _: started.append(number), node._sequence_nr()))
+        for node in _nodes(roots)
+        if not hasattr(node, "variable")
+    ]
+    try:
+        return run()
+    except Exception as error:
+        error.cudadoctor_forward_line = _line_of_node(started[-1] if started else None)  # type: ignore[attr-defined]
+        raise
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _nodes(roots: list[Tensor]) -> set[Any]:
+    pending = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        for earlier, _ in pending.pop().next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
+    return seen
+
+
+def _leaves(roots: list[Tensor]) -> list[Tensor]:
+    ends = [node.variable for node in _nodes(roots) if hasattr(node, "variable")]
+    return [root for root in roots if root.grad_fn is None] + ends
+
+
+def _give_placeholder_grad(leaf: Tensor, like: marks.Marks) -> None:
+    if leaf.grad is None:
+        leaf.grad = torch.empty_like(leaf)
+    marks.put(leaf.grad, marks.Marks(marks.of(leaf).gpu, like.unknown))
+
+
+def _skippable(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def maybe_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        closure = args[0] if args else kwargs.get("closure")
+        losses = []
+        if callable(closure):  # Lightning's forward and backward passes are in here
+            with torch.enable_grad():
+                losses.append(closure())
+            again = lambda: losses.pop() if losses else closure()  # noqa: E731
+            args, kwargs = ((again, *args[1:]), kwargs) if args else (args, {**kwargs, "closure": again})
+        with torch._C.DisableTorchFunction():
+            weights = [one for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
+            unknown = next((marks.of(one.grad) for one in weights if not is_real(one.grad)), None)
+            if unknown:
+                COSTS.add_step(sum(weight.numel() for weight in weights))
+                for weight in filter(is_real, weights):
+                    marks.home(weight)["_weight"] = True
+                    PLACEHOLDERS.overwrite(weight, unknown)
+                return losses[0] if losses else None
+        return step(optimizer, *args, **kwargs)
+
+    return maybe_step

@@ -1,0 +1,51 @@
+"""The parts of torch that would reach for a real GPU by themselves."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ... import system
+from ..current import PASS
+from ..patching import around
+
+
+def install() -> None:
+    torch.nn.DataParallel.forward = _on_one_device  # type: ignore[assignment, method-assign]
+    around(_BaseDataLoaderIter, "__init__", _unpinned)
+    around(DataLoader, "_get_iterator", _with_forked_workers)
+    # It compares devices as torch sees them in forward with devices as the cell sees them in backward.
+    checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+    checks["default"] = lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}
+    if system.IS_LINUX:
+        multiprocessing.set_start_method("fork", force=True)
+
+
+def _on_one_device(parallel: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(parallel.device_ids) > 1:
+        PASS.caveat("`DataParallel` ran each batch whole, where the GPUs each had a part of it.")
+    if parallel.device_ids:
+        args, kwargs = tree_map_only(torch.Tensor, lambda one: one.cuda(parallel.device_ids[0]), (args, kwargs))
+    return parallel.module(*args, **kwargs)
+
+
+def _unpinned(initialize: Callable[..., None], iterator: Any, loader: Any) -> None:
+    initialize(iterator, loader)
+    iterator._pin_memory = False
+
+
+def _with_forked_workers(get_iterator: Callable[..., Any], loader: Any) -> Any:
+    """Their number stays as it is, which keeps the shuffle. A spawned one would escape the file overlay."""
+    if loader.num_workers and not system.IS_LINUX:
+        PASS.caveat("A `DataLoader` ran without its workers, so random transforms and the order may differ.")
+        vars(loader).update(num_workers=0, timeout=0)
+    elif loader.num_workers:
+        loader.multiprocessing_context = None
+    return get_iterator(loader)

@@ -1,0 +1,202 @@
+"""Sends every request for a GPU to the CPU, and answers questions about devices as the GPU would."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import autocast, marks, placement
+from .placement import CALL, INHERIT
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+_HANDLERS: dict[Any, Handler] = {}
+_CPU = torch.device("cpu")
+_FACTORIES = torch.utils._device._device_constructors()
+
+
+class Redirects(TorchFunctionMode):
+    """torch sets this mode aside while a handler runs, so torch's own code sees plain CPU tensors."""
+
+    def __init__(self, first: dict[Any, Handler]) -> None:
+        self._handlers = _HANDLERS | first
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return self._handlers.get(func, redirect)(func, args, kwargs or {})
+
+
+def redirect(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    device = kwargs.get("device")
+    if device is None and torch.utils._device.CURRENT_DEVICE is not None and func in _FACTORIES:
+        device = torch.utils._device.CURRENT_DEVICE
+    if kwargs.get("pin_memory"):
+        kwargs = {**kwargs, "pin_memory": False}
+    if device is not None and _is_ours(device):
+        return _create(func, args, {**kwargs, "device": _CPU}, marks.gpu_named(device))
+    if torch.is_autocast_enabled("cuda"):
+        args = autocast.as_on_cuda(func, args)
+    return call(func, args, kwargs)
+
+
+def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any = INHERIT) -> Any:
+    state = CALL
+    outer = state.function, state.args, state.target
+    state.function, state.args, state.target = func, (*args, *kwargs.values()) if kwargs else args, target
+    try:
+        return func(*args, **kwargs)
+    finally:
+        state.function, state.args, state.target = outer
+
+
+def _is_ours(device: Any) -> bool:
+    return isinstance(device, int) or torch.device(device).type in ("cpu", "cuda")
+
+
+def _create(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], gpu: torch.device | None) -> Any:
+    result = call(func, args, kwargs, gpu)
+    if not isinstance(result, Tensor) or marks.of(result).gpu == gpu:
+        return result
+    # `tensor` and `as_tensor` fill host memory, which may even be the caller's.
+    if result.is_leaf and not any(result is arg for arg in args):
+        return move(result.detach(), gpu).requires_grad_(result.requires_grad)
+    return move(result, gpu)
+
+
+def move(tensor: Tensor, gpu: torch.device | None, *args: Any, **kwargs: Any) -> Tensor:
+    """Crossing between devices always copies, or a write to the result would reach the original."""
+    kwargs["copy"] = kwargs.get("copy", False) or marks.of(tensor).gpu != gpu
+    return call(Tensor.to, (tensor, _CPU, *args), kwargs, gpu)
+
+
+def handles(*functions: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+def _answer(function: Any, on_gpu: Callable[[torch.device], Any]) -> None:
+    def handler(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        gpu = marks.of(args[0]).gpu
+        return func(*args, **kwargs) if gpu is None else on_gpu(gpu)
+
+    _HANDLERS[function] = handler
+
+
+_answer(Tensor.device.__get__, lambda gpu: gpu)  # type: ignore[attr-defined]
+_answer(Tensor.is_cuda.__get__, lambda gpu: True)  # type: ignore[attr-defined]
+_answer(Tensor.is_cpu.__get__, lambda gpu: False)  # type: ignore[attr-defined]
+_answer(Tensor.get_device, lambda gpu: gpu.index)
+_answer(Tensor.record_stream, lambda gpu: None)
+
+
+@handles(Tensor.shape.__get__, Tensor.dtype.__get__, Tensor.size, Tensor.dim, torch._C._nn._parse_to, torch.device)  # type: ignore[attr-defined]
+def _unchanged(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
+
+
+@handles(Tensor.to)
+def _to(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensor, first, rest = args[0], args[1] if len(args) > 1 else kwargs.get("device"), args[2:]
+    options = {key: value for key, value in kwargs.items() if key != "device"}
+    if isinstance(first, Tensor) and first.is_cpu:
+        return move(tensor, marks.of(first).gpu, first.dtype, *rest[:1], **options)
+    if isinstance(first, (str, int, torch.device)) and _is_ours(first):
+        return move(tensor, marks.gpu_named(first), *rest[:2], **options)
+    return call(func, args, kwargs)
+
+
+@handles(Tensor.cuda)
+def _cuda(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    device = args[1] if len(args) > 1 else kwargs.get("device")
+    return move(args[0], marks.gpu_named(device or 0))
+
+
+@handles(Tensor.cpu)
+def _cpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return move(args[0], None)
+
+
+@handles(Tensor.type_as)
+def _type_as(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    other = args[1] if len(args) > 1 else kwargs["other"]
+    return move(args[0], marks.of(other).gpu, other.dtype)
+
+
+@handles(Tensor.type)
+def _type(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensor, wanted = args[0], args[1] if len(args) > 1 else kwargs.get("dtype")
+    if wanted is None:
+        return func(tensor).replace("torch.", "torch.cuda.") if marks.of(tensor).gpu else func(tensor)
+    if isinstance(wanted, torch.dtype):
+        return call(func, args, kwargs)
+    name = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__}"
+    converted = call(func, (tensor, name.replace(".cuda", "")), {})
+    return move(converted, marks.gpu_named(0) if ".cuda" in name else None)
+
+
+@handles(Tensor.new, Tensor.new_tensor)
+def _new(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("device") is not None:
+        return redirect(func, args, kwargs)
+    return _create(func, args, kwargs, marks.of(args[0]).gpu)
+
+
+@handles(Tensor.pin_memory)
+def _pin_memory(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return args[0].clone()
+
+
+@handles(Tensor.grad.__get__)  # type: ignore[union-attr]
+def _grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """Backward through `.cuda()` moves nothing here, so a gradient learns its device from its owner."""
+    grad = func(*args)
+    if grad is not None and (own := marks.of(grad)).gpu != (gpu := marks.of(args[0]).gpu):
+        marks.put(grad, own._replace(gpu=gpu))
+    return grad
+
+
+@handles(Tensor.__deepcopy__)
+def _deepcopy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    copy = call(func, args, kwargs)
+    marks.put(copy, marks.of(args[0]))
+    return copy
+
+
+@handles(Tensor.numpy, Tensor.__array__)
+def to_numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (gpu := marks.of(args[0]).gpu) and placement.checks_devices and not kwargs.get("force"):
+        raise TypeError(f"can't convert {gpu} device type tensor to numpy. Use Tensor.cpu() first.")
+    return func(args[0].clone() if gpu else args[0], *args[1:], **kwargs)
+
+
+@handles(Tensor.__repr__)
+def tensor_text(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    with torch._C._DisableTorchDispatch():
+        text, gpu = func(*args, **kwargs), marks.of(args[0]).gpu
+    return (
+        re.sub(r"(?=,\s+(size|dtype|grad_fn|requires_grad)=|\)$)", f", device='{gpu}'", text, count=1) if gpu else text
+    )
+
+
+@handles(torch._pack_padded_sequence, torch._pad_packed_sequence)
+def _packed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    data, lengths = call(func, args, kwargs)
+    marks.put(lengths, marks.of(args[1]))  # lengths always stay on the host
+    return data, lengths
+
+
+@handles(torch.nn.functional.one_hot)
+def _one_hot(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """As CUDA does it. The CPU checks the values first, and does not say which one is wrong."""
+    labels = args[0] if args else kwargs["tensor"]
+    classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
+    if labels.dtype is not torch.int64 or classes < 1:
+        return call(func, args, kwargs)
+    return labels.new_zeros(*labels.shape, int(classes)).scatter_(-1, labels.unsqueeze(-1), 1)

@@ -1,0 +1,134 @@
+"""What one pass has learned so far, and how it ends."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from ...report import Finding
+from .. import system
+from ..job import FULL, SCAN, Job
+from ..result import Result
+from .channel import Channel
+
+
+class Pass:
+    """A pass ends by exiting its process, so no `except` or `finally` in the cell can interfere."""
+
+    def __init__(self) -> None:
+        self.caveats: list[str] = []
+        self.notes: list[str] = []
+        self.skipped: list[str] = []
+        self.checked: collections.Counter[str] = collections.Counter()
+        self.operations = self.batches = self.steps = 0
+        self.errors_are_doubtful = False
+        """Something was left out that the cell may have needed."""
+        self.skipped_arithmetic = self.ran_to_its_end = False
+        self.placeholder_reads = 0
+        self.stand_ins: set[str] = set()
+        self.unchecked: set[str] = set()
+        """Stand-ins that reached the checked argument of an op."""
+        self.draws: set[str] = set()
+        self.steering_draws: set[str] = set()
+        """Random ops on whose results Python may have branched."""
+        self.nan_loss: Finding | None = None
+        self.method = FULL
+        self._nan_draws: set[str] = set()
+        self._after_batch: Callable[[], None] | None = None
+        self._at_end: Callable[[], None] | None = None
+
+    def begin(self, job: Job, channel: Channel) -> None:
+        self.job, self.method, self.send, self._started = job, job.method, channel.send, time.monotonic()
+        self.send("began", fork=os.getpid() if system.IS_LINUX else None)
+        threading.Thread(target=self._report_progress, daemon=True).start()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def restart_clock(self) -> None:
+        self._started = time.monotonic()
+
+    def count_batch(self) -> None:
+        self.batches += 1
+        if self._after_batch:
+            self._after_batch()
+
+    def caveat(self, text: str, may_cause_errors: bool = False) -> None:
+        self.errors_are_doubtful |= may_cause_errors
+        if text not in self.caveats:
+            self.caveats.append(text)
+
+    def skip(self, text: str) -> None:
+        """Some of the cell's work did not run."""
+        self.errors_are_doubtful = True
+        if text not in self.skipped:
+            self.skipped.append(text)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def saw_nan_loss(self, finding: Finding, drawn_by: str | None) -> None:
+        """The GPU would go on, and so does the pass, unless it was only to trace this."""
+        self.nan_loss, self._nan_draws = finding, self.steering_draws | ({drawn_by} if drawn_by else set())
+        self._tell("result" if self.job.ends_at_nan_loss else "so_far")
+        if self.job.ends_at_nan_loss:
+            self.end()
+
+    def found(self, finding: Finding, drawn_by: str | None) -> None:
+        """The caller ends the pass, perhaps after a census. An assert comes before a NaN loss, and an error after."""
+        findings = [finding, *filter(None, [self.nan_loss])]
+        draws = self.steering_draws | ({drawn_by} if drawn_by else set())
+        self._tell("result", findings=findings if finding.value is not None else findings[::-1], draws=sorted(draws))
+
+    def completed(self, **facts: Any) -> NoReturn:
+        self.ran_to_its_end = True
+        self._tell("result", **facts | ({} if self.nan_loss else {"draws": sorted(self.draws)}))
+        self.end()
+
+    def stop(self, reason: str, **facts: Any) -> NoReturn:
+        self._tell("result", why_stopped=reason, **facts)
+        self.end()
+
+    def go_on(self, after_batch: Callable[[], None], at_end: Callable[[], None]) -> None:
+        """As a scan, for the census alone. The result has been told."""
+        self.method, self._after_batch, self._at_end = SCAN, after_batch, at_end
+
+    def end(self) -> NoReturn:
+        at_end, self._at_end = self._at_end, None
+        if at_end:
+            at_end()
+        os._exit(0)
+
+    def _tell(self, event: str, **facts: Any) -> None:
+        known = Result(
+            self.job.method,
+            findings=[self.nan_loss] if self.nan_loss else [],
+            caveats=self.caveats,
+            notes=self.notes,
+            skipped=self.skipped,
+            checked=dict(self.checked),
+            batches=max(self.batches, self.steps),
+            stand_ins=sorted(self.stand_ins),
+            unchecked=sorted(self.unchecked),
+            draws=sorted(self._nan_draws),
+            skipped_arithmetic=self.skipped_arithmetic,
+            read_placeholders=bool(self.placeholder_reads),
+        )
+        self.send(event, result=dataclasses.asdict(dataclasses.replace(known, **facts)))
+
+    def _report_progress(self) -> None:
+        while True:
+            batches, checked = max(self.batches, self.steps), dict(self.checked)
+            self.send("progress", batches=batches, operations=self.operations, seconds=self.seconds, checked=checked)
+            time.sleep(0.25)
+
+
+PASS = Pass()
+"""Each pass has a process to itself."""

@@ -1,0 +1,138 @@
+"""One pass: put the redirects, the checks and the sandbox in place, load the state, and run the cell."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import faulthandler
+import getpass
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+import torch._dynamo  # before CUDA is faked, since it looks for Triton as it is imported
+
+from ...program import Program
+from ..job import Job
+from ..system import NO_GPUS
+from . import state
+from .census import batches
+from .channel import Channel, Stream
+from .checking import elsewhere, nans, training
+from .checking.costs import COSTS
+from .checking.interpreter import Interpreter
+from .checking.placeholders import PLACEHOLDERS
+from .checking.shortcuts import SHORTCUTS
+from .cuda import api, extensions, lightning, modules, placement
+from .cuda.redirects import Redirects
+from .current import PASS
+from .patching import around
+from .sandbox import confinement, databases, native, overlay, trackers
+from .shell import Shell, skip_command
+
+
+def prepare(channel: Channel, folder: str) -> Shell:
+    """Once for each worker, and ahead of the libraries, which keep what they find as they are imported."""
+    sys.stdout, sys.stderr = Stream(channel, "stdout"), Stream(channel, "stderr")
+    faulthandler.enable(2)
+    torch.compiler.set_stance("force_eager")
+    shell = Shell.create(channel, folder)
+    for part in (
+        api,
+        extensions,
+        modules,
+        lightning,
+        batches,
+        training,
+        nans,
+        elsewhere,
+        overlay,
+        native,
+        databases,
+        trackers,
+    ):
+        part.install()
+    around(torch.autograd, "_engine_run_backward", _backward)
+    around(threading.Thread, "_bootstrap_inner", _run_thread)
+    builtins.input = getpass.getpass = _no_input
+    return shell
+
+
+def run(job: Job, shell: Shell, channel: Channel) -> NoReturn:
+    try:
+        _enter(job, channel)
+        with _watching():
+            program = Program(shell.user_ns)
+            keep_alive = state.load(job, program)  # noqa: F841
+            program.cells = [*job.history, shell.transform_cell(job.source)]
+            PASS.operations = 0
+            PASS.restart_clock()
+            shell.run_cell(job.source)
+        seconds = PASS.seconds
+        elsewhere.wait_for_threads()
+        full_seconds = COSTS.full_seconds(seconds, has_backward=bool(PASS.steps))
+        PASS.completed(
+            saw_every_batch=batches.saw_every_batch(), saw_nan_data=PLACEHOLDERS.saw_nan_data, full_seconds=full_seconds
+        )
+    except BaseException as error:
+        traceback.print_exc()
+        PASS.stop(f"cudadoctor itself failed: {type(error).__name__}: {error}")
+
+
+def _enter(job: Job, channel: Channel) -> None:
+    global _passing
+    os.makedirs(job.scratch)
+    os.environ.clear()
+    os.environ.update(job.environment, **NO_GPUS, MPLBACKEND="module://matplotlib_inline.backend_inline")
+    trackers.switch_off(job.scratch)
+    confinement.confine(job.scratch, skip_command)
+    PASS.begin(job, channel)
+    api.pretend_to_have(job.gpus)
+    placement.checks_devices = job.checks_devices
+    PLACEHOLDERS.opposite = job.opposite
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_stop_watching)
+    _passing = True
+
+
+_passing = False
+_guards: list[Any] = []
+
+
+@contextlib.contextmanager
+def _watching() -> Iterator[None]:
+    with Redirects(SHORTCUTS), Interpreter():
+        yield
+
+
+def _stop_watching() -> None:
+    """A DataLoader's worker has no GPU, and should run at full speed."""
+    global _passing
+    _passing = False
+    _guards.extend([torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()])
+    for guard in _guards:
+        guard.__enter__()
+
+
+def _run_thread(bootstrap: Callable[..., None], thread: threading.Thread) -> None:
+    """torch's modes are per thread."""
+    with _watching() if _passing else contextlib.nullcontext():
+        bootstrap(thread)
+
+
+def _backward(engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    # torch has set the redirects aside to run `backward()`, but hooks and custom functions need them.
+    return training.backward(lambda: _redirected(engine, outputs, args, kwargs), outputs, args, kwargs)
+
+
+def _redirected(engine: Callable[..., Any], outputs: Any, args: Any, kwargs: Any) -> Any:
+    with Redirects(SHORTCUTS):
+        return engine(outputs, *args, **kwargs)
+
+
+def _no_input(*_: Any, **__: Any) -> NoReturn:
+    PASS.stop("The cell asks for typed input, which a replay cannot give. Put the value in the code.")

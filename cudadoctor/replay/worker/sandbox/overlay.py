@@ -1,0 +1,192 @@
+"""Sends Python's own file functions to the overlay."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import errno
+import functools
+import gc
+import genericpath
+import io
+import os
+import shutil
+import stat
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .places import PLACES
+
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_Function = Callable[..., Any]
+
+
+def _anchored(path: Any, folder: int | None) -> Any:
+    return path if folder is None else os.path.join(os.readlink(f"/proc/self/fd/{folder}"), os.fsdecode(path))
+
+
+def _open(original: _Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("opener"):  # it calls os.open, and `file` need not be what that opens
+        with PLACES.direct(False):
+            return original(file, mode, *args, **kwargs)
+    writing = bool(set(mode) & set("wax+"))
+    PLACES.note_read(file)
+    return original(
+        PLACES.for_writing(file, "w" not in mode) if writing else PLACES.for_reading(file), mode, *args, **kwargs
+    )
+
+
+def _os_open(original: _Function, path: Any, flags: int, mode: int = 0o777) -> int:
+    keep = not flags & os.O_TRUNC or bool(flags & os.O_EXCL)
+    return original(PLACES.for_writing(path, keep) if flags & WRITING else PLACES.for_reading(path), flags, mode)
+
+
+def _reading(original: _Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+    follow = kwargs.get("follow_symlinks", original.__name__ not in ("lstat", "readlink"))
+    return original(PLACES.for_reading(path, follow), *args, **kwargs)
+
+
+def _changing(original: _Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(PLACES.for_writing(path), *args, **kwargs)
+
+
+def _unlink(_: _Function, path: Any) -> None:
+    if stat.S_ISDIR(os.lstat(PLACES.for_reading(path, follow=False)).st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    PLACES.remove(path)
+
+
+def _rmdir(_: _Function, path: Any) -> None:
+    if PLACES.names_in(path):
+        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
+    PLACES.remove(path)
+
+
+def _rmtree(_: _Function, path: Any, ignore_errors: bool = False, *__: Any, **___: Any) -> None:
+    with contextlib.suppress(OSError) if ignore_errors else contextlib.nullcontext():
+        PLACES.names_in(path)  # raises as rmtree would, if it is not a folder
+        PLACES.remove(path)
+
+
+def _link(original: _Function, src: Any, dst: Any, *_: Any, **__: Any) -> None:
+    """A link to a real file would let a write through, so it points at a copy."""
+    if PLACES.exists(dst):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), dst)
+    source = (
+        os.path.join(os.path.dirname(os.fsdecode(dst)), os.fsdecode(src)) if original.__name__ == "symlink" else src
+    )
+    original(PLACES.bring_up(source), PLACES.for_writing(dst, keep=False, follow=False))
+
+
+class _Entry:
+    """An `os.DirEntry` that goes by the cell's name for its file."""
+
+    def __init__(self, folder: Any, name: str) -> None:
+        self.name, self.path = name, os.path.join(os.fsdecode(folder), name)
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self.path)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def inode(self) -> int:
+        return self.stat(follow_symlinks=False).st_ino
+
+
+class _Entries(contextlib.AbstractContextManager["_Entries"], Iterator[_Entry]):
+    def __init__(self, folder: Any) -> None:
+        self._entries = iter([_Entry(folder, name) for name in PLACES.names_in(folder)])
+
+    def __next__(self) -> _Entry:
+        return next(self._entries)
+
+    def __exit__(self, *_: Any) -> None:
+        return None
+
+    close = __exit__
+
+
+_OS: dict[str, _Function] = {
+    "open": _os_open,
+    **dict.fromkeys(("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr", "statvfs"), _reading),
+    **dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr", "removexattr", "mkfifo"), _changing),
+    **dict.fromkeys(("remove", "unlink"), _unlink),
+    **dict.fromkeys(("rename", "replace"), lambda _, src, dst: PLACES.move(src, dst)),
+    **dict.fromkeys(("link", "symlink"), _link),
+    "mkdir": lambda _, path, mode=0o777: PLACES.make_folder(path, mode),
+    "rmdir": _rmdir,
+    "getcwd": lambda original: PLACES.visible(original()),
+    "listdir": lambda original, path=".": PLACES.names_in(path) if PLACES.changes(path) else original(path),
+    "scandir": lambda original, path=".": _Entries(path) if PLACES.changes(path) else original(path),
+}
+
+
+class _Redirected:
+    """A class and not a function: like the builtin it replaces, it must not bind as a method."""
+
+    def __init__(self, original: _Function, redirected: _Function) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self._original, self._redirected = original, redirected
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not PLACES.applies or (args and not isinstance(args[0], (str, bytes, os.PathLike))):
+            return self._original(*args, **kwargs)
+        with PLACES.direct():
+            if args:
+                args = (_anchored(args[0], kwargs.pop("dir_fd", None) or kwargs.pop("src_dir_fd", None)), *args[1:])
+            if "dst_dir_fd" in kwargs:
+                args = (args[0], _anchored(args[1], kwargs.pop("dst_dir_fd")), *args[2:])
+            return self._redirected(self._original, *args, **kwargs)
+
+
+def _replace_in_tables_and_defaults(replacements: dict[int, _Redirected]) -> None:
+    """NumPy keeps `open` in a dict, and `tempfile` has `unlink` as a default argument."""
+    builtin = [vars(module) for name, module in sys.modules.items() if name in sys.builtin_module_names]
+    spared = set(map(id, [*builtin, *map(vars, replacements.values())]))
+    for holder in gc.get_objects():
+        if (
+            type(holder) is dict
+            and id(holder) not in spared
+            and not replacements.keys().isdisjoint(map(id, holder.values()))
+        ):
+            holder.update({key: replacements[id(one)] for key, one in holder.items() if id(one) in replacements})
+        elif type(holder) is types.FunctionType and not replacements.keys().isdisjoint(
+            map(id, holder.__defaults__ or ())
+        ):
+            holder.__defaults__ = tuple(replacements.get(id(one), one) for one in holder.__defaults__ or ())
+
+
+def install() -> None:
+    """It has no effect until the overlay is activated."""
+    pairs = [(getattr(os, name), redirected) for name, redirected in _OS.items() if hasattr(os, name)]
+    pairs += [(io.open, _open), (shutil.rmtree, _rmtree)]
+    replacements = {id(original): _Redirected(original, redirected) for original, redirected in pairs}
+    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        supported.update([replacements[id(one)] for one in supported if id(one) in replacements])
+    # Modules that are already loaded have kept the originals under names of their own.
+    owners: list[Any] = [module for name, module in sys.modules.items() if name not in sys.builtin_module_names]
+    paths = [module for name, module in sys.modules.items() if name.startswith(("pathlib", "glob"))]
+    owners += [builtins, *(value for module in paths for value in vars(module).values() if isinstance(value, type))]
+    for owner in owners:
+        for name, value in list(getattr(owner, "__dict__", {}).items()):
+            if replacement := replacements.get(id(value.__func__ if type(value) is staticmethod else value)):
+                setattr(owner, name, replacement)
+    _replace_in_tables_and_defaults(replacements)
+    if os.name == "nt":  # native shortcuts that would go around `os`
+        vars(os.path).update({name: getattr(genericpath, name) for name in ("exists", "isdir", "isfile")})
+        vars(sys.modules["_winapi"]).pop("CopyFile2", None)

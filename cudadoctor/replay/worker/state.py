@@ -1,0 +1,91 @@
+"""Loads the snapshot into the worker. Large tensors are mapped, copy-on-write, and never copied."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from ...program import Program
+from ...snapshot import modules, settings
+from ...snapshot.archive import Archive
+from ...snapshot.graph import USERS_MODULE
+from ...snapshot.loader import Loader
+from ...snapshot.substitutes import Inert, Missing, Unavailable
+from ..job import Job
+from .cuda import marks, randomness
+from .current import PASS
+
+_SMALLEST_MAPPED = 64 << 10  # a mapping cannot be resized, which only small tensors tend to need
+
+
+class _Loader(Loader):
+    replaying = True
+
+    def __init__(self, archive: Archive, program: Program) -> None:
+        super().__init__(archive, program)
+        self._whole = UntypedStorage.from_file(str(archive.path), False, archive.path.stat().st_size)
+        self._users = collections.Counter(span[0] for span in self.manifest["spans"])
+
+    def new_storage(self, block: int, offset: int, size: int, variable: str) -> UntypedStorage:
+        entry = self.manifest["blocks"][block]
+        storage: Any
+        unknown = None
+        if "missing" in entry and entry["device"] == "cpu":
+            raise Unavailable(f"`{variable}` holds a large array that is gone: {entry['missing']}")
+        if "missing" in entry:
+            storage, unknown = UntypedStorage(size, device="cpu"), frozenset([variable])
+        elif "path" in entry:
+            storage = UntypedStorage.from_file(entry["path"], False, size)
+        else:
+            storage = self._whole[entry["start"] + offset : entry["start"] + offset + size]
+            if size < _SMALLEST_MAPPED and self._users[block] == 1:
+                storage = storage.clone()
+        marks.set_on(storage, marks.Marks(marks.gpu_named(entry["device"]), unknown))
+        return storage
+
+    def note(self, text: str) -> None:
+        PASS.caveat(text)
+
+    def adopt(self, tensor: Tensor, like: Tensor) -> Tensor:
+        marks.put(tensor, marks.of(like))
+        return tensor
+
+
+def load(job: Job, program: Program) -> Loader:
+    """The caller must keep the loader: weak references point at objects that only it holds."""
+    loader, namespace = _Loader(Archive(Path(job.archive)), program), program.namespace
+    sys.path[:] = loader.manifest["path"]
+    with contextlib.suppress(OSError, TypeError):
+        os.chdir(loader.settings["folder"])
+    reason = "`{}` was not part of the state from before the cell"
+    namespace.update({name: Missing(reason.format(name)) for name in job.absent})
+    loader.load()
+    for name, value in loader.values.items():
+        if name.startswith(USERS_MODULE) and (module := sys.modules.get(name.removeprefix(USERS_MODULE))):
+            is_used = type(value) is dict and module.__name__ not in job.edited_modules
+            for path, member in value.items() if is_used else ():
+                with contextlib.suppress(AttributeError):  # the file has been edited since
+                    setattr(*modules.place_of(module, path), member)
+        elif ":" not in name:
+            namespace[name] = value
+    _mention_losses(loader)
+    Missing.on_use = lambda why: PASS.stop(f"The cell needs something that the replay lacks: {why}.")
+    Inert.on_use = PASS.skip
+    if loader.settings.get("cuda_random"):
+        randomness.set_state(settings.state_tensor(loader.settings["cuda_random"][0]))
+    settings.apply(loader.settings)
+    return loader
+
+
+def _mention_losses(loader: Loader) -> None:
+    for name, value in loader.values.items():
+        if not name.startswith("large:") and (why := loader.what_is_missing(value)):
+            name = name.removeprefix(USERS_MODULE)
+            text = f"{why}." if why.startswith("`") else f"Part of `{name}` is missing: {why}."
+            PASS.caveat(text, may_cause_errors=bool(loader.broken))
