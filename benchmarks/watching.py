@@ -16,7 +16,8 @@ import torch.nn.functional as F
 
 import cudadoctor
 from cudadoctor.cli.selftest.race import BLOCKING, MODES, race, serve
-from cudadoctor.device.recorder import RECORDER
+from cudadoctor.device.recorder import Recorder
+from cudadoctor.program import Program
 
 from .common import environment, has_hardware, on_gpu, row, table
 
@@ -115,7 +116,8 @@ if __name__ == "__main__":
     if measure == "steps":
         serve(mode, workloads(16, 128, 224))
     else:
-        RECORDER.switch(mode == "recorder")
+        recorder = Recorder(Program.main())
+        recorder.switch(mode == "recorder")
         with cudadoctor.guard() if mode == "guard" else contextlib.nullcontext():
             print(json.dumps(globals()[measure]()))
-        assert RECORDER.is_on == (mode == "recorder") and not RECORDER.skipped
+        assert recorder.is_on == (mode == "recorder") and not recorder.skipped

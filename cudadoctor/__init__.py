@@ -1,14 +1,28 @@
 """Explains PyTorch's "CUDA error: device-side assert triggered". Start with `%load_ext cudadoctor`."""
 
-# The imports inside functions keep `import cudadoctor` free of torch and IPython.
+# Imports are put off, so that `import cudadoctor` needs no torch or IPython, and `cudadoctor run` starts quickly.
+
+from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .report import Finding, Report, last_report
-from .torch_version import check_torch
+if TYPE_CHECKING:
+    from .report import Finding, Report, last_report
 
 __all__ = ["Finding", "Report", "guard", "last_report", "load_ipython_extension", "unload_ipython_extension"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import report
+
+    return getattr(report, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def guard() -> AbstractContextManager[None]:
@@ -16,6 +30,8 @@ def guard() -> AbstractContextManager[None]:
 
     The exception is an `IndexError`, or a `ValueError` for a value out of range, and has a `report`.
     """
+    from .torch_version import check_torch
+
     check_torch()
     from .device.guard import guarding
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import linecache
 import os
 import re
 import site
@@ -11,13 +12,13 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 MAIN = "__main__"
 OUR_FOLDER = os.path.dirname(__file__) + os.sep
 _LIBRARY_FOLDERS = (
     OUR_FOLDER,
-    *(path + os.sep for path in (sysconfig.get_path("stdlib"), *site.getsitepackages())),
+    *(path + os.sep for path in (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), *site.getsitepackages())),
     "<frozen",
 )
 _SHELLS_OWN = re.compile(r"In|Out|get_ipython|exit|quit|_+|_i+|_i?\d+|_[iod]h|__\w+__|_exit_code")
@@ -25,14 +26,21 @@ _SHELLS_OWN = re.compile(r"In|Out|get_ipython|exit|quit|_+|_i+|_i?\d+|_[iod]h|__
 
 @dataclass(eq=False)
 class Program:
+    """A notebook."""
+
+    is_script: ClassVar[bool] = False
+    check_command: ClassVar[str] = "`%cudacheck`"
+
     namespace: dict[str, Any]
     restored_source: list[str] = field(default_factory=list)
     """Lines that stand for what a restore has done again, since the cells that first did it are gone."""
 
-    @classmethod
-    def main(cls) -> Program:
+    @staticmethod
+    def main() -> Program:
         """The notebook or script that this process is running."""
-        return cls(vars(sys.modules[MAIN]))
+        namespace = vars(sys.modules[MAIN])
+        is_notebook = "In" in namespace or "get_ipython" in namespace
+        return Program(namespace) if is_notebook else Script(namespace, path=namespace.get("__file__") or "")
 
     @property
     def cells(self) -> list[str]:
@@ -40,8 +48,13 @@ class Program:
         cells = self.namespace.get("In")
         return [str(cell) for cell in cells] if isinstance(cells, list) else []
 
-    @cells.setter
-    def cells(self, cells: list[str]) -> None:
+    @property
+    def typed_cells(self) -> list[str]:
+        """The same, before IPython turned their magics into Python."""
+        get_shell = self.namespace.get("get_ipython")
+        return get_shell().history_manager.input_hist_raw if get_shell else self.cells
+
+    def set_cells(self, cells: list[str]) -> None:
         self.namespace["In"] = cells
 
     @property
@@ -56,6 +69,31 @@ class Program:
     def runs_in(self, frame: FrameType) -> bool:
         """Whether this frame runs the program's own code."""
         return frame.f_globals is self.namespace and not is_library(frame.f_code.co_filename)
+
+
+@dataclass(eq=False)
+class Script(Program):
+    """A `.py` file that was run. All the user's other files count as its own code."""
+
+    is_script: ClassVar[bool] = True
+    check_command: ClassVar[str] = "`cudadoctor check SCRIPT`"
+
+    path: str = ""
+
+    @classmethod
+    def of(cls, frame: FrameType) -> Script:
+        return cls(frame.f_globals, path=frame.f_code.co_filename)
+
+    @property
+    def cells(self) -> list[str]:
+        return ["".join(linecache.getlines(self.path))]
+
+    @property
+    def typed_cells(self) -> list[str]:
+        return []
+
+    def runs_in(self, frame: FrameType) -> bool:
+        return is_users_file(frame.f_code.co_filename)
 
 
 def variables_in(namespace: dict[str, Any], names: Iterable[str] | None = None) -> list[str]:
@@ -82,6 +120,14 @@ def is_library(filename: str) -> bool:
 def is_users_file(filename: str) -> bool:
     """Whether it is one of the user's own `.py` files."""
     return not is_library(filename) and os.path.isfile(filename)
+
+
+def short_path(file: str) -> str:
+    """From the working folder, if it is inside that."""
+    try:
+        return os.path.abspath(file).removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+    except OSError:  # the working folder has been deleted
+        return file
 
 
 def globals_of_module(module: Any) -> dict[str, Any]:

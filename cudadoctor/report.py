@@ -43,6 +43,13 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
 
 
+def seconds(text: str) -> float:
+    """Reads a time limit. Parsers of options show this function's name in their errors."""
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
 def listed(names: Iterable[str], most: int = 8) -> str:
     ordered = sorted(names)
     more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
@@ -57,7 +64,9 @@ class Fix:
     line: str
     replaces: bool = False
     where: str | None = None
-    """The cell that has that line."""
+    """The cell that has that line, or its place in a script."""
+    file: str | None = None
+    """That script."""
 
 
 @dataclass
@@ -126,6 +135,8 @@ class Finding:
     innermost: dict[str, Any] | None = None
     call: int | None = None
     forward_line: str | None = None
+    rank: int | None = None
+    device: str | None = None
 
     variable: str | None = None
     library_variable: dict[str, Any] | None = None
@@ -137,6 +148,7 @@ class Finding:
     census: Census | None = None
     origin: dict[str, Any] | None = None
 
+    explanation: str | None = None
     cause: str | None = None
     guess: bool = False
     fix: Fix | None = None
@@ -158,8 +170,12 @@ class Finding:
         return self.elements + (self.census.rows if self.census else [])
 
     @property
+    def has_table(self) -> bool:
+        return bool(self.elements) and not self.message
+
+    @property
     def row_count(self) -> int:
-        """If none were left out."""
+        """How many rows there would be if none were left out."""
         return (self.count or 0) + (self.census.further if self.census else 0)
 
     @property
@@ -184,6 +200,11 @@ class Finding:
     @property
     def notes(self) -> list[str]:
         """The circumstances, all of them measured."""
+        return self.main_notes + self.minor_notes
+
+    @property
+    def main_notes(self) -> list[str]:
+        """Those that lead to the value."""
         notes = []
         if self.count and self.shape and self.valid and (self.variable or math.prod(self.shape) > 1):
             total = counted(math.prod(self.shape), "value")
@@ -193,10 +214,6 @@ class Finding:
         if len(self.bad_values) > 1:
             more = ", and others" if len(self.bad_values) > 8 else ""
             notes.append(f"The bad values are {', '.join(map(str, self.bad_values[:8]))}{more}")
-        if inside := self.library_variable:
-            made = "{library} made this value, in `{function}`, and calls it `{variable}`"
-            passed = "Inside {library}, in `{function}`, it is called `{variable}`. That is not a variable of yours"
-            notes.append((made if inside["is_made_there"] else passed).format(**inside))
         about = self.elements[0].get("about") if self.elements else None
         sample = " ".join(filter(None, [self.sample and f"`{self.sample}`", about and f"(`{about}`)"]))
         if self.batch:
@@ -206,13 +223,22 @@ class Finding:
             )
         elif sample:
             notes.append(f"It came from {sample}")
-        if self.call and self.call > 1:
-            notes.append(f"This was call {self.call:,} of that operation from this line")
         if self.forward_line:
-            notes.append(f"It happened in backward; the forward line was `{self.forward_line}`")
+            notes.append(f"It happened in `backward()`. The line in the forward pass was `{self.forward_line}`")
         if self.origin and self.origin["line"]:
             module = f", in `{self.origin['module']}`" if self.origin["module"] else ""
             notes.append(f"Traced back to `{self.origin['line']}`{module}")
+        return notes
+
+    @property
+    def minor_notes(self) -> list[str]:
+        notes = []
+        if inside := self.library_variable:
+            made = "{library} made this value, in `{function}`, and calls it `{variable}`"
+            passed = "Inside {library}, in `{function}`, it is called `{variable}`. That is not a variable of yours"
+            notes.append((made if inside["is_made_there"] else passed).format(**inside))
+        if self.call and self.call > 1:
+            notes.append(f"This was call {self.call:,} of that operation from this line")
         return notes
 
     def same_fault(self, other: Finding) -> bool:
@@ -252,6 +278,7 @@ class Report:
     checked: dict[str, int] = field(default_factory=dict)
     matches_recorder: bool | None = None
     error_code: int | None = None
+    remarks: list[dict[str, Any]] = field(default_factory=list)
 
     def add_caveats(self, *caveats: str) -> None:
         for caveat in caveats:

@@ -62,6 +62,17 @@ FAULTS = [
 ]
 
 
+def remarks(report):
+    """By topic, the facts behind a report's summary, notes and caveats."""
+    return {remark["topic"]: remark for remark in report["remarks"]}
+
+
+def named(report, topic):
+    """The variables that remarks on this topic are about."""
+    about = [remark for remark in report["remarks"] if remark["topic"] == topic]
+    return {name for remark in about for name in remark.get("names", [remark.get("name")])}
+
+
 def facts(finding, keys="op value position valid"):
     return [finding[key] for key in keys.split()]
 

@@ -123,7 +123,7 @@ def test_a_new_file_that_native_code_cannot_see_is_not_the_users_error(kernel):
 
 def test_a_program_is_not_started(kernel):
     report = kernel.check("import subprocess; subprocess.run(['touch', 'made'])")
-    assert report["verdict"] == "inconclusive" and "`touch made` was not run" in " ".join(report["caveats"])
+    assert report["verdict"] == "inconclusive" and remarks(report)["command_skipped"]["command"] == "touch made"
     assert not (kernel.folder / "made").exists()
 
 
@@ -141,7 +141,7 @@ def test_trackers_and_hub_uploads_are_off(kernel):
         upload = "from huggingface_hub import HfApi\n"
         upload += f"HfApi('http://127.0.0.1:{hub.server_port}', token='none').create_repo('me/model')"
         report = kernel.clean(f"{upload}\nassert os.environ['WANDB_MODE'] == 'disabled'")
-        assert not requests and "switched off" in report["notes"][0]
+        assert not requests and "trackers_off" in remarks(report)
         kernel.run(upload)
         hub.shutdown()
     assert requests

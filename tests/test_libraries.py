@@ -2,7 +2,7 @@
 
 import pytest
 
-from .programs import CLASSIFIER, facts
+from .programs import CLASSIFIER, facts, named
 
 pytestmark = [pytest.mark.gpu, pytest.mark.libraries]
 
@@ -112,5 +112,5 @@ def test_sampled_generation_and_sentence_transformers(kernel):
         encoder.tokenizer.add_tokens(["<new>"])
     """)
     report = kernel.clean("writer.generate(torch.ones(1, 2).long().cuda(), do_sample=True, max_new_tokens=3)")
-    assert report["checked"]["multinomial"] == 3 and "`multinomial` drew random numbers" in report["caveats"][0]
+    assert report["checked"]["multinomial"] == 3 and named(report, "gpu_randomness") == {"multinomial"}
     assert facts(kernel.finding("encoder.encode(['a <new> thing'])"), "value position") == [30522, [0, 2]]

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from .kernels import LOAD, eventually
-from .programs import CAST_BY_CUDA, CASTS, CLASSIFIER, FAULT_SETUP, FAULTS, LOOKUP, TABLE, TRAIN, facts
+from .programs import CAST_BY_CUDA, CASTS, CLASSIFIER, FAULT_SETUP, FAULTS, LOOKUP, TABLE, TRAIN, facts, named, remarks
 
 pytestmark = pytest.mark.gpu
 
@@ -107,7 +107,7 @@ def test_the_kernel_is_untouched(kernel):
     report = kernel.clean(f"fresh = random.random(), np.random.rand(); labels.zero_(){TRAIN}")
     assert kernel.value(state) == before
     assert report["checked"]["nll_loss"] == 8 and "`nll_loss` (8 calls)" in kernel.shown.text
-    assert not report["exact"] and "`dropout` drew random numbers" in report["caveats"][0]
+    assert not report["exact"] and named(report, "gpu_randomness") == {"dropout"}
 
 
 @pytest.mark.ipython
@@ -122,10 +122,10 @@ def test_it_starts_from_before_the_failed_cell(new_kernel):
     assert kernel.check(cell, "--full") and kernel.shown.stdout == on_gpu
 
     report = kernel.clean(f"assert shared[0] is ids and spare.item() == 1\n{LOOKUP}")
-    assert any("`shared` was not used by the failed cell" in caveat for caveat in report["caveats"])
+    assert "shared" in named(report, "variable_read_late")
     kernel.must("ids = torch.tensor([11])")
     report = kernel.check("table(ids.cuda())")
-    assert report["findings"][0]["value"] == 11 and "`ids` was bound after the failure" in " ".join(report["caveats"])
+    assert report["findings"][0]["value"] == 11 and "ids" in named(report, "variable_assigned_since")
 
 
 def test_the_failed_cell_may_be_the_first_to_use_the_gpu(new_kernel):
@@ -209,7 +209,7 @@ def test_output_progress_bars_and_plots_come_through(kernel):
 @pytest.mark.parametrize("code", ["!touch made", "os.system('touch made')", "%pip install nothing"])
 @pytest.mark.ipython
 def test_shell_commands_are_not_run(kernel, code):
-    assert "was not run" in " ".join(kernel.check(code)["caveats"])
+    assert "command_skipped" in remarks(kernel.check(code))
     assert not (kernel.folder / "made").exists()
 
 
@@ -237,7 +237,7 @@ def test_the_memory_limit(kernel):
     kernel.must("%config CudaDoctor.worker_memory_mb = 1000")
     report = kernel.check("import time; data = torch.ones(400_000_000); time.sleep(60)")
     kernel.must("%config CudaDoctor.worker_memory_mb = None")
-    assert "memory limit of 1.0 GB" in report["summary"]
+    assert remarks(report)["out_of_memory"]["limit"] == "1.0 GB"
 
 
 @pytest.mark.ipython
@@ -276,11 +276,11 @@ def test_where_the_worker_cannot_fork(new_kernel, tmp_path):
     kernel = new_kernel(CLASSIFIER, "labels[21] = 7; loader = DataLoader(train_set, 8, num_workers=2)")
     kernel.must("""
         from cudadoctor.replay import process
-        elsewhere = "import cudadoctor.replay.system as system; system.IS_LINUX = False; main()"
-        process._BOOT = process._BOOT.replace("main()", elsewhere)
+        elsewhere = "import cudadoctor.replay.system as system; system.IS_LINUX = False; main(*own)"
+        process._BOOT = process._BOOT.replace("main(*own)", elsewhere)
     """)
     report = kernel.check(f"open('log', 'w').close(){TRAIN}    print(loss.item())")
-    assert report["findings"][0]["sample"] == "train_set[21]" and "without its workers" in " ".join(report["caveats"])
+    assert report["findings"][0]["sample"] == "train_set[21]" and "no_loader_workers" in remarks(report)
     assert not (kernel.folder / "log").exists()
 
 

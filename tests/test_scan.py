@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from .programs import CLASSIFIER, TRAIN, facts
+from .programs import CLASSIFIER, TRAIN, facts, remarks
 
 pytestmark = pytest.mark.gpu
 
@@ -91,7 +91,7 @@ def test_bookkeeping_does_not_derail_it(kernel, update):
     lines = ["y = y.cuda(); scores = net(x.cuda()); loss = F.cross_entropy(scores, y)", *BOOKKEEPING, update]
     report = kernel.check("total = 0\nfor x, y in loader:\n    " + "\n    ".join(lines))
     assert (report["method"], report["exact"], report["findings"][0]["batch"]) == ("scan", False, 6)
-    assert "the weights were not computed" in report["caveats"][0] and not kernel.shown.stdout
+    assert "found_by_scan" in remarks(report) and not kernel.shown.stdout
 
 
 def test_the_full_replay_starts_afresh_after_a_scan(kernel):

@@ -83,7 +83,9 @@ def test_what_does_not_fit_is_named_and_never_passes_for_data(new_kernel):
     assert "Not saved: `scores`" in card
 
     report = kernel.check(f"scores.sum(); {LOOKUP}")
-    assert report["findings"][0]["value"] == 77 and not report["exact"] and "`scores`" in " ".join(report["caveats"])
+    assert (
+        report["findings"][0]["value"] == 77 and not report["exact"] and "scores" in named(report, "tensors_not_copied")
+    )
     for derived in ("table(scores.argmax(1))", "table(torch.tensor([int(scores.argmax())]).cuda())"):
         report = kernel.check(derived)
         assert (report["verdict"], report["findings"]) == ("inconclusive", []) and "`scores`" in str(report["caveats"])
@@ -286,7 +288,7 @@ def test_a_hidden_request_is_not_a_cell(new_kernel):
 
 
 @gpu
-@pytest.mark.parametrize("interrupted", ["watch.probe", "incident.RECORDER.culprits"])
+@pytest.mark.parametrize("interrupted", ["watch.probe", "watch.Recorder.culprits"])
 def test_an_interrupt_between_the_failure_and_the_save_loses_nothing(new_kernel, interrupted):
     interrupt_once = f"""
         from unittest import mock
@@ -297,7 +299,7 @@ def test_an_interrupt_between_the_failure_and_the_save_loses_nothing(new_kernel,
     """
     kernel = new_kernel(TABLE, interrupt_once, "counts = [1]")
     shown = kernel.run(f"patch.start(); counts.append(2); {LOOKUP}").text + kernel.must("pass").text
-    assert "are saved, from before the failed cell" in shown
+    assert "are saved, as they were before the failed cell" in shown
     kernel.restart()
     kernel.must(LOAD, "%cudadoctor restore")
     assert kernel.value("[counts, ids.max().item()]") == [[1], 77]

@@ -2,6 +2,8 @@
 
 import pytest
 
+from cudadoctor.remarks import Topic
+from cudadoctor.render import wording
 from cudadoctor.replay.result import Result
 from cudadoctor.replay.verdict import Circumstances, Failure, decide
 from cudadoctor.report import Finding
@@ -39,11 +41,15 @@ def test_a_finding_that_is_not_the_recorders_is_never_exact():
 )
 def test_only_a_full_replay_of_the_very_same_run_blames_the_gpu(changes, method, blames):
     report = decide(Result(method), after_failure(**changes))
-    assert report.verdict == "clean" and ("only on the GPU" in " ".join(report.notes)) == blames
+    assert report.verdict == "clean" and ("may_be_only_on_gpu" in remarks(report.to_dict())) == blames
 
 
 def test_a_clean_scan_with_stand_ins_is_inconclusive():
     assert decide(Result("scan", stand_ins=["model"]), after_failure(is_rerun=False)).verdict == "inconclusive"
+
+
+def test_every_topic_has_a_sentence():
+    assert set(wording._SENTENCES) == set(Topic)
 
 
 def interrupted(kernel, code, once_it_shows):
@@ -71,7 +77,7 @@ def test_a_clean_scan_is_the_answer_where_the_full_replay_would_be_slow(kernel):
     kernel.must(HEAVY)
     report = kernel.clean(LONG_RUN)
     assert facts(report, "method exact checked") == ["scan", False, {"nll_loss": 200}]
-    assert "200 batches" in report["summary"] and "`--full`" in report["caveats"][0]
+    assert remarks(report)["clean_scan"]["batches"] == 200 and "only_scanned" in remarks(report)
     assert not any("Full replay" in bundle.get("text/plain", "") for bundle in kernel.shown.history)
 
     kernel.must("labels[-1] = 3")  # which a made-up loss must not hide
@@ -86,7 +92,7 @@ def test_an_interrupt_says_what_was_checked(kernel):
     report = interrupted(kernel, f"{TRAIN}done = iter(DataLoader([0])); next(done); time.sleep(600)", "9 batches")
     assert report["verdict"] == "inconclusive" and "`nll_loss` (8 calls)" in kernel.shown.text
     report = interrupted(kernel, f"{TRAIN}if loss.item() > 0: time.sleep(600)", "Full replay")
-    assert facts(report, "verdict method") == ["clean", "scan"] and "You interrupted" in report["notes"][0]
+    assert facts(report, "verdict method") == ["clean", "scan"] and "interrupted" in remarks(report)
 
 
 NET = "net = nn.Linear(2, 2).cuda(); X, y = torch.randn(8, 2), torch.arange(8).cuda() % 2"
@@ -130,7 +136,7 @@ def test_work_that_was_skipped_or_goes_on_elsewhere(kernel):
     kernel.must(NET, "import threading, multiprocessing")
     assert kernel.check("!python train.py")["verdict"] == "inconclusive"
     for skipped in ("!python train.py", "child = multiprocessing.Process(target=int); child.start(); child.join()"):
-        assert "No bad value found" not in kernel.clean(f"{skipped}\n{LOSS}")["summary"]
+        assert "clean_in_part" in remarks(kernel.clean(f"{skipped}\n{LOSS}"))
     assert kernel.finding("threading.Thread(target=lambda: (time.sleep(1), y[y + 9])).start()")["value"] == 9
     assert "thread" in kernel.check("threading.Thread(target=lambda: time.sleep(600)).start()")["summary"]
 
@@ -147,11 +153,11 @@ def test_fixes_that_were_made_in_other_cells(new_kernel):
     assert kernel.finding(cell)["innermost"]["lineno"] == 3 and kernel.report()["exact"]
 
     kernel.must("labels[21] = 2")
-    assert "`labels`" in " ".join(kernel.check(cell)["notes"])
-    assert "`labels`" not in " ".join(kernel.clean(f"labels[21] = 2\n{cell}")["notes"])
+    assert "labels" in named(kernel.check(cell), "change_not_used")
+    assert not named(kernel.clean(f"labels[21] = 2\n{cell}"), "change_not_used")
     original = engine.read_text()
     engine.write_text(original.replace("0", "1"))
-    assert "`engine` has been edited" in " ".join(kernel.clean(cell)["caveats"]) and "only on" not in kernel.shown.text
+    assert named(kernel.clean(cell), "module_edited") == {"engine"} and "only on" not in kernel.shown.text
     engine.write_text(original)
     kernel.must("loader = DataLoader(torch.utils.data.Subset(train_set, range(20)), 8)")
     assert kernel.clean(cell) and "only on the GPU" not in kernel.shown.text

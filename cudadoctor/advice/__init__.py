@@ -31,7 +31,7 @@ def explain(evidence: Evidence) -> None:
     for cause in CAUSES:
         try:
             if advice := cause(evidence):
-                finding.hint = advice.hint(MAX_HINT)
+                finding.hint, finding.explanation = advice.hint(MAX_HINT), advice.text
                 finding.cause, finding.guess, finding.fix = cause.__name__, advice.guess, advice.fix
                 return
         except Exception:
@@ -47,7 +47,7 @@ def _name_module(evidence: Evidence) -> None:
 def _name_variable(evidence: Evidence) -> None:
     finding = evidence.finding
     holder = evidence.any_holder
-    if not (holder and finding.elements and not finding.message):
+    if not (holder and finding.has_table):
         return
     if frame := holder.library_frame:
         code = frame.f_code

@@ -75,4 +75,5 @@ def _fix(statement: Statement, changes: list[_Change]) -> Fix | None:
         )
     except SyntaxError:
         return None
-    return Fix(new.decode().strip(), old.strip(), replaces=True, where=statement.where)
+    where = statement.place_of(changes[0].line)
+    return Fix(new.decode().strip(), old.strip(), replaces=True, where=where, file=statement.source.file)

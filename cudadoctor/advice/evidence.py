@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..program import OUR_FOLDER, is_library
+from ..program import OUR_FOLDER, Script, is_library
 from ..report import Finding
 from ..rules import Requirement
 from ..rules.pieces import PIECE, compact, to_host
@@ -20,6 +20,7 @@ from ..rules.sites import MODULE_CALL, TORCH_FOLDER, Site, line_of
 from ..rules.tally import Tally
 from .history import History, Statement
 from .names import Holder, Layout, Placement, Scope, find_holder, place_module
+from .scripts import Outline
 
 _CLASS_OPS = ("nll_loss", "nll_loss_backward", "multi_margin_loss")
 _JUDGES = re.compile(r"loss|metric|dice|iou|accuracy", re.I)
@@ -37,7 +38,7 @@ class Evidence:
     finding: Finding
     site: Site
     frames: Sequence[FrameType] = ()
-    """Innermost first. The recorder has none: it reports long after the call."""
+    """Innermost first. The recorder reports long after the call, so it has only those that are still running."""
     requirement: Requirement | None = None
     layout: Layout | None = None
     values: Tensor | None = None
@@ -52,9 +53,14 @@ class Evidence:
     readable: Callable[[Tensor], bool] = lambda tensor: True
     """Whether the values of one of the user's tensors can be read, and are real."""
 
+    @cached_property
+    def _outline(self) -> Outline | None:
+        program = self.site.program
+        return Outline(program, self.frames, self.site.lines) if isinstance(program, Script) else None
+
     @property
     def namespace(self) -> dict[str, Any]:
-        return self.site.program.namespace
+        return (self._outline or self.site.program).namespace
 
     @cached_property
     def source(self) -> str:
@@ -83,13 +89,16 @@ class Evidence:
 
     @cached_property
     def history(self) -> History:
-        return History(self.site.program.cells, self.site.lines[-1].text if self.site.lines else None)
+        if self._outline:
+            return self._outline.history()
+        return History.of_cells(self.site.program.cells, self.site.lines[-1].text if self.site.lines else None)
 
     @cached_property
     def upstream(self) -> list[Statement]:
         """The failing statement, and each that has had a part in what it reads, oldest first."""
-        if failing := self.history.failing:
-            return list(dict.fromkeys([*self.history.behind(failing.names, failing.order), failing]))
+        if running := self.history.running:
+            found = {one for statement in running for one in self.history.behind(statement.names, statement.order)}
+            return sorted(found.union(running), key=lambda one: one.order)
         return self.history.behind(word for line in self.site.lines for word in re.findall(r"\w+", line.text or ""))
 
     def mentions(self, pattern: str) -> Statement | None:
@@ -129,7 +138,7 @@ class Evidence:
         if self.is_whole:
             return ""
         if not self.is_replay:
-            return " `%cudacheck` reads the whole dataset, and can tell."
+            return f" {self.site.program.check_command} reads the whole dataset, and can tell."
         return " With `--all`, the replay reads every sample and can tell." if self.finding.sample else ""
 
     @property

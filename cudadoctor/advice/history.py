@@ -1,4 +1,4 @@
-"""The statements that have run in the notebook, and which of them a value came from. Nothing here runs any."""
+"""The statements that have run, and which of them a value came from. Nothing here runs any."""
 
 from __future__ import annotations
 
@@ -8,10 +8,32 @@ import dataclasses
 import functools
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+from ..program import MAIN, short_path
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _LONGEST_QUOTE = 60
+
+
+class Source(NamedTuple):
+    """A cell, or a script's `file`."""
+
+    name: str
+    lines: list[str]
+    file: str | None = None
+
+
+class Call(NamedTuple):
+    """A function of a script that is running, or its top level."""
+
+    first_line: int
+    """Of its definition."""
+    line: int
+    is_direct: bool
+    """Whether the one before called it, and not a library, which may do so many times."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -19,12 +41,24 @@ class Statement:
     """One run of a simple statement, a loop's header, or a whole definition."""
 
     node: ast.stmt
-    lines: list[str]
-    """Of its cell."""
-    where: str
+    source: Source
     order: int
     is_nested: bool
     """Whether it is in a loop, a branch or the like, and so may have run any number of times."""
+
+    @property
+    def lines(self) -> list[str]:
+        """All those of its source."""
+        return self.source.lines
+
+    def place_of(self, line: int) -> str:
+        return f"{self.source.name}, line {line}" if self.source.file else self.source.name
+
+    @property
+    def span(self) -> range:
+        """The numbers of its own lines, which leave out a loop's body."""
+        last = self.node.iter if isinstance(self.node, ast.For) else self.node
+        return range(self.node.lineno, (last.end_lineno or last.lineno) + 1)
 
     @functools.cached_property
     def parts(self) -> list[ast.AST]:
@@ -87,7 +121,8 @@ class Statement:
         own = self.lines[self.node.lineno - 1 : self.node.end_lineno]
         line = next((line for line in own if re.search(pattern, line)), own[0]).strip().replace("`", "'")
         line = line if self.is_definition or len(own) > 1 or ";" not in line else self.text
-        return f"`{line if len(line) <= _LONGEST_QUOTE else line[: _LONGEST_QUOTE - 1] + '…'}` ({self.where})"
+        quote = line if len(line) <= _LONGEST_QUOTE else line[: _LONGEST_QUOTE - 1] + "…"
+        return f"`{quote}` ({self.place_of(self.node.lineno)})"
 
 
 def root_of(node: ast.AST) -> str:
@@ -98,21 +133,50 @@ def root_of(node: ast.AST) -> str:
 
 
 class History:
-    def __init__(self, cells: list[str], failing_line: str | None) -> None:
-        """The last cell has run only as far as the statement that holds `failing_line`."""
+    def __init__(self) -> None:
         self.statements: list[Statement] = []
-        self.failing: Statement | None = None
-        for number, source in enumerate(cells):
-            is_last, lines = number == len(cells) - 1, source.split("\n")
-            for node, is_nested in _flattened(_parsed(source), is_nested=False):
-                where = "the cell that failed" if is_last else f"cell {number}"
-                self.statements.append(one := Statement(node, lines, where, len(self.statements), is_nested))
-                own = lines[node.lineno - 1 : node.lineno if isinstance(node, ast.For) else node.end_lineno]
-                if is_last and not one.is_definition and any(line.strip() == failing_line for line in own):
-                    self.failing = one
-                elif self.failing:
-                    self.statements.pop()
-                    return
+        self.running: list[Statement] = []
+        """The statement that failed, after those that called its function."""
+
+    @classmethod
+    def of_cells(cls, cells: list[str], failing_line: str | None) -> History:
+        """The last cell has run only as far as the statement that holds `failing_line`."""
+        history = cls()
+        for number, code in enumerate(cells):
+            is_last = number == len(cells) - 1
+            source = Source("the cell that failed" if is_last else f"cell {number}", code.split("\n"))
+            for node, is_nested in _flattened(_parsed(code), is_nested=False):
+                one = Statement(node, source, len(history.statements), is_nested)
+                own = [line.strip() for line in source.lines[one.span.start - 1 : one.span.stop - 1]] if is_last else []
+                if not one.is_definition and failing_line in own:
+                    history.running = [one]
+                elif history.running:
+                    break
+                history.statements.append(one)
+        return history
+
+    @classmethod
+    def of_script(cls, file: str, code: str, calls: Sequence[Call]) -> History:
+        """The body of each running function, such as `main`, follows the statement that called it."""
+        history, source = cls(), Source(short_path(file), code.split("\n"), file)
+        body, is_nested = _parsed(code), False
+        functions = {_first_line(node): node for top in body for node in ast.walk(top) if isinstance(node, _FUNCTIONS)}
+        entered = [functions.get(call.first_line) for call in calls[1:]]
+        for call, function in zip(calls, [None, *entered]):
+            if call is not calls[0]:
+                if function is None:
+                    break
+                is_once = call.is_direct and history.failing and not history.failing.is_nested
+                body, is_nested = function.body, not is_once
+            for node, nested in _flattened(body, is_nested):
+                if node.lineno <= call.line and node not in entered:
+                    history.statements.append(one := Statement(node, source, len(history.statements), nested))
+                    history.running += [one] if call.line in one.span and not one.is_definition else []
+        return history
+
+    @property
+    def failing(self) -> Statement | None:
+        return self.running[-1] if self.running else None
 
     def binding(self, name: str, before: int | None = None) -> Statement | None:
         return next((one for one in reversed(self.statements[:before]) if name in one.binds), None)
@@ -148,4 +212,14 @@ def _flattened(body: list[ast.stmt], is_nested: bool) -> Iterator[tuple[ast.stmt
         if isinstance(node, ast.For):
             yield node, True
         for part in ("body", "orelse", "finalbody"):
-            yield from _flattened(getattr(node, part, []), is_nested or not isinstance(node, ast.With))
+            yield from _flattened(getattr(node, part, []), is_nested or not _runs_once(node))
+
+
+def _runs_once(block: ast.stmt) -> bool:
+    return isinstance(block, ast.With) or (
+        isinstance(block, ast.If) and ast.unparse(block.test) == f"__name__ == {MAIN!r}" and not block.orelse
+    )
+
+
+def _first_line(function: ast.FunctionDef | ast.AsyncFunctionDef) -> int:
+    return min(node.lineno for node in [function, *function.decorator_list])

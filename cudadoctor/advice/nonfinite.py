@@ -31,9 +31,8 @@ def nonfinite_origin(evidence: Evidence) -> Advice | None:
     if finding.kind != "nonfinite":
         return None
     if not finding.origin:
-        return Advice(
-            "This value began in an earlier calculation, or in the data. `%cudacheck` traces it.", None, False
-        )
+        how = f"{evidence.site.program.check_command} finds where."
+        return Advice(f"This value began in an earlier calculation, or in the data. {how}", guess=False)
     element = finding.origin["element"]
     text = _TEXTS[finding.origin["kind"]].format(**finding.origin, place=f", at `{element}`," if element else "")
     if finding.origin["reached_weights"] and finding.origin["kind"] not in ("diverged", "weights"):

@@ -1,20 +1,122 @@
-"""The command line: `python -m cudadoctor`. It needs torch alone."""
+"""The command line: `cudadoctor`, or `python -m cudadoctor`. Each command imports only what it needs."""
 
 from __future__ import annotations
 
 import argparse
+import sys
+from typing import Any
 
-from . import selftest
+from .usage import BadUsage
+
+_REPORT = "write the result to this file, as JSON"
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m cudadoctor", description="Explains PyTorch's device-side asserts.")
+    parser = argparse.ArgumentParser(
+        "cudadoctor",
+        description="Explains PyTorch's 'CUDA error: device-side assert triggered'.",
+        epilog="For help with one command, run `cudadoctor COMMAND --help`. In a notebook, use `%load_ext cudadoctor`.",
+    )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for add in (_add_run, _add_check, _add_selftest):
+        add(commands)
+    options = parser.parse_args(arguments)
+    try:
+        return options.start(options)
+    except BadUsage as problem:
+        print(f"cudadoctor: {problem}", file=sys.stderr)
+        return problem.status
+
+
+def _add_run(commands: Any) -> None:
+    def start(options: argparse.Namespace) -> int:
+        from . import run
+
+        return run.main(
+            _words(options, parser), uses_recorder=options.recorder, save=options.save, report=options.report
+        )
+
+    parser = commands.add_parser(
+        "run",
+        help="run a command on the GPU, and explain it if it fails",
+        usage="cudadoctor run [-h] [--recorder | --save FOLDER] [--report FILE] COMMAND ...",
+        description="Runs a command, and watches each Python process under it that uses CUDA. By default it stops a "
+        "bad value before the GPU sees it, and code under torch.compile runs uncompiled. Then it shows the value, "
+        "its line and its likely cause. Example: cudadoctor run python train.py --epochs 3",
+        epilog="The exit code is the command's own. It is 2 for a bad option, 126 for a command that cannot be run, "
+        "and 127 for one that does not exist.",
+        allow_abbrev=False,
+    )
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
+        "--recorder",
+        action="store_true",
+        help="never wait for the GPU, and keep compiled code compiled; it cannot see inside that code, and the "
+        "weights cannot be saved after an error",
+    )
+    either.add_argument("--save", metavar="FOLDER", help="at a bad value, write your models' weights to this folder")
+    parser.add_argument("--report", metavar="FILE", help=_REPORT)
+    parser.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="COMMAND ...", help="the command, as you would type it"
+    )
+    parser.set_defaults(start=start)
+
+
+def _add_check(commands: Any) -> None:
+    def start(options: argparse.Namespace) -> int:
+        from ..replay.session import Options
+        from . import check
+
+        file, *arguments = _words(options, parser)
+        if check.is_notebook(file):  # it has no arguments, so what follows can only be ours
+            arguments = parser.parse_args(arguments, options).words
+        return check.main(file, arguments, Options(options.timeout, options.full, options.all), options.report)
+
+    parser = commands.add_parser(
+        "check",
+        help="look for a bad value in a script or a notebook, with no GPU",
+        usage="cudadoctor check [-h] [--all] [--full] [--timeout SECONDS] [--report FILE] FILE [ARGUMENT ...]",
+        description="Runs a script or a notebook from the top on the CPU, and looks for a value that a GPU would fail "
+        "on. It skips the model's calculations where it can. Your files are not changed, but network requests are "
+        "really sent. Put options before FILE: what follows goes to the script. Example: cudadoctor check --all "
+        "train.py --epochs 1",
+        epilog="The exit code is 0 if nothing was found, 1 if something was, 2 for a bad option, a missing file or a "
+        "syntax error, and 3 if the check could not tell.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--all", action="store_true", help="read the whole dataset, and list every bad sample")
+    parser.add_argument("--full", action="store_true", help="skip the fast scan, and compute everything")
+    parser.add_argument(
+        "--timeout", type=seconds, metavar="SECONDS", help="stop after this long, and say how far it got"
+    )
+    parser.add_argument("--report", metavar="FILE", help=_REPORT)
+    parser.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="FILE ...", help="a .py file and its arguments, or an .ipynb file"
+    )
+    parser.set_defaults(start=start)
+
+
+def _add_selftest(commands: Any) -> None:
+    def start(_: argparse.Namespace) -> int:
+        from . import selftest
+
+        return selftest.main()
+
     commands.add_parser(
         "selftest",
         help="check that cudadoctor works on this machine's GPU",
         description="Checks that cudadoctor works on this machine's GPU, and measures what it costs. It takes under "
         "two minutes. The GPU errors that it causes happen in processes of its own, so other work is safe.",
         epilog="The exit code is 0 if no check failed, 1 if one did, and 3 if there was no GPU to test.",
-    ).set_defaults(command=selftest.main)
-    return parser.parse_args(arguments).command()
+    ).set_defaults(start=start)
+
+
+def seconds(text: str) -> float:
+    from .. import report  # which `run` would otherwise have to wait for
+
+    return report.seconds(text)
+
+
+def _words(options: argparse.Namespace, parser: argparse.ArgumentParser) -> list[str]:
+    words = options.words[1:] if options.words[:1] == ["--"] else options.words
+    return words or parser.error("say what to run, as in the example that --help shows")

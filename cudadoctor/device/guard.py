@@ -4,56 +4,46 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-import torch
-
 from ..advice import Evidence, Layout, explain
+from ..places import name_places
 from ..program import Program, stack
+from ..remarks import Topic
+from ..render.wording import UNCOMPILED, Teller
 from ..report import Finding, Report, publish
 from ..rules import Check, Rule
 from ..rules.calls import call_of
 from ..rules.fault import finding_in_values
 from ..rules.pieces import compact, to_host
-from . import hooks
+from . import hooks, uncompiled
 from .probe import sticky_in
-from .recorder import running_site
+from .ranks import own_rank
+from .recorder import device_of, running_site
 
-_EAGER_NOTICE = "Code under `torch.compile` runs uncompiled while the guard is on, so that it can be checked."
 _LARGEST_COPY = 256 << 10
 _log = logging.getLogger("cudadoctor")
 
 
 class Guard:
-    """On for the whole process, autograd's threads included, while anyone holds it."""
+    """While it is on, it covers the whole process, autograd's threads included."""
 
-    def __init__(self) -> None:
-        self.program = Program.main()
-        self.annotate: Callable[[Report], None] = lambda report: None
-        self.notify: Callable[[str], object] = warnings.warn
+    def __init__(self, program: Program, notify: Callable[[str], object] = warnings.warn) -> None:
+        self._program, self._notify = program, notify
         self._faulty_rules: set[Rule] = set()
-        self._holders = 0
-        self._lock = threading.Lock()
-        self._eager = contextlib.ExitStack()
+        self.is_on = False
 
-    def hold(self) -> None:
-        with self._lock:
-            if not self._holders:
-                hooks.install()
-                self._eager.enter_context(torch.compiler.set_stance("force_eager"))
-                hooks.guard = self._watch
-            self._holders += 1
-
-    def release(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            if not self._holders:
-                hooks.guard = None
-                self._eager.close()
+    def switch(self, on: bool) -> None:
+        if on and not self.is_on:
+            uncompiled.hold()
+            hooks.attach(self._watch, is_guard=True)
+        elif self.is_on and not on:
+            hooks.detach(self._watch)
+            uncompiled.release()
+        self.is_on = on
 
     def _watch(
         self, op: Any, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType | None
@@ -64,15 +54,20 @@ class Guard:
             if check is None:
                 _mention_compiled_code(caller)
                 return
-            finding = _describe(op, rule, args, check, caller, self.program)
+            finding = _finding(op, rule, args, check, caller, self._program)
         report = Report("healthy", "guard", "found", findings=[finding])
-        report.notes.append("The guard stopped this before the GPU ran it. Your variables are intact.")
         with contextlib.suppress(Exception):
-            self.annotate(report)
-        publish(report)
-        error: Any = (IndexError if finding.kind == "index" else ValueError)(str(finding))
+            name_places(report, self._program)
+        # A built-in class, as torch raises on the CPU. Its `report` is public.
+        error: Any = (IndexError if finding.kind == "index" else ValueError)(self.explain(report))
         error.report = report
+        publish(report)
         raise error
+
+    def explain(self, report: Report) -> str:
+        """The message of the error that is about to be raised."""
+        Teller(report).note(Topic.GUARD_STOPPED_IT())
+        return "\n  note: ".join([str(report.findings[0]), *report.notes])
 
     def _first_violated(self, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Check | None:
         """An error of our own lets the op through. The guard stays on, since the other rules still protect."""
@@ -83,7 +78,7 @@ class Guard:
             # On a dead context the user's own op is about to say so.
             if not sticky_in(error) and rule not in self._faulty_rules:
                 self._faulty_rules.add(rule)
-                self.notify(f"The guard could not check `{rule.name}`, because of an error of its own: {error}")
+                self._notify(f"The guard could not check `{rule.name}`, because of an error of its own: {error}")
         return None
 
 
@@ -94,13 +89,14 @@ def _holds(check: Check) -> bool:
     return requirement.holds(values.cpu() if values.nbytes <= _LARGEST_COPY else values)
 
 
-def _describe(
+def _finding(
     op: Any, rule: Rule, args: tuple[Any, ...], check: Check, caller: FrameType | None, program: Program
 ) -> Finding:
     tensor, requirement = check
     try:
         site, values = running_site(caller, program), to_host(tensor)
         finding = finding_in_values(call_of(op, rule, args, check, caller), requirement, site, values)
+        finding.rank, finding.device = own_rank(), f"cuda:{device_of(tensor, args)}"
         explain(Evidence(finding, site, list(stack(caller)), requirement, Layout.of(tensor), values))
     except Exception:
         # The value is bad all the same, and must not reach the GPU.
@@ -115,17 +111,17 @@ def _mention_compiled_code(innermost: FrameType | None) -> None:
     global _mentioned
     if not _mentioned and any(frame.f_code.co_name == "compile_wrapper" for frame in stack(innermost)):
         _mentioned = True
-        warnings.warn(f"cudadoctor: {_EAGER_NOTICE}", stacklevel=1)
+        warnings.warn(f"cudadoctor: {UNCOMPILED}", stacklevel=1)
 
 
 _mentioned = False
-GUARD = Guard()
 
 
 @contextlib.contextmanager
 def guarding() -> Iterator[None]:
-    GUARD.hold()
+    guard = Guard(Program.main())
+    guard.switch(on=True)
     try:
         yield
     finally:
-        GUARD.release()
+        guard.switch(on=False)

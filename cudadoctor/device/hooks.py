@@ -29,8 +29,10 @@ class Watcher(Protocol):
 OnError = Callable[[Exception], None]
 """Called if the op raises."""
 
-guard: Watcher | None = None
-recorder: Watcher | None = None
+_guards: list[Watcher] = []
+_recorders: list[Watcher] = []
+_watcher: Watcher | None = None
+_lock = threading.Lock()
 
 _KEY = torch.DispatchKey.BackendSelect
 _BELOW = torch._C._dispatch_keyset_full_after(_KEY)
@@ -47,7 +49,28 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def install() -> None:
+def attach(watcher: Watcher, *, is_guard: bool) -> None:
+    """One watcher sees each op: the oldest guard, or else the oldest recorder."""
+    _install()
+    with _lock:
+        (_guards if is_guard else _recorders).append(watcher)
+        _choose_watcher()
+
+
+def detach(watcher: Watcher) -> None:
+    with _lock:
+        for watchers in (_guards, _recorders):
+            if watcher in watchers:
+                watchers.remove(watcher)
+        _choose_watcher()
+
+
+def _choose_watcher() -> None:
+    global _watcher
+    _watcher = next(iter(_guards + _recorders), None)
+
+
+def _install() -> None:
     """Takes effect once CUDA is in use, since the hooks also slow down checked ops on the CPU."""
     global _is_installed
     if not _is_installed:
@@ -70,19 +93,20 @@ def _hook(op: Any, rule: Rule) -> Callable[..., Any]:
     def hook(keys: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         below, is_cuda = _routes.get(keys.raw_repr()) or _new_route(keys)
-        watcher = (guard or recorder) if is_cuda and not _thread.inside else None
-        on_error = None
+        watcher = _watcher if is_cuda and not _thread.inside else None
+        on_error, is_launching = None, False
         try:
             if watcher:
                 _thread.inside = True
                 on_error = watcher(op, rule, args, kwargs, sys._getframe().f_back)
+            is_launching = True
             return redispatch(below, *args, **kwargs)
         except Exception as error:
             if on_error:
                 on_error(error)
             # Our frames are dropped, so that `%debug` opens where it would for torch's own error.
             assert error.__traceback__
-            error.__traceback__ = None if hasattr(error, "report") else error.__traceback__.tb_next
+            error.__traceback__ = error.__traceback__.tb_next if is_launching else None
             raise
         finally:
             if watcher:

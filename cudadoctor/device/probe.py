@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from typing import NamedTuple
 
 import torch
@@ -82,6 +83,18 @@ def is_alive() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def has_failed_within(seconds: float) -> bool:
+    """A lesser probe that gives up waiting."""
+    deadline = time.monotonic() + seconds
+    try:
+        for device in devices_in_use():
+            while not torch.cuda.current_stream(device).query() and time.monotonic() < deadline:
+                time.sleep(0.001)
+    except RuntimeError:
+        return True
+    return False
 
 
 def _synchronize(device: int) -> RuntimeError | None:

@@ -27,6 +27,7 @@ from ..rules.summary import SUMMARY_BYTES, count_illegal, read_summary, summariz
 from . import hooks
 from .pinned import PinnedMemory
 from .probe import ASSERT, ILLEGAL_ADDRESS, LAUNCH_FAILURE, Sticky, sticky_in
+from .ranks import own_rank
 from .ring import Ring, Slot
 
 RING_BYTES = 16 << 20
@@ -40,10 +41,10 @@ _CAN_CAUSE = {True: (ASSERT, LAUNCH_FAILURE), False: (ILLEGAL_ADDRESS, LAUNCH_FA
 class _Launch:
     """One call of one op."""
 
-    __slots__ = ("count", "rejected", "rule", "site")
+    __slots__ = ("count", "device", "rejected", "rule", "site")
 
-    def __init__(self, rule: Rule, site: Site, count: int | None) -> None:
-        self.rule, self.site, self.count, self.rejected = rule, site, count, False
+    def __init__(self, rule: Rule, site: Site, count: int | None, device: int) -> None:
+        self.rule, self.site, self.count, self.device, self.rejected = rule, site, count, device, False
 
     def raised(self, error: Exception) -> None:
         # An ordinary error means that no kernel ran, so these values cannot be the culprit.
@@ -72,22 +73,20 @@ def running_site(frame: FrameType | None, program: Program) -> Site:
 class Recorder:
     _memory: PinnedMemory
 
-    def __init__(self) -> None:
-        self.program = Program.main()
-        self.notify: Callable[[str], object] = warnings.warn
-        self.skipped = 0
+    def __init__(self, program: Program, notify: Callable[[str], object] = warnings.warn) -> None:
+        """Its memory is never freed, so make one for the life of the process."""
+        self.program, self._notify = program, notify
+        self.is_on, self.skipped = False, 0
         self.ring: Ring | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the first sight of a dead context may be a copy of our own
         self._counts: dict[Any, int] = {}
 
-    @property
-    def is_on(self) -> bool:
-        return hooks.recorder is not None
-
     def switch(self, on: bool) -> None:
-        if on:
-            hooks.install()
-        hooks.recorder = self._watch if on else None
+        if on and not self.is_on:
+            hooks.attach(self._watch, is_guard=False)
+        elif not on:
+            hooks.detach(self._watch)
+        self.is_on = on
 
     def forget(self) -> None:
         """Call when the device is known to be idle and healthy: nothing so far can be the culprit."""
@@ -108,7 +107,7 @@ class Recorder:
                     return None
                 site, stream = running_site(caller, self.program), _stream_of(checks[0][0], args)
                 with self._lock:
-                    launch = _Launch(rule, site, self._count(rule, site, caller))
+                    launch = _Launch(rule, site, self._count(rule, site, caller), device=stream[0])
                     for check in checks:
                         self._record(launch, stream, call_of(op, rule, args, check, caller), check)
                 return launch.raised
@@ -117,8 +116,8 @@ class Recorder:
         except Exception as error:
             # On a dead context the user's own op is about to say so.
             if not sticky_in(error):
-                self.switch(False)
-                self.notify(f"The recorder has turned itself off after an error of its own: {error}")
+                self.switch(on=False)
+                self._notify(f"The recorder has turned itself off after an error of its own: {error}")
         return None
 
     def _count(self, rule: Rule, site: Site, frame: FrameType | None) -> int | None:
@@ -153,14 +152,14 @@ class Recorder:
         self.ring = Ring(self._memory.bytes, _MOST_SLOTS, lambda slot: not self._is_suspect(slot))
         return self.ring
 
-    def culprits(self, death: Sticky) -> list[Finding]:
+    def culprits(self, death: Sticky, frames: Sequence[FrameType] = ()) -> list[Finding]:
         """The first bad value on each stream, in the order of their launches."""
         findings: dict[Any, Finding] = {}
         with self._lock, hooks.unobserved():
             for slot in self.ring.slots if self.ring else ():
                 may_be_first = slot.stream not in findings and death.code in _CAN_CAUSE[slot.launch.rule.asserts]
                 if may_be_first and self.ring and self.ring.is_filled(slot) and self._is_suspect(slot):
-                    findings[slot.stream] = _describe(slot.launch, slot.note, self._read(slot))
+                    findings[slot.stream] = _finding(slot, self._read(slot), frames)
         return list(findings.values())
 
     def _is_suspect(self, slot: Slot) -> bool:
@@ -181,13 +180,19 @@ class Recorder:
 
 def _stream_of(checked: Tensor, args: tuple[Any, ...]) -> tuple[int, int]:
     """The device and the stream that the op is about to be launched on."""
-    device = checked.get_device()
-    if device < 0:
-        device = next(arg for arg in args if getattr(arg, "is_cuda", False)).get_device()
+    device = device_of(checked, args)
     return device, torch._C._cuda_getCurrentRawStream(device)
 
 
-def _describe(launch: _Launch, note: _Note, recorded: Tensor) -> Finding:
+def device_of(checked: Tensor, args: tuple[Any, ...]) -> int:
+    """The GPU of an op, whose index may be on the CPU."""
+    device = checked.get_device()
+    return device if device >= 0 else next(arg for arg in args if getattr(arg, "is_cuda", False)).get_device()
+
+
+def _finding(slot: Slot, recorded: Tensor, running: Sequence[FrameType]) -> Finding:
+    launch, note = slot.launch, slot.note
+    frames = [frame for frame in running if any(frame.f_code is line.code for line in launch.site.lines)]
     call, requirement, layout = note.call, note.requirement, note.layout
     values = tally = None
     if note.is_summary:
@@ -196,9 +201,6 @@ def _describe(launch: _Launch, note: _Note, recorded: Tensor) -> Finding:
     else:
         values = recorded.expand(layout.shape)
         finding = finding_in_values(call, requirement, launch.site, values)
-    finding.call = launch.count
-    explain(Evidence(finding, launch.site, (), requirement, layout, values, tally, readable=lambda one: one.is_cpu))
+    finding.call, finding.rank, finding.device = launch.count, own_rank(), f"cuda:{launch.device}"
+    explain(Evidence(finding, launch.site, frames, requirement, layout, values, tally, readable=lambda one: one.is_cpu))
     return finding
-
-
-RECORDER = Recorder()

@@ -1,4 +1,4 @@
-"""Events, magics, the restart, the card and the table: the only room that draws anything."""
+"""Events, magics, the restart, the card and the table: all that needs IPython."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 from .doctor import Doctor
 from .magics import DoctorMagics
+from .notebook import Notebook
 
 _loaded: DoctorMagics | None = None
 
@@ -13,7 +14,7 @@ _loaded: DoctorMagics | None = None
 def load(shell: Any) -> None:
     global _loaded
     # One doctor for the life of the process, so that `%reload_ext` does not forget a failure.
-    _loaded = _loaded or DoctorMagics(shell, Doctor(shell))
+    _loaded = _loaded or DoctorMagics(shell, Doctor(Notebook(shell)))
     shell.register_magics(_loaded)
     _loaded.doctor.attach()
 

@@ -9,7 +9,7 @@ from traitlets import Bool, Float, Unicode
 from traitlets.config import Configurable
 
 from ..snapshot.budget import Limits
-from ..snapshot.memory import available_memory, recently_available_memory
+from ..snapshot.memory import memory_for_a_replay, recently_available_memory
 from ..snapshot.store import default_folder
 from ..snapshot.training.pace import Pace
 
@@ -58,7 +58,7 @@ class CudaDoctor(Configurable):
 
     def worker_memory(self) -> int:
         given = self.worker_memory_mb
-        return int(available_memory() * 0.8 if given is None else given * _MB)
+        return memory_for_a_replay() if given is None else int(given * _MB)
 
     def state_path(self) -> Path:
         return Path(self.state_folder).expanduser().absolute() / "cudadoctor" if self.state_folder else default_folder()

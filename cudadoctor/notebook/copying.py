@@ -9,6 +9,7 @@ from typing import Any
 
 from ..device.gpus import may_have_gpu
 from ..program import Program
+from ..render import markup
 from ..snapshot import settings
 from ..snapshot.checkpoint import Checkpoint, Checkpoints
 from ..snapshot.frozen import Frozen
@@ -18,8 +19,8 @@ from ..snapshot.reach import ALL, Reach
 from ..snapshot.saving import Saved
 from ..snapshot.survivors import Survivors
 from ..snapshot.training.progress import InsideCell
-from . import page
 from .config import CudaDoctor
+from .outlets import Outlet
 
 _QUIET_SECONDS = 1
 _REMEDIES = {
@@ -36,7 +37,7 @@ class Copying:
         self._config, self._can_update = config, can_update
         self._checkpoint: Checkpoint | None = None
         self._reach: Reach | None = None
-        self._line: page.Outlet | None = None
+        self._line: Outlet | None = None
         self._started: float | None = None
         self._has_warned = False
         config.observe(lambda change: None if change.new else self.forget(), "snapshots")
@@ -99,7 +100,7 @@ class Copying:
             may_use_disk = why == NO_ROOM and self._config.snapshot_memory_mb is None
             remedy = " To protect them, free some disk space." if may_use_disk else _REMEDIES.get(why, "")
             text = f"If the GPU fails, your model's trained weights will be lost, because {why}.{remedy}"
-            page.Outlet(page.notice(f"{text} You can also save them yourself with `torch.save`.", page.UNSURE))
+            Outlet(markup.notice(f"{text} You can also save them yourself with `torch.save`.", markup.UNSURE))
 
     def _follow(self, reach: Reach) -> None:
         self._reach = reach
@@ -117,10 +118,10 @@ class Copying:
             yield
         finally:
             if self._line:
-                self._line.show(page.NOTHING)
+                self._line.show(markup.NOTHING)
             self._line = self._started = None
 
     def _on_progress(self) -> None:
         is_slow = self._started is not None and time.monotonic() - self._started > _QUIET_SECONDS
         if is_slow and self._can_update and not self._line:
-            self._line = page.Outlet(page.notice("Copying your tensors, so that a GPU error cannot lose them…"))
+            self._line = Outlet(markup.notice("Copying your tensors, so that a GPU error cannot lose them…"))

@@ -15,15 +15,15 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ..device.gpus import may_have_gpu
 from ..imports import when_imported
-from ..program import Program, stack
+from ..program import stack
+from ..render import markup
 from ..snapshot import environment
 from ..snapshot.reach import Reach, reach_of
-from ..snapshot.store import Store, default_folder
 from ..torch_version import UnsupportedTorch, check_torch
-from . import front_ends, listing, page
-from .config import CudaDoctor
-from .copying import Copying
-from .identity import Identity
+from . import listing
+from .notebook import Notebook
+from .outlets import Outlet
+from .shell_commands import ShellCommands
 
 if TYPE_CHECKING:
     from .watch import Watch
@@ -32,58 +32,39 @@ _log = logging.getLogger("cudadoctor")
 
 
 class Doctor:
-    def __init__(self, shell: Any) -> None:
-        self.shell, self.config, self.program = shell, CudaDoctor(parent=shell), Program(shell.user_ns)
-        self.identity = Identity(shell)
-        self.copying = Copying(
-            self.program, self.config, lambda: self.identity.owner, can_update=hasattr(shell, "kernel")
-        )
+    def __init__(self, notebook: Notebook) -> None:
+        self.notebook, self._shell, self._copying = notebook, notebook.shell, notebook.copying
         self.watch: Watch | None = None
         """All that needs torch, from when that has been imported."""
-        self.is_attached = False
-        self.has_spoken = False
-        """Whether this cell has shown something of ours, so that it needs no reminder."""
+        self._commands = ShellCommands(notebook.program)
         self._executions = 0
         self._complaints: set[str] = set()
         environment.at_start()
-        self.config.observe(lambda _: self.watch.apply_switches() if self.watch else None, ["recorder", "guard"])
+        notebook.config.observe(lambda _: self.watch.apply_switches() if self.watch else None, ["recorder", "guard"])
         atexit.register(self._release, os.getpid())
 
-    @property
-    def front_end(self) -> front_ends.FrontEnd:
-        return front_ends.detect(self.shell)
-
-    @property
-    def store(self) -> Store:
-        return Store(self.config.state_path(), self.identity.owner, default_folder())
-
-    @property
-    def saves_need_a_path(self) -> bool:
-        """Whether the next kernel might not find a new save by itself."""
-        return bool(self.config.state_folder) or not self.identity.lasts
-
     def attach(self) -> None:
-        if self.is_attached:
+        if self.notebook.is_watched:
             return
-        self.is_attached = True
-        self.copying.catch_up_after_cell()
-        self.shell.configurables.append(self.config)
+        self.notebook.is_watched = True
+        self._copying.catch_up_after_cell()
+        self._shell.configurables.append(self.notebook.config)
         for event, callback in self._callbacks().items():
-            self.shell.events.register(event, callback)
-        self.identity.note_cell()
+            self._shell.events.register(event, callback)
+        self.notebook.identity.note_cell()
         when_imported("torch", self._on_torch)
         with self._harmless("look for saved variables"):
             self._announce_saves()
 
     def detach(self) -> None:
-        self.is_attached = False
-        self.shell.configurables.remove(self.config)
+        self.notebook.is_watched = False
+        self._shell.configurables.remove(self.notebook.config)
         for event, callback in self._callbacks().items():
-            self.shell.events.unregister(event, callback)
+            self._shell.events.unregister(event, callback)
         if self.watch:
             self.watch.stop()
         if not (self.watch and self.watch.incident):  # after a failure these copies are all that is left of the tensors
-            self.copying.forget()
+            self._copying.forget()
 
     def with_torch(self) -> Watch:
         """For a command that needs torch. It imports that, if the user has not."""
@@ -94,34 +75,34 @@ class Doctor:
         if not self.watch:
             from .watch import Watch
 
-            self.watch = Watch(self)
+            self.watch = Watch(self.notebook)
         return self.watch
 
     def _announce_saves(self) -> None:
-        store = self.store
+        store = self.notebook.store
         if (removed := listing.removed(store.tidy())).text:
-            page.Outlet(page.box(page.UNSURE, removed, slim=True))
+            Outlet(markup.box(markup.UNSURE, removed, slim=True))
         if not (self.watch and self.watch.incident) and (waiting := listing.waiting(store)).text:
-            page.Outlet(waiting)
+            Outlet(waiting)
 
     def _callbacks(self) -> dict[str, Any]:
         return {"pre_execute": self._count_execution, "pre_run_cell": self._before, "post_run_cell": self._after}
 
     def _on_torch(self, _: Any) -> None:
-        if not self.is_attached:
+        if not self.notebook.is_watched:
             return
         with self._harmless("start watching the GPU"):
             try:
                 self.with_torch().start()
             except UsageError as error:
                 self.detach()
-                page.Outlet(page.notice(f"{error} Until then, cudadoctor is off.", page.UNSURE))
+                Outlet(markup.notice(f"{error} Until then, cudadoctor is off.", markup.UNSURE))
 
     def _release(self, owner: int) -> None:
         if os.getpid() == owner:  # and not a forked child
             if self.watch:
                 self.watch.replays.dismiss_worker()
-            self.copying.forget()
+            self._copying.forget()
 
     @contextlib.contextmanager
     def _harmless(self, task: str) -> Iterator[None]:
@@ -132,7 +113,7 @@ class Doctor:
             _log.debug("could not %s", task, exc_info=True)
             if task not in self._complaints:
                 self._complaints.add(task)
-                page.Outlet(page.notice(f"Could not {task} ({error!r}). Your cell was not affected.", page.UNSURE))
+                Outlet(markup.notice(f"Could not {task} ({error!r}). Your cell was not affected.", markup.UNSURE))
 
     def _count_execution(self) -> None:
         """IPython announces a cell in this way, and also a hidden request or a widget's callback."""
@@ -140,52 +121,50 @@ class Doctor:
 
     def _is_cell(self, info: Any) -> bool:
         """A front end keeps its own requests, such as a variable viewer's, out of the history."""
-        return info.store_history or not hasattr(self.shell, "kernel")
+        return info.store_history or not self.notebook.has_kernel
 
     def _before(self, info: Any) -> None:
         if _cells_in_progress() > 1 or not self._is_cell(info):
             return
-        self.has_spoken = False
-        self.identity.note_cell()
+        self.notebook.has_spoken = False
+        self.notebook.identity.note_cell()
         if self._executions > 1:
-            self.copying.checkpoints.note_unseen_code()
+            self._copying.checkpoints.note_unseen_code()
         try:
             with self._harmless("copy your variables"):
                 self._prepare_for(info.raw_cell)
         except KeyboardInterrupt:  # IPython would report it, and then run the cell all the same
-            self.shell.ast_transformers.append(_Interruption(self.shell))
+            self._shell.ast_transformers.append(_Interruption(self._shell))
 
     def _prepare_for(self, source: str) -> None:
         watch, is_replay = self.watch, source.lstrip().startswith("%%cudacheck")
+        python = self.notebook.python_of(source)
+        self._commands.before_cell(python)
         if watch:
             watch.before_cell()
         if is_replay or not may_have_gpu() or not (watch or "import" in source):
             return
-        reach = self.reach_of(source)
+        reach = reach_of(python)
         if watch and watch.incident:
-            watch.incident.note_cell(source, self.python_of(source))
+            watch.incident.note_cell(source, python)
         elif watch or _may_import_torch(reach):
             try:
-                self.copying.before_cell(reach)
+                self._copying.before_cell(reach)
             except RuntimeError:
                 if not (watch and watch.notice_earlier_failure()):
                     raise
-
-    def reach_of(self, source: str) -> Reach:
-        return reach_of(self.python_of(source))
-
-    def python_of(self, source: str) -> str:
-        return self.shell.input_transformer_manager.transform_cell(source)
 
     def _after(self, result: Any) -> None:
         if _cells_in_progress() or (result and not (self._is_cell(result.info) and result.info.raw_cell.strip())):
             return
         self._executions = 0
         with self._harmless("check the GPU"), contextlib.suppress(KeyboardInterrupt):
+            if hint := self._commands.after_cell():
+                Outlet(hint)
             if self.watch:
                 self.watch.after_cell(result)
             else:
-                self.copying.after_healthy_cell()
+                self._copying.after_healthy_cell()
 
 
 def _may_import_torch(reach: Reach) -> bool:

@@ -26,11 +26,14 @@ class AssertFilter:
         self._foreign = -1
         """The lines up to this number came while our own context was alive."""
         self._is_checking = False
+        self._is_mid_line = False
+        """Whether a progress bar, say, has left its line open."""
 
     def start(self) -> None:
         """For each cell, since IPython puts `write` back after every one."""
         self.stop()
         self._families.clear()
+        self._is_mid_line = False
         self._foreign = self._newest[0] if self._newest else -1
         self._stream, self._write = sys.stderr, sys.stderr.write
         self._stream.write = self._filter
@@ -52,6 +55,8 @@ class AssertFilter:
     def _filter(self, text: str) -> int:
         thread = threading.get_ident()
         if self._stream is None or thread == threading.main_thread().ident or not isinstance(text, str):
+            if text and isinstance(text, str):
+                self._is_mid_line = not text.endswith("\n")
             return self._write(text)
         self._last_write = time.monotonic()
         *lines, rest = (self._held.pop(thread, "") + text).split("\n")
@@ -59,9 +64,13 @@ class AssertFilter:
         for line in lines:
             before, assertion = assert_text.split(line)
             in_asserts = assertion is not None
-            passed.append(before + (self._fold(assertion) if assertion else "\n"))
+            self._is_mid_line |= bool(before)
+            ending = self._fold(assertion) if assertion else "\n"
+            passed.append(before + ending)
+            self._is_mid_line &= not ending
         if rest and (in_asserts or assert_text.may_begin(rest)):
             self._held[thread], rest = rest, ""
+        self._is_mid_line |= bool(rest)
         if shown := "".join(passed) + rest:
             self._write(shown)
         return len(text)
@@ -76,7 +85,7 @@ class AssertFilter:
         if family in self._families:
             return ""
         self._families.add(family)
-        return f"cudadoctor: the GPU's assert lines say: {family}.\n"
+        return ("\n" if self._is_mid_line else "") + f"cudadoctor: the GPU's assert lines say: {family}.\n"
 
     def _disown_while_alive(self) -> None:
         """A subprocess shares our stderr. Lines are its own if our context is still alive after them."""

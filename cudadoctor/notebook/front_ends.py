@@ -18,7 +18,6 @@ class FrontEnd(NamedTuple):
     """The user's own way to restart, since a kernel cannot be sure which client is attached."""
     relaunches: bool = False
     """Something starts a new kernel when this one exits."""
-    runs_commands: bool = False
     has_buttons: bool = True
     can_update: bool = True
     """It shows widgets, and can replace an output."""
@@ -28,7 +27,7 @@ TERMINAL = FrontEnd("quit IPython and start it again in the same folder", has_bu
 VS_CODE = FrontEnd("press Restart in the notebook's toolbar")
 KAGGLE = FrontEnd("choose Run > Restart & clear cell outputs", relaunches=True)
 COLAB = FrontEnd("choose Runtime > Restart session", relaunches=True)
-JUPYTER = FrontEnd("choose Kernel > Restart Kernel", relaunches=True, runs_commands=True)
+JUPYTER = FrontEnd("choose Kernel > Restart Kernel", relaunches=True)
 BATCH = FrontEnd("run the notebook again", has_buttons=False)
 UNKNOWN = FrontEnd("choose Restart in your notebook's menu")
 

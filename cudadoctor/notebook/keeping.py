@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import errno
+
+from ..render import markup
+from ..render.markup import Markup
 from ..report import counted, listed
 from ..snapshot.contents import Best
 from ..snapshot.memory import size_text
@@ -9,52 +13,53 @@ from ..snapshot.records import Status
 from ..snapshot.save import KEPT_DAYS
 from ..snapshot.saving import Saved
 from ..snapshot.store import Store
-from . import listing, page
-from .page import Block
+from . import listing
 
 _GROUPS = {
     "Not saved": [Status.LOST],
     "Only the trained weights are saved": [Status.WEIGHTS_ONLY],
     "Saved, but with a difference": [Status.MAY_BE_OLDER, Status.READ_LATE, Status.WITHOUT_A_PART],
 }
-_GUARD = "Next time, `%cudadoctor guard on` would keep it."
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 AS_THEY_ARE = "as they are now."
-BEFORE_THE_CELL = f"from before the failed cell. That cell's work on the GPU is not kept. {_GUARD}"
-TOO_LATE = "as they are now. A GPU tensor that had not been copied before the failure is lost."
+BEFORE_THE_CELL = "as they were before the failed cell. What that cell did on the GPU is lost."
+TOO_LATE = "as they are now. GPU tensors that were not copied before the failure are lost."
 
 
-def what_is_safe(saved: Saved, store: Store, moment: str) -> Block:
+def what_is_safe(saved: Saved, store: Store, moment: str) -> Markup:
     """`moment` describes what a plain restore would bring back."""
     blocks = [_summary(saved, moment)]
     for title, statuses in _GROUPS.items():
         if reasons := {name: f"it {record.why}" for name, record in saved.records.items() if record.status in statuses}:
-            grid = page.grid(["variable", "why"], sorted(reasons.items()), prose=True)
-            blocks.append(page.folded(f"{title}: {listed(reasons)}", grid))
+            grid = markup.grid(["variable", "why"], sorted(reasons.items()), prose=True)
+            blocks.append(markup.folded(f"{title}: {listed(reasons)}", grid))
     if saved.why_no_latest:
         text = f"The failed cell's own work could not be saved: {_reason(saved.why_no_latest)}. Before you restart, "
         blocks.append(
-            page.sentence(f"{text}`%cudadoctor export FOLDER --latest` can write its weights to another disk.")
+            markup.sentence(f"{text}`%cudadoctor export FOLDER --latest` can write its weights to another disk.")
         )
-    return page.stack(*blocks, listing.removed(saved.pushed_out), listing.more_training(store, saved.file))
+    return markup.join(*blocks, listing.removed(saved.pushed_out), listing.more_training(store, saved.file))
 
 
-def _summary(saved: Saved, moment: str) -> Block:
+def _summary(saved: Saved, moment: str) -> Markup:
     if not saved.file:
         lead = "No variable could be saved." if saved.lost else "There were no variables to save."
-        return page.sentence("Your earlier saves are as they were.", lead=lead)
+        return markup.sentence("Your earlier saves are as they were.", lead=lead)
     contents, size = saved.file.contents, size_text(saved.file.size)
     if isinstance(contents, str):
-        return page.sentence(f"{contents}. The file is `{saved.file.path}`.", lead="The save cannot be opened:")
+        return markup.sentence(f"{contents}. The file is `{saved.file.path}`.", lead="The save cannot be opened:")
     lead = f"{counted(contents.variables, 'variable')} ({size}) {'is' if contents.variables == 1 else 'are'} saved,"
     work = listing.latest_work(contents)
     if contents.best is Best.EXPORT:
         moment = f"and so are the {work}. The model was made inside a function, so it comes back as a file."
     elif contents.best is Best.RESTORE_LATEST:
-        moment = f"with the {work}." if contents.step else f"with {work}. Its work on the GPU is not kept. {_GUARD}"
+        moment = f"with the {work}." if contents.step else f"with {work}. What that cell did on the GPU is lost."
     elif contents.step:
-        moment = f"from before the failed cell, when they held the most training. `--latest` has that cell's {work}."
-    nan = " Later weights held NaN or infinity, so they were not kept." if contents.has_diverged else ""
-    return page.stack(page.sentence(moment + nan, lead=lead), page.aside(f"The save is kept for {KEPT_DAYS} days."))
+        moment = (
+            f"as they were before the failed cell, when they had the most training. `--latest` has that cell's {work}."
+        )
+    nan = " Later weights had NaN or infinity in them, so they were not kept." if contents.has_diverged else ""
+    return markup.sentence(f"{moment}{nan} The save is kept for {KEPT_DAYS} days.", lead=lead)
 
 
 def after_restart(saved: Saved | None, needs_path: bool) -> str | None:
@@ -66,11 +71,13 @@ def after_restart(saved: Saved | None, needs_path: bool) -> str | None:
 
 
 def why_not_saved(error: BaseException) -> str:
-    remedy = (
-        "Free some space, or set `%config CudaDoctor.state_folder = 'FOLDER'`, and run"
-        if isinstance(error, OSError)
-        else "Run"
-    )
+    elsewhere = "`%config CudaDoctor.state_folder = 'FOLDER'`"
+    if getattr(error, "errno", None) in _NO_SPACE:
+        remedy = f"Free some disk space, or choose another disk with {elsewhere}. Then run"
+    elif isinstance(error, OSError):
+        remedy = f"Choose another folder with {elsewhere}. Then run"
+    else:
+        remedy = "Run"
     return (
         f"Saving failed: {_reason(error)}. {remedy} `%cudadoctor restart` to try again. "
         "`%cudadoctor export FOLDER --latest` writes only your models' weights. "

@@ -5,13 +5,13 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
+from ..render import markup
+from ..render.markup import NOTHING, Markup
 from ..report import counted, duration, listed
 from ..snapshot.contents import Best, Contents
 from ..snapshot.memory import size_text
 from ..snapshot.save import KEPT_DAYS, Save
 from ..snapshot.store import MOST_SAVES, SHARE_OF_DISK, Store
-from . import page
-from .page import NOTHING, Block
 
 _RULE = (
     f"A notebook keeps up to {MOST_SAVES} saves, in up to {SHARE_OF_DISK:.0%} of the free disk, for {KEPT_DAYS} days."
@@ -52,32 +52,35 @@ def described(save: Save) -> str:
     return f"{what} ({size_text(save.size)}) from {when(save)}{steps}"
 
 
-def waiting(store: Store) -> Block:
-    """As the extension loads."""
+def waiting(store: Store) -> Markup:
+    """What is said as the extension loads."""
     saves, blocks = store.saves(), []
     survivor, newest = next(iter(store.survivors()), None), next(iter(saves), None)
+    if newest and not newest.is_restored:
+        newest.look_for_damage()
     if survivor and not survivor.is_restored and (not newest or survivor.time > newest.time):
         text = f"The last kernel was killed, but some weights survived: {described(survivor)}."
         blocks.append(
-            page.sentence(f"{text} `{command_for(survivor)}` writes them to files.{_until(survivor)}", "cudadoctor:")
+            markup.sentence(f"{text} `{command_for(survivor)}` writes them to files.{_until(survivor)}", "cudadoctor:")
         )
     else:
         survivor = None
     if newest and isinstance(newest.contents, str):
         blocks.append(
-            page.sentence(f"The newest save is {described(newest)}. `%cudadoctor` lists all saves.", "cudadoctor:")
+            markup.sentence(f"The newest save is {described(newest)}. `%cudadoctor` lists all saves.", "cudadoctor:")
         )
     elif newest and not newest.is_restored:
         command = command_for(newest, "1" if survivor else "")
         text = f"Saved variables are waiting: {described(newest)}. `{command}` brings them back.{_until(newest)}"
-        blocks.append(page.sentence(text, lead="cudadoctor:"))
+        blocks.append(markup.sentence(text, lead="cudadoctor:"))
     best = _most_trained(store)
     if best and (blocks or not best.is_restored) and not (survivor and best.path == survivor.path):
         blocks.append(more_training(store, newest))
-    return page.box(page.GOOD, *blocks, slim=True) if any(block.text for block in blocks) else NOTHING
+    tone = markup.UNSURE if newest and isinstance(newest.contents, str) else markup.GOOD
+    return markup.box(tone, *blocks, slim=True) if any(block.text for block in blocks) else NOTHING
 
 
-def more_training(store: Store, than: Save | None) -> Block:
+def more_training(store: Store, than: Save | None) -> Markup:
     best = _most_trained(store)
     if not best or best.steps <= (than.steps if than else 0):
         return NOTHING
@@ -87,28 +90,28 @@ def more_training(store: Store, than: Save | None) -> Block:
     text = (
         f"It is from {when(best)}. It has {counted(best.steps, 'optimizer step')}{against}. To use it, run `{command}`."
     )
-    return page.sentence(text, lead="Another save holds more training.")
+    return markup.sentence(text, lead="Another save holds more training.")
 
 
-def removed(saves: list[Save]) -> Block:
+def removed(saves: list[Save]) -> Markup:
     """Only those that the user had not yet used are worth a word."""
     unused = "; ".join(described(save) for save in saves if not save.is_restored)
-    return page.sentence(f"{unused}. {_RULE}", lead="Deleted, and never restored:") if unused else NOTHING
+    return markup.sentence(f"{unused}. {_RULE}", lead="Deleted, and never restored:") if unused else NOTHING
 
 
-def stored(store: Store) -> Block:
+def stored(store: Store) -> Markup:
     saves, survivors = store.saves(), store.survivors()
     if not (saves or survivors):
-        return page.sentence("nothing", lead="Stored on disk:")
+        return markup.sentence("nothing", lead="Stored on disk:")
     rows = [_row(str(number), save) for number, save in enumerate(saves, 1)] + [_row("", one) for one in survivors]
     files = [f"{row[0] or 'Weights'}: `{save.path}`" for row, save in zip(rows, [*saves, *survivors])]
-    return page.stack(
-        page.sentence(
+    return markup.join(
+        markup.sentence(
             "`%cudadoctor restore N` brings one back, and `%cudadoctor delete N` removes it.", "Stored on disk:"
         ),
-        page.grid(["N", "saved on", "size", "steps", "restored", "why"], rows, prose=True),
-        page.aside(f"The steps are optimizer steps. {_RULE}"),
-        page.folded("Their files", page.bullets(files)),
+        markup.grid(["N", "saved on", "size", "steps", "restored", "why"], rows, prose=True),
+        markup.aside(f"The steps are optimizer steps. {_RULE}"),
+        markup.folded("Their files", markup.bullets(files)),
     )
 
 

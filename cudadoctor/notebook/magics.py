@@ -5,7 +5,6 @@ What needs torch is imported only once a magic needs it.
 
 from __future__ import annotations
 
-import math
 import re
 from typing import Any
 
@@ -13,28 +12,22 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 
-from ..report import counted
+from ..render import markup
+from ..render.wording import UNCOMPILED
+from ..report import counted, seconds
 from ..snapshot.memory import size_text
-from . import listing, page, recovery
+from . import listing, recovery
 from .doctor import Doctor
+from .outlets import Outlet
 
-_CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full] [--all]"
+_CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full] [--all] [--from-top]"
 _CUDADOCTOR_USAGE = (
     "%cudadoctor [status | save | restart [--discard] | restore [N|PATH] [--latest] [--overwrite] "
     "| export FOLDER [N|PATH] [--latest] | delete [N] | guard on|off | recorder on|off]"
 )
-_GUARD_IS_ON = (
-    " It raises at a bad value before the GPU sees it. Code under `torch.compile` runs uncompiled while the guard is "
-    "on, so that it can be checked."
-)
+_GUARD_IS_ON = f"It raises an error at a bad value before the GPU sees it, so you lose nothing. {UNCOMPILED}"
 _FLAGS = {"restart": {"--discard"}, "restore": {"--latest", "--overwrite", "--previous"}, "export": {"--latest"}}
 _WORD = re.compile(r"""#.*|"([^"]*)"|'([^']*)'|(\S+)""")  # a backslash is part of a Windows path
-
-
-def seconds(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError(text)
-    return float(text)
 
 
 @magics_class
@@ -52,6 +45,7 @@ class DoctorMagics(Magics):
     @argument("--timeout", type=seconds, metavar="SECONDS", help="Stop after this long, and say how far it got.")
     @argument("--full", action="store_true", help="Skip the fast scan, and compute everything.")
     @argument("--all", action="store_true", help="Read the whole dataset, and list every bad sample.")
+    @argument("--from-top", action="store_true", help="Replay the cells that have run, from the first one.")
     @no_var_expand
     @line_cell_magic
     def cudacheck(self, line: str, cell: str | None = None) -> None:
@@ -63,10 +57,13 @@ class DoctorMagics(Magics):
         GPU has failed, and otherwise as they are now. Code that uses CUDA runs unedited, even with no GPU.
         Your variables and files stay as they are, so you can edit the cell to try a fix before restarting.
 
+        In the cell, `!python train.py` checks that script. Other shell commands are not run. With `--from-top`,
+        downloads and other network requests in your earlier cells are made again.
+
         A finding is shown, never raised. `cudadoctor.last_report()` has it as data.
         """
         doctor = self.doctor
-        doctor.has_spoken = True
+        doctor.notebook.has_spoken = True
         try:
             options = parse_argstring(self.cudacheck, line.partition("#")[0])
         except (UsageError, ValueError) as error:
@@ -74,7 +71,7 @@ class DoctorMagics(Magics):
         watch = doctor.with_torch()
         from ..replay.session import Options
 
-        watch.replay_in_cell(cell, Options(options.timeout, options.full, options.all))
+        watch.replay_in_cell(cell, Options(options.timeout, options.full, options.all), from_top=options.from_top)
 
     @line_magic
     def cudadoctor(self, line: str) -> None:
@@ -104,7 +101,7 @@ class DoctorMagics(Magics):
         `%config CudaDoctor` lists the settings.
         """
         doctor, words = self.doctor, [word for found in _WORD.findall(line) if (word := "".join(found))] or ["status"]
-        doctor.has_spoken = True
+        doctor.notebook.has_spoken = True
         flags, arguments = {word for word in words if word[0] == "-"}, [word for word in words if word[0] != "-"]
         if "--previous" in flags:
             arguments.append("2")
@@ -112,11 +109,13 @@ class DoctorMagics(Magics):
             case ["status"]:
                 self._status()
             case ["guard" | "recorder" as name, "on" | "off" as state]:
-                self._switch(name, state)
+                self._switch(name, on=state == "on")
             case ["save"]:
-                doctor.with_torch().restarter.save(page.Outlet)
+                watch = doctor.with_torch()
+                watch.restarter.save(Outlet, watch.notice_earlier_failure())
             case ["restart"]:
-                doctor.with_torch().restarter.restart(page.Outlet, discard="--discard" in flags)
+                watch = doctor.with_torch()
+                watch.restarter.restart(Outlet, watch.notice_earlier_failure(), discard="--discard" in flags)
             case ["restore", *which] if len(which) < 2:
                 recovery.restore(doctor, "".join(which), latest="--latest" in flags, overwrite="--overwrite" in flags)
             case ["export", folder, *which] if len(which) < 2:
@@ -126,24 +125,33 @@ class DoctorMagics(Magics):
             case _:
                 raise UsageError(f"%cudadoctor does not take `{line.strip()}`\nusage: {_CUDADOCTOR_USAGE}")
 
-    def _switch(self, name: str, state: str) -> None:
-        setattr(self.doctor.config, name, state == "on")
-        if self.doctor.watch:
-            self.doctor.watch.apply_switches()  # the recorder may have turned itself off, whatever the setting says
-        page.Outlet(page.notice(f"The {name} is {state}.{_GUARD_IS_ON if (name, state) == ('guard', 'on') else ''}"))
+    def _switch(self, name: str, on: bool) -> None:
+        watch, sentences = self.doctor.watch, [f"The {name} is {'on' if on else 'off'}."]
+        setattr(self.doctor.notebook.config, name, on)
+        if watch:
+            watch.apply_switches()  # the recorder may have turned itself off, whatever the setting says
+        if on and watch and watch.notice_earlier_failure():
+            sentences.append(
+                "But the GPU has already failed, so you still must restart the kernel. "
+                f"After the restart, run `%load_ext cudadoctor` and `%cudadoctor {name} on` again."
+            )
+        elif on and name == "guard":
+            sentences.append(_GUARD_IS_ON)
+        Outlet(markup.notice(" ".join(sentences)))
 
     def _status(self) -> None:
-        doctor, watch, mirror = self.doctor, self.doctor.watch, self.doctor.copying.checkpoints.mirror
-        copied = f"{size_text(mirror.size)}, of at most {size_text(doctor.config.snapshot_limits().memory)}"
-        if doctor.config.snapshot_memory_mb is None:
+        notebook, watch = self.doctor.notebook, self.doctor.watch
+        config, mirror = notebook.config, notebook.copying.checkpoints.mirror
+        copied = f"{size_text(mirror.size)}, of at most {size_text(config.snapshot_limits().memory)}"
+        if config.snapshot_memory_mb is None:
             copied += " (weights in training and optimizer state may also use the disk)"
         for reason, count in mirror.left_out().items():
-            copied += f"; {counted(count, 'tensor')} left out, since {reason}"
+            copied += f"; {counted(count, 'tensor')} left out, because {reason}"
         facts = {
-            "CUDA context:": (watch and watch.describe_context()) or "absent: nothing has used a GPU yet",
-            "Recorder:": "on" if (watch.is_recording if watch else doctor.config.recorder) else "off",
-            "Guard:": "on" if doctor.config.guard else "off",
-            "Copied from the GPU:": copied if doctor.config.snapshots else "nothing: `CudaDoctor.snapshots` is off",
+            "CUDA context:": (watch and watch.state_of_context()) or "absent: nothing has used a GPU yet",
+            "Recorder:": "on" if (watch.recorder.is_on if watch else config.recorder) else "off",
+            "Guard:": "on" if config.guard else "off",
+            "Copied from the GPU:": copied if config.snapshots else "nothing: `CudaDoctor.snapshots` is off",
         }
-        sentences = [page.sentence(text, lead) for lead, text in facts.items()]
-        page.Outlet(page.box(page.PLAIN, *sentences, listing.stored(doctor.store)))
+        sentences = [markup.sentence(text, lead) for lead, text in facts.items()]
+        Outlet(markup.box(markup.PLAIN, *sentences, listing.stored(notebook.store)))

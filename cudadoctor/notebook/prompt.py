@@ -2,51 +2,96 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-import ipywidgets as widgets
-
+from ..render import cards, markup
+from ..render.markup import NOTHING, Markup
+from ..render.wording import caveats_of
 from ..replay.session import Options
-from . import page
-from .front_ends import FrontEnd
+from . import keeping
 from .incident import Incident
-from .showing import BUTTON_LAYOUT, Prepare, ReplayButton
+from .notebook import Notebook
+from .outlets import Outlet
+from .panel import Panel, button
+from .restart import Restarter
+from .showing import Prepare, ReplayButton
 
 
 class Prompt:
-    _result: page.Outlet
-    _table: page.Outlet
-
-    def __init__(self, incident: Incident, front_end: FrontEnd, saving: bool) -> None:
-        self._incident, self._front_end = incident, front_end
-        self._card = page.Outlet(incident.card(front_end, saving))
-        self._controls: page.Outlet | None = None
+    def __init__(self, notebook: Notebook, incident: Incident, is_saving: bool) -> None:
+        self._notebook, self._incident, self._front_end = notebook, incident, notebook.front_end
+        self._card = Outlet(
+            self._card_with(markup.sentence("Saving your variables…") if is_saving else self._next_step())
+        )
 
     def redraw(self) -> None:
         if self._front_end.can_update:
-            self._card.show(self._incident.card(self._front_end))
+            self._card.show(self._card_with(self._next_step()))
         else:
-            page.Outlet(self._incident.next_step(self._front_end))
+            Outlet(self._next_step())
 
-    def offer(self, prepare: Prepare | None, restart: Callable[[Callable[[page.Block], Any]], None]) -> None:
+    def offer(self, prepare: Prepare | None, restarter: Restarter) -> None:
         """`prepare` replays the failed cell, if that is known."""
-        incident, front_end, buttons = self._incident, self._front_end, []
-        # JupyterLab's own button is in the card, but the kernel never hears it, so it waits for a save.
-        if front_end.relaunches and not (front_end.runs_commands and incident.saved):
-            label = "Restart the kernel" if incident.saved else "Save and restart"
-            buttons.append(widgets.Button(description=label, button_style="primary", layout=BUTTON_LAYOUT))
-            buttons[-1].on_click(lambda _: restart(self._result.show))
-        replay = prepare and ReplayButton("Replay on the CPU", prepare, Options())
-        buttons += [replay.widget] if replay else []
-        if buttons and front_end.has_buttons:
-            self._controls = page.Outlet(widgets.HBox(buttons))
-            self._result, self._table = page.Outlet(), page.Outlet()
-            if replay:
-                replay.place(self._result, self._table)
+        if not self._front_end.has_buttons:
+            return
 
-    def withdraw(self) -> None:
-        """Ahead of a restart, after which widgets would show as errors."""
-        if self._controls:
-            self._controls.show(page.NOTHING)
-            self._table.show(page.NOTHING)
+        def restart(_: Any) -> None:
+            panel.note_click()
+            restarter.restart(panel.say, self._incident)
+
+        # It goes through the kernel, so it saves first, and can never restart a later kernel.
+        restart_button = button("Restart the kernel" if self._incident.saved else "Save and restart", "primary")
+        restart_button.on_click(restart)
+        replay = prepare and ReplayButton("Replay on the CPU", prepare, Options())
+        if buttons := ([restart_button] if self._front_end.relaunches else []) + (replay.widgets if replay else []):
+            panel = Panel(self._notebook, buttons)
+            if replay:
+                replay.place(panel)
+
+    def _card_with(self, next_step: Markup) -> Markup:
+        return markup.box(
+            markup.BAD,
+            self._answer(),
+            markup.divider(),
+            markup.sentence(
+                "You must restart the kernel to use the GPU again. The traceback above may show the wrong line.",
+                lead="The CUDA context is corrupted.",
+            ),
+            next_step,
+        )
+
+    def _answer(self) -> Markup:
+        incident, report = self._incident, self._incident.report
+        line = incident.assert_line
+        own_words = markup.folded("The GPU's own message", markup.code(line)) if line else NOTHING
+        if report.findings:
+            first, others = cards.diagnosis(report.findings[0], own_words), map(cards.diagnosis, report.findings[1:])
+            return markup.join(first, *others, markup.bullets(caveats_of(report)))
+        return markup.join(
+            markup.heading(f"The GPU has stopped: {incident.death.message}"),
+            markup.sentence(" ".join([incident.death.explanation, *report.notes, *caveats_of(report)])),
+            markup.sentence(self._how_to_find_it(), lead="To look for the bad value,"),
+            own_words,
+        )
+
+    def _how_to_find_it(self) -> str:
+        cell = self._incident.cell
+        how = (
+            f"run `%cudacheck`. It runs {cell.name} again on the CPU."
+            if cell
+            else "put `%%cudacheck` at the top of the cell that failed, and run it again."
+        )
+        from_top = " If that cannot tell, `%cudacheck --from-top` runs all your cells again on the CPU."
+        return how + (from_top if self._incident.frozen.is_late else "")
+
+    def _next_step(self) -> Markup:
+        incident, restart = self._incident, self._front_end.restart
+        if incident.save_error:
+            return markup.sentence(keeping.why_not_saved(incident.save_error), lead="Your variables are not saved.")
+        if not incident.saved:
+            return markup.sentence("`%cudadoctor restart` saves them first.", lead="Your variables are not saved yet.")
+        then = keeping.after_restart(incident.saved, self._notebook.saves_need_a_path)
+        return markup.join(
+            incident.what_is_safe(),
+            markup.sentence(f"{restart}, then {then}." if then else f"{restart}.", lead="Next:"),
+        )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ..render import markup
+from ..render.markup import NOTHING, Markup
 from ..report import counted
 from ..snapshot.archive import Archive
 from ..snapshot.contents import Best, contents_of
 from ..snapshot.memory import size_text
-from . import listing, page
-from .page import NOTHING, Block
+from . import listing
 
 if TYPE_CHECKING:
     from ..snapshot.exporting import Exported
@@ -17,28 +18,34 @@ if TYPE_CHECKING:
     from ..snapshot.weights import Weights
 
 _MOST_OPEN_ROWS = 12
+_GUARD = "run `%cudadoctor guard on`. If there is a second bad value, you will get a normal error, and need no restart."
 _POSITION = (
     "The position in your loop is not restored. If you run that cell again, it starts at its first line, "
     "so skip any line that would build the model again."
 )
 
 
-def restored_card(result: Restored, archive: Archive, which: str, *about: Block) -> Block:
+def restored_card(
+    result: Restored, archive: Archive, which: str, about: list[Markup], *, suggests_guard: bool
+) -> Markup:
     """`which` names the save in a command."""
     back = [one for one in result.variables if one.restored]
     missing = [one for one in result.variables if not one.restored]
     # What needs attention comes first, and a long tail is folded away.
     rows = missing + sorted(back, key=lambda one: (not one.note, one.kind == "module"))
     shown, moments = max(_MOST_OPEN_ROWS, sum(bool(one.note) for one in rows)), _moments(archive)
-    return page.box(
-        page.GOOD if result.exhausted else page.UNSURE,
-        page.heading(f"{counted(len(back), 'variable')} came back" + (f"; {len(missing)} did not" if missing else "")),
+    return markup.box(
+        markup.GOOD if result.exhausted else markup.UNSURE,
+        markup.heading(
+            f"{counted(len(back), 'variable')} came back" + (f"; {len(missing)} did not" if missing else "")
+        ),
         *about,
-        *map(page.sentence, [*_on_the_moment(archive, which), *result.notes]),
+        *map(markup.sentence, [*_on_the_moment(archive, which), *result.notes]),
         _variables(rows[:shown], moments) if rows else NOTHING,
-        page.folded(f"{len(rows) - shown} more came back", _variables(rows[shown:], moments))
+        markup.folded(f"{len(rows) - shown} more came back", _variables(rows[shown:], moments))
         if rows[shown:]
         else NOTHING,
+        markup.sentence(_GUARD, lead="Before you train again:") if suggests_guard else NOTHING,
     )
 
 
@@ -47,7 +54,10 @@ def _on_the_moment(archive: Archive, which: str) -> list[str]:
     work, save = listing.latest_work(contents), f" {which}".rstrip()
     if archive.is_latest:
         gpu = "as it was before the failed cell" if contents.step is None else work.removeprefix("weights ")
-        sentences += [f"Whatever holds GPU data is {gpu}. The rest is as it was at the failure.", _POSITION]
+        sentences += [
+            f"Everything on the GPU is {gpu}. The other variables are as they were at the failure.",
+            _POSITION,
+        ]
     elif contents.best is Best.RESTORE_LATEST:
         command = f"%cudadoctor restore{save} --latest --overwrite"
         sentences.append(f"This is the state from before the failed cell. `{command}` also gives you {work}.")
@@ -65,7 +75,7 @@ def _moments(archive: Archive) -> dict[str, str]:
     return older | dict.fromkeys(manifest["at_failure"], "the failure")
 
 
-def _variables(variables: list[Variable], moments: dict[str, str]) -> Block:
+def _variables(variables: list[Variable], moments: dict[str, str]) -> Markup:
     columns = {
         "variable": [one.name for one in variables],
         "type": [one.kind for one in variables],
@@ -74,22 +84,22 @@ def _variables(variables: list[Variable], moments: dict[str, str]) -> Block:
         "note": [one.note for one in variables],
     }
     shown = {title: cells for title, cells in columns.items() if any(cells)}
-    return page.grid(list(shown), zip(*shown.values()), prose="note" in shown)
+    return markup.grid(list(shown), zip(*shown.values()), prose="note" in shown)
 
 
-def exported_card(files: list[Exported], skipped: list[Weights], *about: Block) -> Block:
+def exported_card(files: list[Exported], skipped: list[Weights], *about: Markup) -> Markup:
     size = size_text(sum(one.path.stat().st_size for one in files))
     lines = [
         one.loading_line + (f"  # after {counted(one.weights.steps, 'optimizer step')}" if one.weights.steps else "")
         for one in files
     ]
-    return page.box(
-        page.UNSURE if skipped else page.GOOD,
-        page.heading(f"{counted(len(files), 'file')} ({size}) written to {files[0].path.parent}"),
+    return markup.box(
+        markup.UNSURE if skipped else markup.GOOD,
+        markup.heading(f"{counted(len(files), 'file')} ({size}) written to {files[0].path.parent}"),
         *about,
-        page.sentence("Build your model as you did before, and then load what you need:"),
-        page.code("\n".join(lines)),
-        page.bullets(
+        markup.sentence("Build your model as you did before, and then load what you need:"),
+        markup.code("\n".join(lines)),
+        markup.bullets(
             [f"`{one.path.name}`: {one.weights.lacks}" for one in files if one.weights.lacks]
             + [f"`{one.name}` was not written. {one.lacks}" for one in skipped]
         ),

@@ -4,28 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from IPython.core.error import UsageError
 
+from ..render import markup
+from ..render.markup import Markup
 from ..report import counted
 from ..snapshot import environment
-from ..snapshot.archive import Unreadable
+from ..snapshot.archive import Damaged, Unreadable
 from ..snapshot.contents import Best, Contents
 from ..snapshot.save import Save
 from ..snapshot.saving import the_present, weights_of
 from ..snapshot.store import Store
 from ..snapshot.weights import Weights
-from . import listing, page, recovered
+from . import listing, recovered
+from .doctor import Doctor
+from .outlets import Outlet
 
-if TYPE_CHECKING:
-    from .doctor import Doctor
 
-
-def restore(doctor: Doctor, which: str, latest: bool, overwrite: bool) -> None:
-    store = doctor.store
+def restore(doctor: Doctor, which: str, *, latest: bool, overwrite: bool) -> None:
+    store = doctor.notebook.store
     if doctor.watch and doctor.watch.notice_earlier_failure():
-        raise UsageError("The CUDA context is still corrupted. Restart first, with %cudadoctor restart.")
+        raise UsageError("The CUDA context is still corrupted. Restart the kernel first, with %cudadoctor restart.")
     save = _named(store, which) if which else next(iter([*store.saves(), *store.survivors()]), None)
     if not save:
         raise UsageError("No variables are saved for this notebook.")
@@ -38,16 +39,20 @@ def restore(doctor: Doctor, which: str, latest: bool, overwrite: bool) -> None:
         doctor.with_torch()
         from ..snapshot import restoring
 
-        result = restoring.restore(archive, doctor.program, overwrite)
+        result = restoring.restore(archive, doctor.notebook.program, overwrite)
     except (Unreadable, OSError) as error:
+        if isinstance(error, Damaged):
+            save.mark_as_damaged()
         raise UsageError(f"Nothing was restored from {save.path}: {error}. The file is still there.") from None
     if result.exhausted:
         _mark_if_used_up(save, Best.RESTORE_LATEST if archive.is_latest else Best.RESTORE)
-    about = [page.aside(f"From the save of {listing.when(save)}."), listing.more_training(store, save)]
+    about = [markup.aside(f"From the save of {listing.when(save)}."), listing.more_training(store, save)]
     if latest and not archive.is_latest:
-        about.append(page.sentence("This save has only one moment, so `--latest` changes nothing."))
-    page.Outlet(recovered.restored_card(result, archive, listing.quoted(Path(which)) if which else "", *about))
-    doctor.copying.adopt_restored_variables(result.steps)
+        about.append(markup.sentence("This save has only one moment, so `--latest` changes nothing."))
+    suggests_guard = archive.manifest.get("is_after_a_failure", False) and not doctor.notebook.config.guard
+    name = listing.quoted(Path(which)) if which else ""
+    Outlet(recovered.restored_card(result, archive, name, about, suggests_guard=suggests_guard))
+    doctor.notebook.copying.adopt_restored_variables(result.steps)
 
 
 class _Source(NamedTuple):
@@ -59,7 +64,7 @@ class _Source(NamedTuple):
     save: Save | None = None
 
 
-def export(doctor: Doctor, folder: str, which: str, latest: bool) -> None:
+def export(doctor: Doctor, folder: str, which: str, *, latest: bool) -> None:
     doctor.with_torch()
     from ..snapshot import exporting
 
@@ -73,30 +78,32 @@ def export(doctor: Doctor, folder: str, which: str, latest: bool) -> None:
         files = exporting.export([one for one in weights if one.state], Path(folder).expanduser().absolute())
     except (Unreadable, OSError) as error:
         raise UsageError(f"The export did not finish: {error}. Your saves are as they were.") from None
-    about = [page.sentence(f"These are the weights {source.words}.")]
+    about = [markup.sentence(f"These are the weights {source.words}.")]
     if save := source.save:
         if source.is_latest or save.holds_only_weights:
             _mark_if_used_up(save, Best.EXPORT if source.is_latest else Best.RESTORE)
-        about.append(listing.more_training(doctor.store, save))
+        about.append(listing.more_training(doctor.notebook.store, save))
     about.append(_newer_weights(doctor, source, max(one.steps for one in weights)))
-    page.Outlet(recovered.exported_card(files, [one for one in weights if not one.state], *about))
+    Outlet(recovered.exported_card(files, [one for one in weights if not one.state], *about))
 
 
 def _sources(doctor: Doctor, which: str, latest: bool) -> list[_Source]:
     """The first that has any weights is used."""
-    store, incident = doctor.store, doctor.with_torch().notice_earlier_failure()
+    store, incident = doctor.notebook.store, doctor.with_torch().notice_earlier_failure()
     newest = max([*store.saves(), *store.survivors()], key=lambda save: save.time, default=None)
     sources = []
     if incident and not which:  # from memory, since saving may have failed
         frozen, file = incident.frozen, incident.saved and incident.saved.file
-        before = _Source("from before the failed cell", lambda: weights_of(frozen.for_saving()[0]), False, file)
+        before = _Source("from before the failed cell", lambda: weights_of(frozen.for_saving()[0]), save=file)
         words = f"from step {frozen.step.number:,}" if frozen.step else "that could be read after the failure"
-        later = _Source(words, lambda: weights_of((frozen.as_far_as_it_got() or frozen.for_saving())[0]), True, file)
+        later = _Source(
+            words, lambda: weights_of((frozen.as_far_as_it_got() or frozen.for_saving())[0]), is_latest=True, save=file
+        )
         sources += [later, before] if latest else [before, later]
     if save := _named(store, which) if which else newest:
-        sources += _moments_of(save)[:: -1 if latest else 1]
+        sources += reversed(_moments_of(save)) if latest else _moments_of(save)
     elif not incident:
-        sources.append(_Source("as they are now", lambda: weights_of(the_present(doctor.copying.checkpoints))))
+        sources.append(_Source("as they are now", lambda: weights_of(the_present(doctor.notebook.copying.checkpoints))))
     return sources
 
 
@@ -104,38 +111,39 @@ def _moments_of(save: Save) -> list[_Source]:
     words = f"that survived on {listing.when(save)}" if save.holds_only_weights else f"saved on {listing.when(save)}"
     verify, contents = not save.holds_only_weights, save.contents
     if isinstance(contents, str) or not contents.has_latest:
-        return [_Source(words, lambda: save.open().weights(verify), False, save)]
+        return [_Source(words, lambda: save.open().weights(verify), save=save)]
     step = "" if contents.step is None else f", from step {contents.step:,}"
     return [
-        _Source(f"{words}, from before the cell that failed", lambda: save.open().weights(verify), False, save),
-        _Source(words + step, lambda: save.open().at_latest().weights(verify), True, save),
+        _Source(f"{words}, from before the cell that failed", lambda: save.open().weights(verify), save=save),
+        _Source(words + step, lambda: save.open().at_latest().weights(verify), is_latest=True, save=save),
     ]
 
 
-def _newer_weights(doctor: Doctor, source: _Source, steps: int) -> page.Block:
+def _newer_weights(doctor: Doctor, source: _Source, steps: int) -> Markup:
     incident = doctor.with_torch().incident
     contents = source.save and source.save.contents
     has_later = (incident and incident.frozen.step) or (isinstance(contents, Contents) and contents.step is not None)
     if has_later and not source.is_latest:
-        return page.sentence("Add `--latest` for the weights from inside that cell.")
+        return markup.sentence("Add `--latest` for the weights from inside that cell.")
     present = max(
-        (count for key, count in doctor.copying.checkpoints.steps.totals().items() if key() is not None), default=0
+        (count for key, count in doctor.notebook.copying.checkpoints.steps.totals().items() if key() is not None),
+        default=0,
     )
     if present > steps and not incident:
         more = f"The weights in this kernel have had {counted(present, 'optimizer step')}."
-        return page.sentence(f"{more} To export those, run `%cudadoctor save` first.")
-    return page.NOTHING
+        return markup.sentence(f"{more} To export those, run `%cudadoctor save` first.")
+    return markup.NOTHING
 
 
 def delete(doctor: Doctor, which: str) -> None:
-    store = doctor.store
+    store = doctor.notebook.store
     if which and not which.isdecimal():
         raise UsageError("%cudadoctor delete takes the number of a save, or nothing to delete them all.")
     saves = [_named(store, which)] if which else [*store.saves(), *store.survivors()]
     text = f"Deleted: {'; '.join(map(listing.described, saves))}." if saves else "Nothing is saved for this notebook."
     for save in saves:
         save.delete()
-    page.Outlet(page.notice(text))
+    Outlet(markup.notice(text))
 
 
 def _named(store: Store, which: str) -> Save:

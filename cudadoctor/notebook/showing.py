@@ -9,24 +9,27 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-import ipywidgets as widgets
+from IPython.core.error import UsageError
 from IPython.display import publish_display_data
 
+from ..render import cards, markup
+from ..render.markup import NOTHING, Markup
 from ..replay.progress import Listener, Progress
 from ..replay.session import Options
 from ..report import Report
-from . import cards, page
-from .table import Table, has_rows
+from .notebook import Notebook
+from .outlets import Outlet
+from .panel import Panel, button
+from .table import tabled_finding
 
-BUTTON_LAYOUT = {"width": "auto", "padding": "0 16px", "margin": "0 8px 0 0"}
 _FIND_ALL, _STOP = "Find all bad samples", "Stop the replay"
 
 Prepare = Callable[[Options, Callable[[], None]], Callable[[Listener], Report]]
 """Given the options and a way to stop it, gives a replay that is ready to run."""
 
 
-def _progress_line(progress: Progress) -> page.Block:
-    return page.notice(f"Replaying on the CPU. {progress}")
+def _progress_line(progress: Progress) -> Markup:
+    return markup.notice(f"Replaying on the CPU. {progress}")
 
 
 def _has_more(report: Report) -> bool:
@@ -36,17 +39,18 @@ def _has_more(report: Report) -> bool:
 class InCell:
     """The replayed cell's output as it comes, between a line of progress and the card."""
 
-    def __init__(self, can_update: bool, name_places: Callable[[Report], None]) -> None:
-        self._line = page.Outlet() if can_update else None
-        self._card: page.Outlet | None = None
-        self._stage, self._prefix, self._name_places = "", uuid.uuid4().hex, name_places
+    def __init__(self, can_update: bool) -> None:
+        self._line = Outlet() if can_update else None
+        self._card: Outlet | None = None
+        self._last: Progress | None = None
+        self._prefix = uuid.uuid4().hex
 
     def progress(self, progress: Progress) -> None:
-        if self._line:
+        if self._line and progress != self._last:
             self._line.show(_progress_line(progress))
-        elif progress.stage != self._stage:
+        elif not (self._last and self._last.stage == progress.stage):
             print(f"cudadoctor: {progress.stage}…")
-        self._stage = progress.stage
+        self._last = progress
 
     def output(self, event: dict[str, Any]) -> None:
         if event["event"] == "stream":
@@ -56,53 +60,69 @@ class InCell:
             publish_display_data(event["data"], event["metadata"], transient=transient, update=event["update"])
 
     def so_far(self, report: Report) -> None:
-        self._name_places(report)
         self._flush()
         if not self._line:
             print(f"cudadoctor: {report.findings[0].headline if report.findings else report.summary}")
         elif self._card:
             self._card.show(cards.so_far(report))
         else:
-            self._card = page.Outlet(cards.so_far(report))
+            self._card = Outlet(cards.so_far(report))
 
     def finish(self) -> None:
         self._flush()
         for outlet in filter(None, (self._line, self._card)):
-            outlet.show(page.NOTHING)
+            outlet.show(markup.NOTHING)
 
     def _flush(self) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
 
 
-def show_result(report: Report, options: Options, prepare: Prepare, can_update: bool, has_buttons: bool) -> None:
-    card = page.Outlet(cards.replay_card(report))
-    table = page.Outlet(Table(report)) if can_update and has_rows(report) else None
-    if table and has_buttons and _has_more(report):
-        button = ReplayButton(_FIND_ALL, prepare, options._replace(all=True, timeout=None))
-        button.place(card, table, own=page.Outlet(button.widget))
+def replay_in_cell(notebook: Notebook, prepare: Prepare, options: Options) -> None:
+    front_end = notebook.front_end
+    listener = InCell(front_end.can_update)
+    try:
+        listener.progress(Progress())
+        report = prepare(options, lambda: None)(listener)
+    except OSError as error:
+        raise UsageError(f"The replay could not start: {error}. Your kernel was not affected.") from None
+    finally:
+        listener.finish()
+    if not (front_end.can_update and tabled_finding(report)):
+        Outlet(cards.replay_card(report))
+    elif front_end.has_buttons and _has_more(report):
+        find_all = ReplayButton(_FIND_ALL, prepare, options._replace(all=True, timeout=None))
+        find_all.place(Panel(notebook, find_all.widgets, report))
+    else:
+        Panel(notebook, [], report)
 
 
 class ReplayButton:
-    """Runs a replay in a thread, because an interrupt does not reach a handler everywhere, and a second click must."""
+    """A button that starts a replay, and one that stops it.
+
+    The replay runs in a thread, because an interrupt does not reach a button's handler everywhere.
+    """
 
     def __init__(self, label: str, prepare: Prepare, options: Options) -> None:
-        self.widget = widgets.Button(description=label, layout=BUTTON_LAYOUT)
-        self.widget.on_click(self._start_or_stop)
-        self._label, self._prepare, self._options = label, prepare, options
-        self._is_running = self._is_stopping = False
-        self._printed, self._known = "", page.NOTHING
+        self._start_button, self._stop_button = button(label), button(_STOP)
+        self._start_button.on_click(self._start)
+        self._stop_button.on_click(lambda _: self._stop())
+        self.widgets = [self._start_button, self._stop_button]
+        self._prepare, self._options = prepare, options
+        self._printed, self._known, self._shown = "", NOTHING, NOTHING
+        self._set_running(is_running=False)
 
-    def place(self, card: page.Outlet, table: page.Outlet, own: page.Outlet | None = None) -> None:
-        """`own` is where the button is, if it should go once there is nothing more to find."""
-        self._card, self._table, self._own = card, table, own
+    def place(self, panel: Panel) -> None:
+        self._panel = panel
 
     def progress(self, progress: Progress) -> None:
         if self._is_stopping:
             raise KeyboardInterrupt
         lines = [line for line in re.split(r"[\r\n]", self._printed) if line.strip()][-3:]
-        printed = page.code("\n".join(lines)) if lines else page.NOTHING
-        self._card.show(page.stack(_progress_line(progress), printed, self._known))
+        printed = markup.code("\n".join(lines)) if lines else NOTHING
+        if (shown := markup.join(_progress_line(progress), printed, self._known)) != self._shown:
+            self._shown = shown
+            self._panel.show(shown)
 
     def output(self, event: dict[str, Any]) -> None:
         self._printed = (self._printed + event.get("text", ""))[-1000:]
@@ -110,38 +130,43 @@ class ReplayButton:
     def so_far(self, report: Report) -> None:
         self._known = cards.so_far(report)
 
-    def _stop(self) -> None:
-        self._is_stopping = True
+    def _set_running(self, is_running: bool) -> None:
+        self._is_running, self._is_stopping = is_running, False
+        self._start_button.disabled = is_running
+        self._stop_button.layout.display = None if is_running else "none"
 
-    def _start_or_stop(self, _: Any) -> None:
-        if self._is_running:
-            self._stop()
+    def _stop(self) -> None:
+        self._is_stopping = self._is_running
+
+    def _start(self, _: Any) -> None:
+        if self._is_running:  # a double click outruns the disabling
             return
-        self._is_stopping, self._printed, self._known = False, "", page.NOTHING
-        self._table.show(page.NOTHING)
+        self._set_running(is_running=True)
+        self._printed, self._known, self._shown = "", NOTHING, NOTHING
+        self._panel.note_click()
+        self._panel.show_table(None)
         self.progress(Progress())
         try:
             run = self._prepare(self._options, self._stop)
         except Exception as error:
             self._complain(error)
-            return
-        self._is_running, self.widget.description = True, _STOP
-        threading.Thread(target=self._replay, args=(run,), name="cudadoctor", daemon=True).start()
+            self._set_running(is_running=False)
+        else:
+            threading.Thread(target=self._replay, args=(run,), name="cudadoctor", daemon=True).start()
 
     def _replay(self, run: Callable[[Listener], Report]) -> None:
         try:
             report = run(self)
-            self._card.show(cards.replay_card(report))
+            self._panel.show(cards.replay_card(report))
+            self._panel.show_table(report)
             if _has_more(report):
-                self._label, self._options = _FIND_ALL, self._options._replace(all=True)
-            elif self._own and report.findings:
-                self._own.show(page.NOTHING)
-            if has_rows(report):
-                self._table.show(Table(report))
+                self._start_button.description, self._options = _FIND_ALL, self._options._replace(all=True)
+            elif self._options.all and report.findings:
+                self._start_button.layout.display = "none"  # there is nothing more to find
         except Exception as error:
             self._complain(error)
         finally:
-            self._is_running, self.widget.description = False, self._label
+            self._set_running(is_running=False)
 
     def _complain(self, error: Exception) -> None:
-        self._card.show(page.notice(f"The replay could not run: {error}", page.UNSURE))
+        self._panel.show(markup.notice(f"The replay could not run: {error}", markup.UNSURE))

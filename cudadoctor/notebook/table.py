@@ -1,4 +1,4 @@
-"""The table of bad elements: a widget that sorts and pages a pandas frame, and a static copy of its start."""
+"""The table of bad elements: a widget that sorts and pages a pandas frame."""
 
 from __future__ import annotations
 
@@ -6,36 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
-from ..report import EXTRA_COLUMNS, Finding, Report, number_text
-from . import page
+from ..render import cards, markup
+from ..render.cards import PAGE_ROWS
+from ..report import Finding, Report
 
 if TYPE_CHECKING:
     import pandas
 
-PAGE_ROWS = 10
 
-
-def _grid(rows: list[dict[str, Any]], finding: Finding) -> page.Block:
-    extra = [key for key in EXTRA_COLUMNS if any(_text(row.get(key)) for row in rows)]
-    cells = [
-        [_text(row["position"]), number_text(row["value"]), finding.valid_text, *(_text(row.get(key)) for key in extra)]
-        for row in rows
-    ]
-    return page.grid(["position", "value", "valid range", *extra], cells)
-
-
-def _text(value: Any) -> str:
-    return "" if value is None else str(value)
-
-
-def has_rows(report: Report) -> bool:
-    return any(finding.elements and not finding.message for finding in report.findings)
-
-
-def static_table(finding: Finding) -> page.Block:
-    shown = finding.rows[:PAGE_ROWS]
-    title = "Bad values" if len(shown) == finding.row_count else f"Bad values ({len(shown)} of {finding.row_count:,})"
-    return page.folded(title, _grid(shown, finding))
+def tabled_finding(report: Report) -> Finding | None:
+    return next((finding for finding in report.findings if finding.has_table), None)
 
 
 class Table(widgets.VBox):
@@ -61,6 +41,7 @@ class Table(widgets.VBox):
         controls += [self._counter] if self._finding.row_count != 1 else []
         super().__init__([self._rows, widgets.HBox(controls, layout={"flex_flow": "row wrap"})])
         self.add_class("cudadoctor-table")
+        self.add_class("cudadoctor-widget")
         self._turn_to(0)
 
     def _sort(self, _: Any) -> None:
@@ -77,7 +58,7 @@ class Table(widgets.VBox):
         self._start = start if 0 <= start < kept else self._start  # clicks can outrun the disabling
         end = min(self._start + PAGE_ROWS, kept)
         rows = [self._all_rows[at] for at in self._frame.index[self._start : end]]
-        self._rows.value = page.box(page.PLAIN, _grid(rows, self._finding), slim=True).html
+        self._rows.value = markup.box(markup.PLAIN, cards.bad_values(self._finding, rows), slim=True).html
         of = f"the first {kept:,} of {total:,}" if kept < total else f"{total:,}"
         self._counter.value = f"Rows {self._start + 1:,} to {end:,} of {of}"
         self._back.disabled, self._forward.disabled = not self._start, end == kept

@@ -9,10 +9,11 @@ from typing import Any
 from ..device import optimizers
 from ..device.hooks import must_stand_aside
 from ..device.probe import probe
+from ..render import markup
 from ..snapshot.training.progress import InsideCell
-from . import page
 from .config import CudaDoctor
 from .copying import Copying
+from .outlets import Outlet
 
 
 class Training:
@@ -20,8 +21,8 @@ class Training:
         self._copying, self._config, self._count = copying, config, copying.checkpoints.steps.count
         self._has_complained = False
 
-    def switch(self, is_on: bool) -> None:
-        optimizers.listen(self._after_step if is_on else None)
+    def switch(self, on: bool) -> None:
+        optimizers.listen(self._after_step if on else None)
 
     def _after_step(self, optimizer: Any) -> None:
         progress = self._copying.progress
@@ -34,7 +35,7 @@ class Training:
             if not (self._has_complained or probe()):
                 self._has_complained = True
                 text = f"Could not copy your weights during this cell ({error!r}). Your training was not affected."
-                page.Outlet(page.notice(text, page.UNSURE))
+                Outlet(markup.notice(text, markup.UNSURE))
 
     def _attempt(self, progress: InsideCell, optimizer: Any) -> None:
         if progress.is_in_its_thread and not must_stand_aside() and not probe():

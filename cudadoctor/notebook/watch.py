@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from IPython.core.error import UsageError
 
-from ..device.guard import GUARD
+from ..device.diagnosis import diagnose
+from ..device.guard import Guard
 from ..device.pinned import make_freeing_safe
 from ..device.probe import ASSERT, Sticky, devices_in_use, is_cuda_error, library_behind, probe
-from ..device.recorder import RECORDER
+from ..device.recorder import Recorder
 from ..device.startup import when_cuda_starts
-from ..replay.progress import Progress
-from ..replay.session import Options
-from ..report import publish
+from ..places import Cell
+from ..render import markup
+from ..replay.progress import Listener
+from ..replay.session import Options, Request
+from ..report import Report, publish
 from ..snapshot.frozen import keep_alive
-from . import cells, page
-from .cells import Cell
+from . import cells, requests
 from .folding import AssertFilter
 from .incident import Incident
+from .notebook import Notebook
+from .outlets import Outlet
 from .prompt import Prompt
 from .replays import Replays
 from .restart import Restarter
-from .showing import InCell, Prepare, show_result
+from .showing import Prepare, replay_in_cell
 from .training import Training
-
-if TYPE_CHECKING:
-    from .doctor import Doctor
 
 
 class CorruptedContext(RuntimeError):
@@ -39,18 +42,14 @@ class CorruptedContext(RuntimeError):
 
 
 class Watch:
-    def __init__(self, doctor: Doctor) -> None:
-        self._doctor, self._shell, self._copying = doctor, doctor.shell, doctor.copying
-        self.replays = Replays(doctor.shell, doctor.config, doctor.copying.checkpoints, doctor.reach_of)
-        self.restarter, self._training = Restarter(doctor), Training(doctor.copying, doctor.config)
+    def __init__(self, notebook: Notebook) -> None:
+        self._notebook, self._shell, self._copying = notebook, notebook.shell, notebook.copying
+        self.replays, self.restarter = Replays(notebook), Restarter(notebook)
+        self.recorder, self._guard = Recorder(notebook.program, _warn), Guard(notebook.program, _warn)
+        self._training, self._asserts = Training(notebook.copying, notebook.config), AssertFilter()
         self.incident: Incident | None = None
-        self.prompt: Prompt | None = None
         self.failed_cell: Cell | None = None
         self._unexamined: Cell | None = None  # a cell whose probe was interrupted
-        self._asserts, self._is_guarding = AssertFilter(), False
-        RECORDER.program = GUARD.program = doctor.program
-        RECORDER.notify = GUARD.notify = lambda text: page.Outlet(page.notice(text, page.UNSURE))
-        GUARD.annotate = lambda report: cells.name_places(doctor.shell, report)
         when_cuda_starts(make_freeing_safe)
 
     def start(self) -> None:
@@ -58,7 +57,7 @@ class Watch:
         self._copying.torch_was_imported()
         self._fold_asserts()
         if not self.incident and (death := probe()):
-            cell = cells.first_to_kill_the_gpu(self._shell, self._doctor.program)
+            cell = cells.first_to_kill_the_gpu(self._shell, self._notebook.program)
             self._open_incident(death, cell, getattr(sys, "last_value", None))
         self.apply_switches()
 
@@ -68,51 +67,44 @@ class Watch:
         self.replays.dismiss_worker()
 
     def apply_switches(self) -> None:
-        config, is_attached = self._doctor.config, self._doctor.is_attached
-        RECORDER.switch(is_attached and config.recorder)
-        self._training.switch(is_attached)
-        guarding = is_attached and config.guard
-        if guarding != self._is_guarding:
-            (GUARD.hold if guarding else GUARD.release)()
-            self._is_guarding = guarding
+        config, is_watched = self._notebook.config, self._notebook.is_watched
+        self.recorder.switch(on=is_watched and config.recorder)
+        self._guard.switch(on=is_watched and config.guard)
+        self._training.switch(on=is_watched)
 
-    @property
-    def is_recording(self) -> bool:
-        return RECORDER.is_on
-
-    def describe_context(self) -> str | None:
-        """None if there is none."""
+    def state_of_context(self) -> str | None:
+        """In words, or None if there is no context."""
         if self.notice_earlier_failure():
             return "corrupted: the GPU needs a restart"
         return "healthy" if devices_in_use() else None
 
-    def replay_in_cell(self, source: str | None, options: Options) -> None:
+    def replay_in_cell(self, source: str | None, options: Options, *, from_top: bool) -> None:
         """Replays the body of `%%cudacheck`, or else the cell that failed."""
         self.notice_earlier_failure()
-        replayed, front_end = (
-            self.failed_cell if source is None else Cell(source, "this cell", lines_above=1),
-            self._doctor.front_end,
-        )
-        if replayed is None:
-            raise UsageError("No failed cell is known. Put %%cudacheck on the first line of the cell to check.")
-        listener = InCell(front_end.can_update, lambda report: cells.name_places(self._shell, report, replayed))
-        prepare = self._preparer(replayed)
-        try:
-            listener.progress(Progress())
-            report = prepare(options, lambda: None)(listener)
-        except OSError as error:
-            raise UsageError(f"The replay could not start: {error}. Your kernel was not affected.") from None
-        finally:
-            listener.finish()
-        show_result(report, options, prepare, front_end.can_update, front_end.has_buttons)
+        body = None if source is None else Cell(source, "this cell", lines_above=1)
+        if from_top:
+            if not (replayed := requests.cells_so_far(self._notebook, self.incident, instead=body)):
+                raise UsageError("No cell has run yet, so there is nothing to replay.")
+            prepare = self._preparer(functools.partial(requests.from_top, self._notebook, replayed))
+        elif cell := body or self.failed_cell:
+            prepare = self._preparer(functools.partial(requests.for_cell, self._notebook, cell))
+        else:
+            raise UsageError(
+                "No failed cell is known. Put %%cudacheck on the first line of the cell to check, "
+                "or use %cudacheck --from-top to replay all the cells that have run."
+            )
+        replay_in_cell(self._notebook, prepare, options)
 
-    def _preparer(self, cell: Cell) -> Prepare:
-        return lambda options, stop: self.replays.prepare(cell, self.incident, options, stop)
+    def _preparer(self, request: Callable[[Incident | None, Options], Request]) -> Prepare:
+        def prepare(options: Options, stop: Callable[[], None]) -> Callable[[Listener], Report]:
+            return self.replays.prepare(lambda: request(self.incident, options), stop, is_healthy=not self.incident)
+
+        return prepare
 
     def before_cell(self) -> None:
         self._fold_asserts()
         if self.incident:
-            keep_alive(self._doctor.program)
+            keep_alive(self._notebook.program)
         elif devices_in_use() and self._copying.is_unsettled:
             self.notice_earlier_failure()
 
@@ -126,13 +118,13 @@ class Watch:
         try:
             if not self.incident:
                 self._examine(result)
-            elif not self._doctor.has_spoken:
-                page.Outlet(self.incident.reminder())
+            elif not self._notebook.has_spoken:
+                Outlet(self.incident.reminder())
         finally:
             self._asserts.stop()
 
     def _fold_asserts(self) -> None:
-        if hasattr(self._shell, "kernel"):
+        if self._notebook.has_kernel:
             self._asserts.start()
 
     def _examine(self, result: Any) -> None:
@@ -144,11 +136,11 @@ class Watch:
             self._open_incident(death, cell, error)
             return
         self._unexamined = None
-        RECORDER.forget()
-        if error and not self._doctor.has_spoken:
+        self.recorder.forget()
+        if error and not self._notebook.has_spoken:
             self.failed_cell = cell
         if is_cuda_error(error) and devices_in_use():
-            page.Outlet(page.notice(f"{_passing_error(error)} The GPU still works, so no restart is needed."))
+            Outlet(markup.notice(f"{_passing_error(error)} The GPU still works, so no restart is needed."))
         self._copying.after_healthy_cell()
 
     def _stop_run_all(self, result: Any, death: Sticky) -> None:
@@ -159,22 +151,27 @@ class Watch:
 
     def _open_incident(self, death: Sticky, cell: Cell | None, error: BaseException | None) -> None:
         """The state is frozen first, and saved whatever becomes of the diagnosis."""
-        doctor, autosave = self._doctor, self._doctor.config.autosave
-        keep_alive(doctor.program, error)
-        self.incident = incident = Incident(death, cell, self._copying.freeze(), doctor)
-        self.failed_cell, doctor.has_spoken = cell, True
+        notebook, autosave = self._notebook, self._notebook.config.autosave
+        keep_alive(notebook.program, error)
+        self.incident = incident = Incident(death, cell, self._copying.freeze(), notebook)
+        self.failed_cell, notebook.has_spoken = cell, True
         try:
             with contextlib.suppress(KeyboardInterrupt):
-                incident.diagnose(self._shell, self._asserts.own_assert() if death.code == ASSERT else None)
+                incident.assert_line = self._asserts.own_assert() if death.code == ASSERT else None
+                diagnose(incident.report, death, self.recorder, incident.assert_line)
             publish(incident.report)
-            self.prompt = Prompt(incident, doctor.front_end, saving=autosave)
+            prompt = Prompt(notebook, incident, is_saving=autosave)
         finally:
             if autosave:
                 incident.save()
         if autosave:
-            self.prompt.redraw()
-        self.prompt.offer(cell and self._preparer(cell), self.restarter.restart)
+            prompt.redraw()
+        prompt.offer(cell and self._preparer(functools.partial(requests.for_cell, notebook, cell)), self.restarter)
         self.replays.warm_up(incident.frozen.checkpoint.graph.modules)
+
+
+def _warn(text: str) -> None:
+    Outlet(markup.notice(text, markup.UNSURE))
 
 
 def _passing_error(error: BaseException) -> str:

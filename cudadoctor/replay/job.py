@@ -1,33 +1,62 @@
-"""What the kernel asks of the worker, as JSON data."""
+"""What the caller asks of the worker, as JSON data."""
 
 from __future__ import annotations
 
+import os
+import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..places import Cell
+
 SCAN, FULL, TRACE = "scan", "full", "trace"
+CELLS, SCRIPTS = "cells", "scripts"
+"""What a worker runs. For scripts it does not import IPython, which libraries would take for a notebook."""
 
 
 @dataclass
 class Job:
-    source: str
-    archive: str
-    scratch: str
-    history: list[str]
-    """The notebook's cells so far, which advice reads."""
-    absent: list[str]
+    """It runs either `cells` or `script`. With no `archive` it starts from nothing."""
+
+    cells: list[Cell] = field(default_factory=list)
+    script: list[str] = field(default_factory=list)
+    """Its `sys.argv`."""
+    gpus: list[dict[str, Any]] = field(default_factory=list)
+    checks_devices: bool = True
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+
+    # For a start from saved variables.
+    archive: str | None = None
+    history: list[str] = field(default_factory=list)
+    """The cells whose effects are in the archive, each at its number. Advice reads them."""
+    absent: list[str] = field(default_factory=list)
     """The notebook's variables that the archive does not hold."""
-    gpus: list[dict[str, Any]]
-    checks_devices: bool
-    environment: dict[str, str]
-    method: str = FULL
-    opposite: bool = False
-    """Read each placeholder as far as possible from how the first pass read it."""
     modules: list[str] = field(default_factory=list)
     """Libraries to import ahead of time."""
     edited_modules: list[str] = field(default_factory=list)
     """The user's modules whose files decide their values."""
+
+    # For a start from nothing.
+    folder: str | None = None
+    path: list[str] | None = None
+    """Its `sys.path`, if not that of a new Python."""
+    seed: int = field(default_factory=lambda: secrets.randbits(32))
+    """For code that sets none, so that every pass sees the same data."""
+    went_on_after_errors: bool = False
+    """Whether these cells are a kernel's history, in which an error ends only its own cell."""
+    failed_cells: list[str] = field(default_factory=list)
+    """The names of those that are known to have raised there."""
+
+    # For one pass.
+    scratch: str = ""
+    method: str = FULL
+    opposite: bool = False
+    """Read each placeholder as far as possible from how the first pass read it."""
     ends_at_nan_loss: bool = False
     census_seconds: float | None = None
     """None lets the census finish, and lifts the cap on its rows."""
     copied_databases: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Job:
+        return cls(**{**data, "cells": [Cell(*cell) for cell in data["cells"]]})

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..remarks import Remark, Topic
 from ..report import Census, Finding
 from ..snapshot import scratch
 from ..snapshot.memory import size_text
@@ -26,7 +27,10 @@ _CENSUS_GRACE = 2  # seconds, for a sample that is slow to load
 
 
 class Stopped(Exception):
-    """Says which limit was reached."""
+    """The replay has reached a limit."""
+
+    def __init__(self, why: Remark) -> None:
+        self.why = why
 
 
 class PassLimits(NamedTuple):
@@ -35,7 +39,7 @@ class PassLimits(NamedTuple):
 
 
 class Passes:
-    """A pass goes on with its census after it has given its result, until the next begins."""
+    """The passes of one replay. Each goes on with its census after it has given its result, until the next begins."""
 
     def __init__(self, workers: Workers, folder: Path, limits: PassLimits, listener: Listener) -> None:
         self._workers, self._folder, self._limits, self._listener = workers, folder, limits, listener
@@ -51,6 +55,7 @@ class Passes:
         self,
         job: Job,
         stage: str,
+        *,
         shows_output: bool = False,
         on_so_far: Callable[[Result], None] = lambda result: None,
         seconds_left: Callable[[Progress], float | None] = lambda progress: None,
@@ -78,13 +83,22 @@ class Passes:
                     self._newest = result = Result.from_dict(event["result"])
                     if result.wants_to_write:
                         self._databases.append(result.wants_to_write)
-                        return self.run(job, stage, shows_output, on_so_far, seconds_left, patience)
+                        return self.run(
+                            job,
+                            stage,
+                            shows_output=shows_output,
+                            on_so_far=on_so_far,
+                            seconds_left=seconds_left,
+                            patience=patience,
+                        )
                     if not result.ran_to_its_end:  # otherwise some native output may still come
                         return result
                 case "ended":
                     return result or Result(
                         job.method, why_stopped=_crash(event["status"]), checked=self.progress.checked
                     )
+                case "nothing":
+                    self._listener.progress(self.progress)  # which is when a listener can stop it
                 case "stream" | "display" if shows_output:
                     self._listener.output(event)
         raise AssertionError("every pass has an end")
@@ -107,7 +121,7 @@ class Passes:
             elif event["event"] == "advice":
                 advised = Finding.from_dict(event["finding"])
                 finding.hint, finding.cause = advised.hint, advised.cause
-                finding.guess, finding.fix = advised.guess, advised.fix
+                finding.explanation, finding.guess, finding.fix = advised.explanation, advised.guess, advised.fix
             elif event["event"] == "progress":
                 self._listener.progress(self.progress)  # which is also when a listener can stop it
             if time.monotonic() > deadline:
@@ -145,14 +159,13 @@ class Passes:
 
     def _enforce_limits(self, memory: int) -> None:
         if time.monotonic() > self._deadline:
-            raise Stopped(f"The replay reached its timeout of {self._limits.timeout:g} seconds")
+            raise Stopped(Topic.TIMED_OUT(seconds=self._limits.timeout))
         if memory > self._limits.memory:
-            limit = size_text(self._limits.memory)
-            raise Stopped(f"The replay outgrew its memory limit of {limit} (`CudaDoctor.worker_memory_mb`)")
+            raise Stopped(Topic.OUT_OF_MEMORY(limit=size_text(self._limits.memory)))
 
 
-def _crash(status: int) -> str:
+def _crash(status: int) -> Remark:
     how = f"exited with status {status}"
     with contextlib.suppress(ValueError):
         how = f"crashed ({signal.Signals(-status).name})"
-    return f"The worker {how} before the cell had finished. Your kernel was not affected."
+    return Topic.WORKER_DIED(how=how)

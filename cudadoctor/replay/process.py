@@ -1,4 +1,4 @@
-"""The worker process, as the kernel sees it."""
+"""The worker process, as its caller sees it."""
 
 from __future__ import annotations
 
@@ -16,41 +16,42 @@ import psutil
 
 from ..program import MAIN, is_users_module
 from ..snapshot import scratch
+from .job import CELLS
 from .system import NO_GPUS
 
 _BOOT = (
-    "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from cudadoctor.replay.worker.main import main; main()"
+    "import sys; own = sys.path[1:], list(sys.modules); import json; sys.path[:] = json.loads(sys.argv[1]); "
+    "from cudadoctor.replay.worker.main import main; main(*own)"
 )
 
 
 class Worker:
-    """Spawned with CUDA hidden. It exits by itself if the kernel does."""
+    """A process with CUDA hidden. It exits by itself if the caller does."""
 
-    def __init__(self) -> None:
+    def __init__(self, runs: str) -> None:
         self.folder = scratch.new_folder()
         self.events: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         path = json.dumps([str(entry) for entry in sys.path])
         self._process = subprocess.Popen(
-            [sys.executable, "-B", "-c", _BOOT, path, str(os.getpid()), str(self.folder)],
+            [sys.executable, "-B", "-c", _BOOT, path, str(os.getpid()), str(self.folder), runs],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=self.folder,
             env={**os.environ, **NO_GPUS},
-            start_new_session=True,  # an interrupt is for the kernel, which then stops the worker
+            start_new_session=True,  # an interrupt is for the caller, which then stops the worker
         )
-        for reader in (self._read_events, self._read_native_output):
-            self._in_background(reader)
+        for task in (self._write_requests, self._read_events, self._read_native_output):
+            self._in_background(task)
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
     def send(self, **request: Any) -> None:
-        stdin = self._pipe(self._process.stdin)
-        with contextlib.suppress(OSError, ValueError):  # it has died, which its events will say
-            stdin.write(json.dumps(request).encode() + b"\n")
-            stdin.flush()
+        """It never waits, though a worker that is starting reads nothing for seconds."""
+        self._requests.put(json.dumps(request).encode() + b"\n")
 
     def memory(self) -> int:
         """Bytes that the largest of its processes holds, apart from the mapped files they share."""
@@ -73,8 +74,7 @@ class Worker:
             with contextlib.suppress(psutil.Error):
                 member.kill()
         self._process.wait()
-        with contextlib.suppress(OSError):
-            self._pipe(self._process.stdin).close()
+        self._requests.put(b"")
         scratch.remove(self.folder)
 
     def _family(self) -> list[psutil.Process]:
@@ -83,6 +83,12 @@ class Worker:
             return [worker, *worker.children(recursive=True)] if self.is_alive else []
         except psutil.Error:
             return []
+
+    def _write_requests(self) -> None:
+        with contextlib.suppress(OSError), self._pipe(self._process.stdin) as pipe:  # its events tell of its death
+            for request in iter(self._requests.get, b""):
+                pipe.write(request)
+                pipe.flush()
 
     def _read_events(self) -> None:
         with self._pipe(self._process.stdout) as lines:
@@ -109,13 +115,14 @@ class Worker:
 class Workers:
     """Owns the one worker, which may be started ahead of need."""
 
-    def __init__(self) -> None:
+    def __init__(self, runs: str = CELLS) -> None:
+        self._runs = runs
         self.current: Worker | None = None
 
     def get(self) -> Worker:
         if self.current and not self.current.is_alive:
             self.stop()
-        self.current = self.current or Worker()
+        self.current = self.current or Worker(self._runs)
         return self.current
 
     def warm_up(self, modules: Iterable[str]) -> None:

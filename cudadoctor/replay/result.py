@@ -1,10 +1,11 @@
-"""What one pass tells the kernel. These are facts: `verdict.py` decides what they mean."""
+"""What one pass tells the caller. These are facts: `verdict.py` decides what they mean."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..remarks import Remark
 from ..report import Finding
 
 
@@ -12,12 +13,12 @@ from ..report import Finding
 class Result:
     method: str
     findings: list[Finding] = field(default_factory=list)
-    why_stopped: str | None = None
-    """A sentence, if neither a fault nor the cell's end has ended the pass."""
-    caveats: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-    """A sentence for each piece of the cell's work that did not run."""
+    why_stopped: Remark | None = None
+    """If neither a fault nor the end of the code has ended the pass."""
+    caveats: list[Remark] = field(default_factory=list)
+    notes: list[Remark] = field(default_factory=list)
+    skipped: list[Remark] = field(default_factory=list)
+    """Each piece of the work that did not run."""
     checked: dict[str, int] = field(default_factory=dict)
     batches: int = 0
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import os
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ..places import name_places
 from ..program import is_users_module
+from ..remarks import Remark, Topic
 from ..report import Report
 from ..snapshot import archive, scratch
 from ..snapshot.records import Status
@@ -22,7 +23,7 @@ from .verdict import Circumstances, decide
 
 CENSUS_SECONDS = 10
 _QUICK_SECONDS, _OVERRUN = 60, 1.25
-_SIGNS_OF_WEIGHTS = re.compile(r"\bnn\b|import|pretrained|[Mm]odel|Trainer|load\(")
+_SIGNS_OF_WEIGHTS = re.compile(r"\bnn\b|import|pretrained|[Mm]odel|Trainer|load\(|\.py\b")
 
 
 class Options(NamedTuple):
@@ -34,28 +35,27 @@ class Options(NamedTuple):
 
 
 class Request(NamedTuple):
-    source: str
-    state: State
+    job: Job
     circumstances: Circumstances
     options: Options
-    gpus: list[dict[str, Any]]
     memory_limit: int
-    edited_modules: list[str]
-    history: list[str]
-    """The cells whose effects are in the state, each at its number."""
+    state: State | None = None
+    """The variables to start from."""
 
 
 class Session:
-    """Making one reads the variables. Running it does not, so another thread may do that."""
+    """One replay. Making it reads the variables. Running it does not, so another thread may do that."""
 
     def __init__(self, workers: Workers, request: Request) -> None:
         self._workers, self._request, self._folder = workers, request, scratch.new_folder()
-        self._method = FULL
+        self._job = dataclasses.replace(request.job, census_seconds=None if request.options.all else CENSUS_SECONDS)
+        self._circumstances, self._method = request.circumstances, FULL
         self._known: Result | None = None
         """The best result so far, in case the replay is cut short."""
         try:
-            workers.warm_up(request.state.graph.modules)  # it imports while the archive is written
-            self._job, self._circumstances = self._prepare()
+            if request.state:
+                workers.warm_up(request.state.graph.modules)  # it imports while the archive is written
+                self._write(request.state)
         except BaseException:
             scratch.remove(self._folder)
             raise
@@ -68,16 +68,28 @@ class Session:
             self._known = result = self._replay()
             self._passes.follow_census(result, on_start=self._announce)
             self._passes.end()
-            return decide(result, self._circumstances)
-        except (KeyboardInterrupt, Stopped, OSError) as error:
-            self._workers.stop()
-            progress = self._passes.progress
-            reason = f"{str(error) or 'You interrupted the replay'}. It had got this far: {progress}."
-            if self._known:
-                return decide(self._known, self._circumstances, why_cut_short=reason)
-            return decide(Result(self._method, why_stopped=reason, checked=progress.checked), self._circumstances)
+            return self._report(result)
+        except KeyboardInterrupt:
+            return self._cut_short(Topic.INTERRUPTED())
+        except Stopped as stop:
+            return self._cut_short(stop.why)
+        except OSError as error:
+            return self._cut_short(Topic.OUR_OWN_ERROR(error=str(error)))
         finally:
             scratch.remove(self._folder)
+
+    def _cut_short(self, why: Remark) -> Report:
+        self._workers.stop()
+        progress = self._passes.progress
+        why |= {"progress": str(progress)}
+        if self._known:
+            return self._report(self._known, why_cut_short=why)
+        return self._report(Result(self._method, why_stopped=why, checked=progress.checked))
+
+    def _report(self, result: Result, why_cut_short: Remark | None = None) -> Report:
+        report, state = decide(result, self._circumstances, why_cut_short), self._request.state
+        name_places(report, state.program if state else None, self._job.cells)
+        return report
 
     def _replay(self) -> Result:
         expected, scan = self._circumstances.expected, None
@@ -92,15 +104,16 @@ class Session:
             return result
         if confirmed := self._confirmed(result):
             return self._traced(confirmed)
-        reason = "The replay failed on a value that depends on stand-ins, so it proves nothing."
-        return dataclasses.replace(result, findings=[], why_stopped=reason)
+        return dataclasses.replace(result, findings=[], why_stopped=Topic.VALUES_NEEDED(names=result.stand_ins))
 
     def _may_have_weights(self) -> bool:
         """Without any, a scan would only do the full replay's work twice."""
+        if not self._request.state:
+            return True
         graph = self._request.state.graph
         reaches_code = graph.files or any(map(is_users_module, graph.modules))
         reaches_weights = any(name.startswith("torch.nn.") and name != "torch.nn.functional" for name in graph.modules)
-        return bool(reaches_code or reaches_weights or _SIGNS_OF_WEIGHTS.search(self._request.source))
+        return bool(reaches_code or reaches_weights or _SIGNS_OF_WEIGHTS.search(self._job.cells[0].source))
 
     def _scan(self) -> Result | None:
         """None if it has met something that only the full replay can judge."""
@@ -129,7 +142,10 @@ class Session:
 
         self._method, job = FULL, dataclasses.replace(self._job, method=method)
         patience = _QUICK_SECONDS * _OVERRUN if scan and not self._circumstances.is_rerun else math.inf
-        result = self._passes.run(job, "Full replay", True, note_nan_loss, seconds_left, patience) or self._known
+        result = self._passes.run(
+            job, "Full replay", shows_output=True, on_so_far=note_nan_loss, seconds_left=seconds_left, patience=patience
+        )
+        result = result or self._known
         assert result
         return result
 
@@ -172,29 +188,19 @@ class Session:
 
     def _announce(self) -> None:
         assert self._known
-        self._listener.so_far(decide(self._known, self._circumstances))
+        self._listener.so_far(self._report(self._known))
 
-    def _prepare(self) -> tuple[Job, Circumstances]:
-        request, state, path = self._request, self._request.state, self._folder / "state"
+    def _write(self, state: State) -> None:
+        path, job = self._folder / "state", self._job
         with path.open("wb") as file:
             records = archive.write_for_replay(state, file)
+        job.archive, job.modules = str(path), libraries(state.graph.modules)
+        job.absent = sorted(set(state.program.variables()) - set(state.names))
+        # With no GPU, `device` meant the CPU when the earlier cells ran, so their tensors are all there.
+        job.checks_devices = bool(job.gpus) or not state.graph.spans
         doubts = [
-            f"`{name.rpartition(':')[2]}` {record.why}."
+            Topic.VARIABLE_DIFFERS(name=name.rpartition(":")[2], why=record.why)
             for name, record in records.items()
             if record.status in (Status.READ_LATE, Status.MAY_BE_OLDER) and name not in state.unremarked
         ]
-        job = Job(
-            source=request.source,
-            archive=str(path),
-            scratch="",
-            history=request.history,
-            absent=sorted(set(state.program.variables()) - set(state.names)),
-            gpus=request.gpus,
-            # With no GPU, `device` meant the CPU when the earlier cells ran, so their tensors are all there.
-            checks_devices=bool(request.gpus) or not state.graph.spans,
-            environment=dict(os.environ),
-            modules=libraries(state.graph.modules),
-            edited_modules=request.edited_modules,
-            census_seconds=None if request.options.all else CENSUS_SECONDS,
-        )
-        return job, request.circumstances._replace(caveats=[*doubts, *request.circumstances.caveats])
+        self._circumstances = self._circumstances._replace(caveats=[*doubts, *self._circumstances.caveats])

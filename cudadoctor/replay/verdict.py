@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..report import Finding, Report, counted, duration, listed
+from ..remarks import Remark, Topic
+from ..render.wording import Teller
+from ..report import Finding, Report
 from .job import FULL, SCAN
 from .result import Result
-
-_SCAN_FOUND = (
-    "The fast scan found this in your real data, but the weights were not computed, so it may have passed over "
-    "an earlier fault in the arithmetic. `--full` computes everything."
-)
-_SCAN_ONLY = (
-    "Only the fast scan ran. It did not compute the model's outputs, so it cannot see a NaN, or a bad index that "
-    "comes from them. `--full` computes everything{}."
-)
-_GUARD = "Restart, run `%cudadoctor guard on`, and run the cell on the GPU again."
 
 
 class Failure(NamedTuple):
@@ -34,11 +27,15 @@ class Failure(NamedTuple):
 
 
 class Circumstances(NamedTuple):
+    """What the caller knows, and the worker does not."""
+
     context: str
     started_from: str
-    caveats: list[str]
-    notes: list[str]
+    caveats: Sequence[Remark] = ()
+    notes: Sequence[Remark] = ()
     failure: Failure | None = None
+    subject: str = "cell"
+    """What the user calls the code that is replayed."""
 
     @property
     def is_rerun(self) -> bool:
@@ -50,98 +47,85 @@ class Circumstances(NamedTuple):
         return self.failure.recorded if self.failure and self.failure.is_rerun else None
 
 
-def decide(result: Result, circumstances: Circumstances, why_cut_short: str | None = None) -> Report:
+def decide(result: Result, circumstances: Circumstances, why_cut_short: Remark | None = None) -> Report:
     """`why_cut_short` is for a result that a later pass did not get to improve on."""
     report = Report(circumstances.context, "replay", "inconclusive", started_from=circumstances.started_from)
     report.method, report.checked = SCAN if result.method == SCAN else FULL, result.checked
-    report.notes = [*filter(None, [why_cut_short]), *result.notes, *circumstances.notes]
+    tell, failure = Teller(report, circumstances.subject), circumstances.failure
+    tell.note(*filter(None, [why_cut_short]), *result.notes, *circumstances.notes)
     if reason := _why_no_verdict(result, circumstances):
-        report.summary = reason
-        report.add_caveats(reason)
+        tell.why_no_verdict(reason)
     elif result.findings:
-        _found(report, result, circumstances)
+        _found(tell, result, circumstances)
     else:
-        _clean(report, result, circumstances)
-    report.add_caveats(*result.skipped, *result.caveats, *_differences(result), *circumstances.caveats)
-    _compare_with_the_recorder(report, circumstances)
+        _clean(tell, result, failure)
+    tell.caveat(*result.skipped, *result.caveats, *_differences(result), *circumstances.caveats)
+    _compare_with_the_recorder(tell, circumstances)
+    if failure and failure.is_late and not report.findings and (failure.is_rerun or report.verdict != "clean"):
+        tell.note(Topic.TRY_FROM_TOP())
     return report
 
 
-def _why_no_verdict(result: Result, circumstances: Circumstances) -> str | None:
+def _why_no_verdict(result: Result, circumstances: Circumstances) -> Remark | None:
     if result.findings:
         error = result.findings[0]
         if circumstances.is_rerun and error.value is None:  # on the GPU, this very cell got further
-            return f"The GPU's failure was not reproduced. The replay stopped at `{error.line}` with {error.message}"
+            return Topic.ERROR_BEFORE_THE_FAULT(line=error.line, error=error.message)
         return None
     if result.why_stopped:
         return result.why_stopped
     if result.stand_ins:
-        return f"The replay lacked the values of {listed(result.unchecked or result.stand_ins)}."
+        return Topic.VALUES_NEEDED(names=result.unchecked or result.stand_ins)
     if result.skipped and not any(result.checked.values()):
-        return f"Nothing was checked. {result.skipped[0]}"
+        return Topic.NOTHING_CHECKED(because=result.skipped[0])
     return None
 
 
-def _found(report: Report, result: Result, circumstances: Circumstances) -> None:
-    report.verdict, report.findings, expected = "found", result.findings, circumstances.expected
+def _found(tell: Teller, result: Result, circumstances: Circumstances) -> None:
+    tell.report.verdict, tell.report.findings, expected = "found", result.findings, circumstances.expected
     if result.method == SCAN and result.skipped_arithmetic:
         if expected and result.findings[0].same_fault(expected):
-            report.notes.append("The fast scan found this: the weights were not computed.")
+            tell.note(Topic.SCAN_AGREED())
         else:
-            report.add_caveats(_SCAN_FOUND)
+            tell.caveat(Topic.FOUND_BY_SCAN())
 
 
-def _clean(report: Report, result: Result, circumstances: Circumstances) -> None:
-    report.verdict, failure = "clean", circumstances.failure
-    report.summary = "No bad value in the part that ran" if result.skipped else "No bad value found"
+def _clean(tell: Teller, result: Result, failure: Failure | None) -> None:
+    tell.report.verdict = "clean"
+    is_thorough = result.method != SCAN and not result.skipped
+    is_mystery = failure is not None and failure.is_rerun and is_thorough and not failure.may_be_fixed
+    if result.skipped:
+        tell.summary(Topic.CLEAN_IN_PART())
+    elif result.method == SCAN:
+        tell.summary(Topic.CLEAN_SCAN(batches=result.batches))
+    else:
+        tell.summary(Topic.NOT_REPRODUCED() if is_mystery else Topic.CLEAN())
     if result.method == SCAN:
-        batches = f" in {counted(result.batches, 'batch')}" if result.batches else ""
-        report.summary = report.summary if result.skipped else f"The fast scan found no bad value{batches}"
-        wait = f", which may take {duration(result.full_seconds)}" if result.full_seconds > 60 else ""
-        report.add_caveats(_SCAN_ONLY.format(wait))
+        tell.caveat(Topic.ONLY_SCANNED(seconds=result.full_seconds))
         if result.saw_nan_data:
-            report.notes.append("Some data that went into the model holds NaN or infinity.")
+            tell.note(Topic.NAN_IN_DATA())
     if not failure:
         return
-    if not failure.is_rerun and not failure.is_late:
-        report.notes.append(
-            "This is not exactly what failed. If the change is your fix, restart and run it on the GPU."
-        )
-        return
-    report.add_caveats("The GPU run failed and this one did not, so something differed between them.")
-    if result.method == SCAN or result.skipped or failure.may_be_fixed:
-        return
-    report.summary = "The GPU's failure was not reproduced"
-    if not failure.is_rerun:
-        report.summary = "No bad value found in this code"
-        why = "If it is your fix, restart and run it on the GPU. If the error comes back, a replay cannot see it."
-    elif failure.other_error:
-        why = f"The GPU's error ({failure.other_error}) need not come from a bad value at all."
-    else:
-        why = "The bad value may exist only on the GPU, from its random numbers or rounding, or inside a custom kernel."
-    report.notes.append(f"{why} {_GUARD}" if failure.is_rerun else why)
+    if failure.is_rerun or failure.is_late:
+        tell.caveat(Topic.GPU_FAILED_ALONE())
+    if is_mystery:
+        tell.note(Topic.MAY_BE_ONLY_ON_GPU(error=failure.other_error))
+    elif not failure.is_rerun:
+        tell.note(Topic.MAY_BE_THE_FIX())
 
 
-def _differences(result: Result) -> list[str]:
+def _differences(result: Result) -> list[Remark]:
     caveats = []
     if result.draws and (result.findings or not result.why_stopped):
-        caveats.append(f"{listed(result.draws)} drew random numbers on the GPU, and the CPU's are different ones.")
+        caveats.append(Topic.GPU_RANDOMNESS(names=result.draws))
     if result.stand_ins:
-        caveats.append(
-            f"The GPU tensors in {listed(result.stand_ins)} had not been copied, so stand-ins took their place "
-            "and nothing computed from them was checked."
-        )
+        caveats.append(Topic.TENSORS_NOT_COPIED(names=result.stand_ins))
     return caveats
 
 
-def _compare_with_the_recorder(report: Report, circumstances: Circumstances) -> None:
-    recorded = circumstances.failure and circumstances.failure.recorded
+def _compare_with_the_recorder(tell: Teller, circumstances: Circumstances) -> None:
+    report, recorded = tell.report, circumstances.failure and circumstances.failure.recorded
     if recorded and (report.findings or (circumstances.is_rerun and report.verdict == "clean")):
         report.matches_recorder = any(finding.same_fault(recorded) for finding in report.findings)
         if report.findings and not report.matches_recorder:
-            why = (
-                "The order of a `set`, or a file that has changed since, can cause that."
-                if circumstances.is_rerun
-                else "This may be a second fault."
-            )
-            report.add_caveats(f"On the GPU, the fault was another: {recorded.headline}. {why}")
+            tell.caveat(Topic.OTHER_FAULT_ON_GPU(headline=recorded.headline, is_rerun=circumstances.is_rerun))

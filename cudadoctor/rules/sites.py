@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..program import Program, is_library, is_users_file, stack
+from ..program import Program, Script, is_library, is_users_file, stack
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -76,15 +76,16 @@ def line_of(frame: FrameType, number: int | None = None) -> Line:
 
 def site_of(innermost: FrameType | None, program: Program) -> Site:
     """The recorder calls this for every checked op, so it reads as little of each frame as it can."""
-    notebook = program.namespace
+    notebook, is_script, outermost = program.namespace, program.is_script, None
     lines: list[Line] = []
     module, in_file, is_generating = None, None, False
     frame = innermost
     while frame is not None:
-        if frame.f_globals is notebook:
+        if is_users_file(frame.f_code.co_filename) if is_script else frame.f_globals is notebook:
             code = frame.f_code
             if not is_library(code.co_filename):
                 lines.append(line_of(frame))
+                outermost = frame
                 if code.co_name.startswith(("<module>", "<cell line")):
                     break
         elif module is None and frame.f_code is MODULE_CALL:
@@ -97,6 +98,8 @@ def site_of(innermost: FrameType | None, program: Program) -> Site:
     if not lines:  # a test or a thread may run no notebook code at all
         lines = [line_of(one) for one in stack(innermost) if not is_library(one.f_code.co_filename)]
         in_file = None
+    if is_script and outermost:  # under a launcher or a test runner, `__main__` is not the user's
+        program = Script.of(outermost)
     return Site(lines, module, program, in_file, is_generating)
 
 

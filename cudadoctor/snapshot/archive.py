@@ -30,11 +30,15 @@ _MAGIC = b"cudadoctor state"
 _HEADER = struct.Struct("<16sI")
 _FOOTER = struct.Struct("<QI")
 _ALIGNMENT = 64
-_ALTERED = "it has been altered since it was written"
+DAMAGED = "it is damaged, or was altered after it was written"
 
 
 class Unreadable(Exception):
     """Says why, for the user."""
+
+
+class Damaged(Unreadable):
+    """Its bytes are not those that were written."""
 
 
 class _Section:
@@ -206,7 +210,7 @@ class Archive:
             if why := found.why_missing():
                 raise Unreadable(f"a tensor is missing, because {why}")
             if verify and list(map(zlib.crc32, found.chunks())) != entry["checksums"]:
-                raise Unreadable(_ALTERED)
+                raise Damaged(DAMAGED)
             return found
 
         def untagged(value: Any) -> Any:
@@ -221,12 +225,25 @@ class Archive:
 
         return [Weights(**one | {"state": untagged(one["state"])}) for one in self.manifest["weights"]]
 
+    def verify(self, most_bytes: int) -> None:
+        """Raises Damaged. It reads the pickles first, and then as many tensors as it may."""
+        manifests = [self.manifest, self.at_latest().manifest]
+        pickles = [section for one in manifests for section in (*one["layers"], one["settings"])]
+        sections = {
+            one["start"]: one
+            for one in [*pickles, *manifests[0]["blocks"], *manifests[1]["blocks"]]
+            if "checksums" in one
+        }
+        for section in sections.values():
+            if section["size"] <= most_bytes:
+                most_bytes -= len(self.read(section, verify=True))
+
     def read_chunk(self, section: dict[str, Any], number: int, into: memoryview, verify: bool = True) -> None:
         with self.path.open("rb") as file:
             file.seek(section["start"] + number * CHUNK)
             complete = file.readinto(into) == len(into)
         if not complete or (verify and zlib.crc32(into) != section["checksums"][number]):
-            raise Unreadable(_ALTERED)
+            raise Damaged(DAMAGED)
 
     def read(self, section: dict[str, Any], verify: bool) -> bytearray:
         data = bytearray(section["size"])

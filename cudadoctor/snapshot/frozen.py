@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..program import Program, variables_in
+from ..remarks import Remark, Topic
 from . import environment, modules, settings
 from .checkpoint import Checkpoint
 from .graph import Graph, Holds
@@ -71,7 +72,7 @@ class Frozen:
         wanted = Reach(reach.names | (self.checkpoint.graph.names - {EVERYTHING})).among(self._namespace)
         return list(filter(self._is_rebound, wanted))
 
-    def for_replay(self, reach: Reach, extras: list[str]) -> tuple[State, list[str]]:
+    def for_replay(self, reach: Reach, extras: list[str]) -> tuple[State, list[Remark]]:
         """The checkpoint with whatever else `reach` needs, and a caveat for each difference.
 
         `extras` go along for advice alone, so they earn no caveat.
@@ -84,13 +85,10 @@ class Frozen:
         needed = state.names
         state.add_for_advice(extras)
         if self.is_late:
-            return state, [
-                "No snapshot was taken before the failed cell. Host data and random state are as it left "
-                "them, so the order of batches may differ."
-            ]
-        caveats = [f"`{name}` was bound after the failure, and its new value was used." for name in rebound]
+            return state, [Topic.NOTHING_WAS_COPIED()]
+        caveats = [Topic.VARIABLE_ASSIGNED_SINCE(name=name) for name in rebound]
         return state, caveats + [
-            f"`{name}` was not used by the failed cell, so it was read after the failure."
+            Topic.VARIABLE_READ_LATE(name=name)
             for name in needed
             if name not in {*before.roots, *rebound} and type(self._namespace.get(name)) is not ModuleType
         ]

@@ -25,6 +25,10 @@ def _available_at(_: float) -> int:
     return available_memory()
 
 
+def memory_for_a_replay() -> int:
+    return int(available_memory() * 0.8)
+
+
 def available_memory(root: Path = _ROOT) -> int:
     free = psutil.virtual_memory().available
     for folder, (limit, usage, cache) in _limited_groups(root):

@@ -91,7 +91,7 @@ class Pickler(cloudpickle.Pickler):
             raise
         except Exception as error:
             why = "" if str(error).startswith("cannot pickle") else f" ({str(error).partition(chr(10))[0][:200]})"
-            reduced = Missing, (f"`{self.variable}` holds a `{cls.__name__}`, which cannot be copied{why}",)
+            reduced = Missing, (f"holds a `{cls.__name__}`, which cannot be copied{why}", self.variable)
         if type(reduced) is tuple:
             self._note(item, reduced, is_twin)
         return reduced
@@ -99,7 +99,7 @@ class Pickler(cloudpickle.Pickler):
     def _note(self, item: Any, reduced: tuple[Any, ...], is_twin: bool) -> None:
         build, arguments = reduced[:2]
         if build is Missing:
-            self.flaws[id(item)] = Record(Status.LOST, arguments[0].partition("` ")[2])
+            self.flaws[id(item)] = Record(Status.LOST, arguments[0])
         elif build is Inert:
             self.flaws[id(item)] = Record(Status.WITHOUT_A_PART, _DID_NOTHING)
         elif build is revive.file and arguments[3] is None:

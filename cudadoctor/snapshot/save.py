@@ -9,12 +9,13 @@ import os
 from pathlib import Path
 
 from . import scratch
-from .archive import Archive, Unreadable
+from .archive import DAMAGED, Archive, Damaged, Unreadable
 from .contents import Contents, contents_of
 from .owners import Owner
 
 KEPT_DAYS = 14
 DAY = 24 * 3600
+_MOST_VERIFIED = 256 << 20
 
 
 class Save:
@@ -28,10 +29,12 @@ class Save:
             sum(one.stat().st_size for one in path.parent.iterdir()) if self.holds_only_weights else status.st_size
         )
         self.owner: Owner | None = None
+        self._is_damaged = False
         self.is_restored = path.suffix == ".state" and path.with_suffix(".restored").exists()  # as it once was marked
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             label = json.loads(label_of(path).read_bytes())
             self.owner, self.is_restored = Owner(**label["owner"]), label["restored"]
+            self._is_damaged = label.get("damaged", False)
 
     @property
     def expires(self) -> float:
@@ -49,7 +52,9 @@ class Save:
 
     @functools.cached_property
     def contents(self) -> Contents | str:
-        """Or why the file cannot be used."""
+        """What it holds, or else why the file cannot be used."""
+        if self._is_damaged:
+            return DAMAGED
         try:
             return contents_of(self.open())
         except (Unreadable, OSError) as error:
@@ -59,10 +64,24 @@ class Save:
     def steps(self) -> int:
         return 0 if isinstance(self.contents, str) else self.contents.steps
 
+    def look_for_damage(self) -> None:
+        """A large file is read only in part, since the user is waiting. A restore finds the rest."""
+        try:
+            self.open().verify(_MOST_VERIFIED)
+        except Damaged:
+            self.mark_as_damaged()
+        except (Unreadable, OSError):
+            pass  # `contents` says why
+
+    def mark_as_damaged(self) -> None:
+        self._is_damaged, self.contents = True, DAMAGED
+        if self.owner:
+            self.relabel(self.owner, self.is_restored)
+
     def relabel(self, owner: Owner, is_restored: bool) -> None:
         self.owner, self.is_restored = owner, is_restored
         with contextlib.suppress(OSError):
-            write_label(self.path, owner, is_restored)
+            write_label(self.path, owner, is_restored, self._is_damaged)
 
     def delete(self) -> None:
         _ = self.contents  # so that it can still be described
@@ -77,6 +96,6 @@ def label_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
 
 
-def write_label(path: Path, owner: Owner, is_restored: bool = False) -> None:
+def write_label(path: Path, owner: Owner, is_restored: bool = False, is_damaged: bool = False) -> None:
     with scratch.replacing(label_of(path)) as file:
-        file.write(json.dumps({"owner": owner._asdict(), "restored": is_restored}).encode())
+        file.write(json.dumps({"owner": owner._asdict(), "restored": is_restored, "damaged": is_damaged}).encode())

@@ -56,7 +56,7 @@ def save_the_failure(frozen: Frozen, store: Store, cell: str | None = None, repl
 
     def write(writer: Writer) -> dict[str, Any]:
         state, unfinished = frozen.for_saving()
-        manifest = _moment(writer, state) | {"cell": cell, "unfinished": unfinished}
+        manifest = _moment(writer, state) | {"cell": cell, "unfinished": unfinished, "is_after_a_failure": True}
         try:
             with writer.all_or_nothing():
                 if latest := frozen.as_far_as_it_got():

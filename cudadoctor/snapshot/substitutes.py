@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
 
@@ -16,10 +15,6 @@ class TooLarge(Exception):
 
 class Unavailable(Exception):
     """A substitute was used as if it were the real thing."""
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise Unavailable(reason)
 
 
 class _Unusable:
@@ -45,15 +40,15 @@ class _Unusable:
 class Missing(_Unusable):
     """In a loaded state, an object that could not be copied."""
 
-    on_use: ClassVar[Callable[[str], NoReturn]] = _refuse
     made: ClassVar[int] = 0
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, variable: str = "") -> None:
+        """With a `variable`, the reason is a sentence about it that lacks its subject."""
         Missing.made += 1
-        self.__dict__["why_missing"] = reason
+        self.__dict__["why_missing"] = f"`{variable}` {reason}" if variable else reason
 
     def _refuse_use(self) -> NoReturn:
-        Missing.on_use(self.why_missing)
+        raise Unavailable(self.why_missing)
 
     @classmethod
     def __torch_function__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
@@ -80,7 +75,6 @@ class Sealed(_Unusable):
 class Inert:
     """Accepts every call and does nothing: a progress bar, a widget, a tracker's run."""
 
-    on_use: ClassVar[Callable[[str], None]] = staticmethod(lambda caveat: None)
     made: ClassVar[int] = 0
 
     def __init__(self, caveat: str | None = None, attributes: dict[str, Any] | None = None) -> None:
@@ -93,14 +87,15 @@ class Inert:
         return self()
 
     def __call__(self, *_: Any, **__: Any) -> Inert:
-        if self.inert_caveat:
-            Inert.on_use(self.inert_caveat)
         return self
 
-    __enter__ = __getitem__ = __setitem__ = __call__
+    def _pass_on(self, *_: Any) -> Inert:
+        return self()
+
+    __enter__ = __getitem__ = __setitem__ = _pass_on
 
     def __exit__(self, *_: Any) -> None:
         return None
 
     def __iter__(self) -> NoReturn:
-        Missing.on_use(self.inert_caveat or "an object that belongs to the notebook's page cannot be copied")
+        Missing(self.inert_caveat or "an object that belongs to the notebook's page cannot be copied")._use()

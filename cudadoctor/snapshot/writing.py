@@ -69,7 +69,7 @@ class _Attempt:
                 self._dump_large(*self._large.pop())
             for name in new:
                 why = self._failed.get(name)
-                variables[name] = _missing(f"`{name}` {why}") if why else self._twins.of(graph.roots[name])
+                variables[name] = _missing(why, name) if why else self._twins.of(graph.roots[name])
                 self._dump(name, name, variables[name])
             state.walk.add()
         hostdata.borrow(state.walk)
@@ -108,7 +108,7 @@ class _Attempt:
         if item is None and kind.form is Form.BOUNDARY and not belongs_to(kept.cls, CONNECTIONS):
             return Sealed().seal((Inert, ()))  # as it would have been anyway
         if item is None:
-            return _missing(f"`{kept.variable}` holds a `{kept.cls.__name__}` that is gone: {FREED}")
+            return _missing(f"holds a `{kept.cls.__name__}` that is gone: {FREED}", kept.variable)
         if doubt:
             self._pickler.doubts[id(item)] = doubt
         if kind.is_container and kind.base.__len__(item) > FEW and kept.variable not in self._failed:
@@ -117,8 +117,8 @@ class _Attempt:
         return seal_original(item) if is_used_up or kind.form is Form.BOUNDARY else item
 
 
-def _missing(reason: str) -> Sealed:
-    return Sealed().seal((Missing, (reason,)))
+def _missing(reason: str, variable: str) -> Sealed:
+    return Sealed().seal((Missing, (reason, variable)))
 
 
 @contextlib.contextmanager

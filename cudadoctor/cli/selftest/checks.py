@@ -16,7 +16,8 @@ from ...device import assert_text
 from ...device.guard import guarding
 from ...device.pinned import PinnedMemory, make_freeing_safe
 from ...device.probe import ASSERT, Sticky, probe
-from ...device.recorder import RECORDER
+from ...device.recorder import Recorder
+from ...program import Program
 from ...snapshot.budget import Limits, Rank, Thing
 from ...snapshot.mirror import Mirror, Sighting
 from . import FAILED, LIMIT, PASSED, CheckResult
@@ -44,6 +45,12 @@ def _keep_the_gpu_busy() -> None:
     torch.cuda._sleep(1_000_000_000)  # clock cycles: about a second
 
 
+def _recording() -> Recorder:
+    recorder = Recorder(Program.main())
+    recorder.switch(on=True)
+    return recorder
+
+
 def _death() -> Sticky:
     death = probe()
     _require(death, "The probe found the GPU healthy after a bad index.")
@@ -61,7 +68,7 @@ def probe_sees_an_assert() -> Iterator[CheckResult]:
 
 
 def recorder_names_the_value() -> Iterator[CheckResult]:
-    RECORDER.switch(True)
+    recorder = _recording()
     table, good, bad = _table_and_ids()
     _keep_the_gpu_busy()
     F.embedding(bad, table)
@@ -70,7 +77,7 @@ def recorder_names_the_value() -> Iterator[CheckResult]:
         while launches < 1000:
             F.embedding(good, table)
             launches += 2  # the recorder's copy, and the lookup
-    found = [(finding.value, finding.position) for finding in RECORDER.culprits(_death())]
+    found = [(finding.value, finding.position) for finding in recorder.culprits(_death())]
     _require(found == [(_BAD, [2, 5])], f"It named {found or 'nothing'} instead of {_BAD} at [2, 5].")
     yield CheckResult(PASSED, f"{launches:,} launches ahead")
 
@@ -90,7 +97,7 @@ def late_copies_never_land() -> Iterator[CheckResult]:
 
 
 def large_tensor_is_summarized() -> Iterator[CheckResult]:
-    RECORDER.switch(True)
+    recorder = _recording()
     totals, index = torch.zeros(_ROWS, 2, device="cuda"), torch.zeros(4_000_000, 1, dtype=torch.int64, device="cuda")
     index[3_000_000:3_000_003] = _BAD
     ones = torch.ones(1, device="cuda").expand(len(index), 2)
@@ -98,7 +105,7 @@ def large_tensor_is_summarized() -> Iterator[CheckResult]:
     before = torch.cuda.memory_allocated()
     totals.scatter_add_(0, index.expand(-1, 2), ones)
     extra = torch.cuda.max_memory_allocated() - before
-    found = [(one.position, one.count, one.histogram[-1]["label"]) for one in RECORDER.culprits(_death())]
+    found = [(one.position, one.count, one.histogram[-1]["label"]) for one in recorder.culprits(_death())]
     _require(found == [([3_000_000, 0], 6, str(_BAD))], f"The summary was wrong: {found}")
     _require(extra <= 16e6, f"It took {extra / 1e6:.1f} MB.")
     yield CheckResult(PASSED, f"{extra / 1e6:.1f} MB for an index of 64 MB")
@@ -106,7 +113,7 @@ def large_tensor_is_summarized() -> Iterator[CheckResult]:
 
 def assert_text_arrives() -> Iterator[CheckResult]:
     """Under CUDA_LAUNCH_BLOCKING=1, with stderr a pipe that a Python thread drains, as in a notebook."""
-    RECORDER.switch(True)
+    _recording()
     table, ids = torch.zeros(_ROWS, 8, device="cuda"), torch.full((4096,), _BAD, device="cuda")
     received: list[bytes] = []
     reading, writing = os.pipe()

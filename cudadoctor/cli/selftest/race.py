@@ -72,17 +72,19 @@ class _Runner:
 def serve(mode: str, loops: dict[str, Callable[[], object]]) -> None:
     """The other side of `race`: times the loops once for each line on stdin."""
     from ...device.guard import guarding
-    from ...device.recorder import RECORDER
+    from ...device.recorder import Recorder
+    from ...program import Program
 
     if hasattr(os, "sched_setaffinity"):  # cores differ in speed, so every mode gets the same ones
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-4:])
-    RECORDER.switch(mode == "recorder")
+    recorder = Recorder(Program.main())
+    recorder.switch(on=mode == "recorder")
     with guarding() if mode == "guard" else contextlib.nullcontext():
         for step in loops.values():
             step()
         for _ in sys.stdin:
             times = {name: _seconds_a_step(step) for name, step in loops.items()}
-            if mode == "recorder" and (RECORDER.skipped or not RECORDER.is_on):
+            if mode == "recorder" and (recorder.skipped or not recorder.is_on):
                 sys.exit("The recorder did not record every operation.")
             print(json.dumps(times), flush=True)
 

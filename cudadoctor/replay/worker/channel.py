@@ -1,4 +1,4 @@
-"""The worker's side of the pipe to the kernel: one JSON event a line."""
+"""The worker's side of the pipe to the caller: one JSON event a line."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import io
 import json
 import os
 import threading
+import types
 from typing import Any
 
 
@@ -41,6 +42,15 @@ class Stream(io.TextIOBase):
         for start in range(0, len(text), self._PIECE):
             self._channel.send("stream", name=self._name, text=text[start : start + self._PIECE])
         return len(text)
+
+    @property
+    def buffer(self) -> Any:  # type: ignore[override]
+        return types.SimpleNamespace(
+            write=lambda data: self.write(bytes(data).decode(errors="replace")), flush=self.flush
+        )
+
+    def reconfigure(self, **_: Any) -> None:
+        """Scripts ask for line buffering or UTF-8, which they have already."""
 
     def writable(self) -> bool:
         return True

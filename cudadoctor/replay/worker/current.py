@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from ...remarks import Remark, Topic
 from ...report import Finding
 from .. import system
 from ..job import FULL, SCAN, Job
@@ -18,12 +19,12 @@ from .channel import Channel
 
 
 class Pass:
-    """A pass ends by exiting its process, so no `except` or `finally` in the cell can interfere."""
+    """One run of the user's code. It ends by exiting its process, so no `except` or `finally` there can interfere."""
 
     def __init__(self) -> None:
-        self.caveats: list[str] = []
-        self.notes: list[str] = []
-        self.skipped: list[str] = []
+        self.caveats: list[Remark] = []
+        self.notes: list[Remark] = []
+        self.skipped: list[Remark] = []
         self.checked: collections.Counter[str] = collections.Counter()
         self.operations = self.batches = self.steps = 0
         self.errors_are_doubtful = False
@@ -59,20 +60,23 @@ class Pass:
         if self._after_batch:
             self._after_batch()
 
-    def caveat(self, text: str, may_cause_errors: bool = False) -> None:
+    def caveat(self, remark: Remark, may_cause_errors: bool = False) -> None:
         self.errors_are_doubtful |= may_cause_errors
-        if text not in self.caveats:
-            self.caveats.append(text)
+        if remark not in self.caveats:
+            self.caveats.append(remark)
 
-    def skip(self, text: str) -> None:
+    def skip(self, remark: Remark) -> None:
         """Some of the cell's work did not run."""
         self.errors_are_doubtful = True
-        if text not in self.skipped:
-            self.skipped.append(text)
+        if remark not in self.skipped:
+            self.skipped.append(remark)
 
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+    def skip_command(self, command: str) -> None:
+        self.skip(Topic.COMMAND_SKIPPED(command=command.strip()[:80]))
+
+    def note(self, remark: Remark) -> None:
+        if remark not in self.notes:
+            self.notes.append(remark)
 
     def saw_nan_loss(self, finding: Finding, drawn_by: str | None) -> None:
         """The GPU would go on, and so does the pass, unless it was only to trace this."""
@@ -92,7 +96,7 @@ class Pass:
         self._tell("result", **facts | ({} if self.nan_loss else {"draws": sorted(self.draws)}))
         self.end()
 
-    def stop(self, reason: str, **facts: Any) -> NoReturn:
+    def stop(self, reason: Remark, **facts: Any) -> NoReturn:
         self._tell("result", why_stopped=reason, **facts)
         self.end()
 

@@ -1,4 +1,4 @@
-"""One pass: put the redirects, the checks and the sandbox in place, load the state, and run the cell."""
+"""One pass: put the redirects, the checks and the sandbox in place, and run the user's code."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch._dynamo  # before CUDA is faked, since it looks for Triton as it is imported
 
 from ...program import Program
+from ...remarks import Topic
 from ..job import Job
 from ..system import NO_GPUS
-from . import state
+from . import fresh, scripts, state
 from .census import batches
 from .channel import Channel, Stream
 from .checking import elsewhere, nans, training
@@ -27,24 +28,26 @@ from .checking.costs import COSTS
 from .checking.interpreter import Interpreter
 from .checking.placeholders import PLACEHOLDERS
 from .checking.shortcuts import SHORTCUTS
-from .cuda import api, extensions, lightning, modules, placement
+from .cuda import api, distributed, extensions, lightning, modules, placement
 from .cuda.redirects import Redirects
 from .current import PASS
 from .patching import around
 from .sandbox import confinement, databases, native, overlay, trackers
-from .shell import Shell, skip_command
+
+if TYPE_CHECKING:
+    from .shell import Shell
 
 
-def prepare(channel: Channel, folder: str) -> Shell:
+def prepare(channel: Channel) -> None:
     """Once for each worker, and ahead of the libraries, which keep what they find as they are imported."""
     sys.stdout, sys.stderr = Stream(channel, "stdout"), Stream(channel, "stderr")
     faulthandler.enable(2)
     torch.compiler.set_stance("force_eager")
-    shell = Shell.create(channel, folder)
     for part in (
         api,
         extensions,
         modules,
+        distributed,
         lightning,
         batches,
         training,
@@ -59,19 +62,23 @@ def prepare(channel: Channel, folder: str) -> Shell:
     around(torch.autograd, "_engine_run_backward", _backward)
     around(threading.Thread, "_bootstrap_inner", _run_thread)
     builtins.input = getpass.getpass = _no_input
-    return shell
 
 
-def run(job: Job, shell: Shell, channel: Channel) -> NoReturn:
+def run(job: Job, shell: Shell | None, channel: Channel) -> NoReturn:
+    """A script needs no shell."""
     try:
         _enter(job, channel)
         with _watching():
-            program = Program(shell.user_ns)
-            keep_alive = state.load(job, program)  # noqa: F841
-            program.cells = [*job.history, shell.transform_cell(job.source)]
+            if shell and job.archive:
+                keep_alive = state.load(job, Program(shell.user_ns))  # noqa: F841
+            else:
+                fresh.start(job)
             PASS.operations = 0
             PASS.restart_clock()
-            shell.run_cell(job.source)
+            if shell:
+                shell.run_job(job)
+            else:
+                scripts.run(scripts.Command(job.script))
         seconds = PASS.seconds
         elsewhere.wait_for_threads()
         full_seconds = COSTS.full_seconds(seconds, has_backward=bool(PASS.steps))
@@ -80,16 +87,17 @@ def run(job: Job, shell: Shell, channel: Channel) -> NoReturn:
         )
     except BaseException as error:
         traceback.print_exc()
-        PASS.stop(f"cudadoctor itself failed: {type(error).__name__}: {error}")
+        PASS.stop(Topic.OUR_OWN_ERROR(error=f"{type(error).__name__}: {error}"))
 
 
 def _enter(job: Job, channel: Channel) -> None:
     global _passing
     os.makedirs(job.scratch)
     os.environ.clear()
-    os.environ.update(job.environment, **NO_GPUS, MPLBACKEND="module://matplotlib_inline.backend_inline")
+    plots = "module://matplotlib_inline.backend_inline" if job.cells else "agg"
+    os.environ.update(distributed.without_a_job(job.environment), **NO_GPUS, MPLBACKEND=plots)
     trackers.switch_off(job.scratch)
-    confinement.confine(job.scratch, skip_command)
+    confinement.confine(job.scratch, PASS.skip_command)
     PASS.begin(job, channel)
     api.pretend_to_have(job.gpus)
     placement.checks_devices = job.checks_devices
@@ -135,4 +143,4 @@ def _redirected(engine: Callable[..., Any], outputs: Any, args: Any, kwargs: Any
 
 
 def _no_input(*_: Any, **__: Any) -> NoReturn:
-    PASS.stop("The cell asks for typed input, which a replay cannot give. Put the value in the code.")
+    PASS.stop(Topic.ASKED_FOR_INPUT())

@@ -1,13 +1,15 @@
 """The worker's main loop. It imports libraries once, and runs each pass in a fork of itself.
 
-Where forking is unsafe or impossible it runs one pass and exits, and the kernel starts another worker.
+Where forking is unsafe or impossible it runs one pass and exits, and the caller starts another worker.
 """
 
 from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import importlib
+import itertools
 import json
 import os
 import shutil
@@ -16,16 +18,19 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import psutil
 
 from .. import system
-from ..job import Job
+from ..job import CELLS, Job
 from .channel import Channel
 
+_HEAVY = {"accelerate", "lightning", "pytorch_lightning", "sentence_transformers", "torchvision", "transformers"}
 
-def main() -> None:
+
+def main(own_path: list[str], first_modules: list[str]) -> None:
+    """The arguments are what this Python had as it started."""
     requests = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     channel = Channel()
@@ -33,16 +38,29 @@ def main() -> None:
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # if memory runs out, the system should pick this process and not the kernel
 
-    from . import execution  # slow, so only once the watchdog is running
+    from . import execution, fresh  # slow, so only once the watchdog is running
 
-    shell = execution.prepare(channel, sys.argv[3])
+    fresh.remember(own_path, first_modules)
+    shell = None
+    if sys.argv[4] == CELLS:
+        from .shell import Shell
+
+        shell = Shell.create(channel, sys.argv[3])
+    execution.prepare(channel)
     for line in requests:
         request = json.loads(line)
         if "warm" in request:
-            _import(request["warm"], "")
+            _import(request["warm"])
             continue
-        job = Job(**request["job"])
-        _import(job.modules, shell.transform_cell(job.source))
+        job = Job.from_dict(request["job"])
+        script = job.script and os.path.realpath(os.path.join(job.folder or "", job.script[0]))
+        _import(job.modules)
+        if shell and job.archive:
+            _run_imports(_statements(shell.transform_cell(job.cells[0].source)))
+        elif script and not fresh.hides_a_library(folder := os.path.dirname(script)):
+            own = fresh.modules_in(folder)
+            with open(script, "rb") as file:
+                _run_imports(itertools.takewhile(functools.partial(_changes_nothing, own), _statements(file.read())))
         if not system.IS_LINUX:
             execution.run(job, shell, channel)
         with warnings.catch_warnings():
@@ -70,24 +88,35 @@ def _exit_with(kernel_id: int, folder: str) -> None:
     os._exit(0)
 
 
-def _import(modules: list[str], python: str) -> None:
+def _import(modules: list[str]) -> None:
     """A failure is left for the pass to meet again, and report."""
     for name in modules:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
-    for statement in _library_imports(python):
-        with contextlib.suppress(Exception):
-            exec(compile(ast.Module([statement], []), "<imports>", "exec"), {})
 
 
-def _library_imports(python: str) -> Iterator[ast.stmt]:
-    """The cell's imports of the heavy libraries, which every pass would otherwise repeat."""
-    heavy = {"accelerate", "lightning", "pytorch_lightning", "sentence_transformers", "torchvision", "transformers"}
+def _run_imports(statements: Iterable[ast.stmt]) -> None:
+    """Those of the heavy libraries, which every pass would otherwise repeat."""
+    for statement in statements:
+        if (packages := _imported_by(statement)) and packages <= _HEAVY:
+            with contextlib.suppress(Exception):
+                exec(compile(ast.Module([statement], []), "<imports>", "exec"), {})
+
+
+def _statements(python: str | bytes) -> list[ast.stmt]:
     with contextlib.suppress(SyntaxError, ValueError):
-        for statement in ast.parse(python).body:
-            if isinstance(statement, (ast.Import, ast.ImportFrom)):
-                names = (
-                    [statement.module] if isinstance(statement, ast.ImportFrom) else [a.name for a in statement.names]
-                )
-                if all(str(name).partition(".")[0] in heavy for name in names):
-                    yield statement
+        return ast.parse(python).body
+    return []
+
+
+def _imported_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.Import):
+        return {alias.name.partition(".")[0] for alias in statement.names}
+    return {str(statement.module).partition(".")[0]} if isinstance(statement, ast.ImportFrom) else set()
+
+
+def _changes_nothing(users_modules: set[str], statement: ast.stmt) -> bool:
+    """A script often sets a variable such as `HF_HOME` before it imports the library that reads it."""
+    is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    packages = _imported_by(statement)
+    return is_docstring or (bool(packages) and packages.isdisjoint(users_modules))

@@ -1,20 +1,31 @@
-"""The IPython shell that runs the cell in the worker, so that magics and rich output work."""
+"""The IPython shell that runs cells in the worker, so that magics and rich output work."""
 
 from __future__ import annotations
 
+import ast
 import base64
+import functools
 import json
 import sys
+import warnings
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from IPython.core.alias import Alias
+from IPython.core.compilerop import CachingCompiler
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
+from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from ...places import Cell
+from ...program import Program
+from ...remarks import Topic
+from ..job import Job
+from . import scripts
 from .channel import Channel
-from .checking.errors import report_error
+from .checking.errors import message_of, report_error
 from .current import PASS
 
 _HARMLESS_MAGICS = {
@@ -25,6 +36,7 @@ _HARMLESS_MAGICS = {
     "reload_ext",
     "matplotlib",
     "cudadoctor",
+    "cudacheck",
     "tensorboard",
 }
 _SHELL_MAGICS = {"pip", "conda", "mamba", "micromamba", "uv", "sx", "system", "!", "sc", "script", "bash", "sh", "cmd"}
@@ -58,25 +70,57 @@ class _LastValue(DisplayHook):
         self.shell.display_pub.publish(data, metadata)
 
 
+class _Compiler(CachingCompiler):
+    file = "<cell>"
+
+    def get_code_name(self, *_: Any) -> str:
+        return self.file
+
+
 class Shell(InteractiveShell):
     channel: Channel
+    _on_error: Callable[[BaseException], None]
 
     @classmethod
     def create(cls, channel: Channel, folder: str) -> Shell:
-        config = Config({"HistoryManager": {"enabled": False}})
         shell = cls.instance(
-            config=config, ipython_dir=folder, display_pub_class=_Publisher, displayhook_class=_LastValue
+            config=Config({"HistoryManager": {"enabled": False}}),
+            ipython_dir=folder,
+            compiler_class=_Compiler,
+            display_pub_class=_Publisher,
+            displayhook_class=_LastValue,
         )
         shell.channel = channel
         return shell
 
-    def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> NoReturn:
+    def run_job(self, job: Job) -> None:
+        if not (job.archive or job.went_on_after_errors):
+            for cell in job.cells:
+                self._require_valid(cell)
+        program, history = Program(self.user_ns), job.history or [""]  # cells count from 1
+        for cell in job.cells:
+            program.set_cells(history := [*history, self.transform_cell(cell.source)])
+            is_forgiven = job.went_on_after_errors and cell is not job.cells[-1]
+            self._on_error = functools.partial(_go_on, cell, job) if is_forgiven else _stop
+            self.compile.file = cell.file
+            self.run_cell(cell.source)
+
+    def _require_valid(self, cell: Cell) -> None:
+        """A mistake in the last cell should not have to wait for all the others."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # running the cell gives them
+                ast.parse(self.transform_cell(cell.source))
+        except SyntaxError as error:
+            PASS.stop(Topic.SYNTAX_ERROR(cell=cell.name, error=error.msg, line=(error.text or "").strip()))
+
+    def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
         """Every uncaught error comes here, also one that a magic such as `%time` would swallow."""
         error = (exc_tuple or sys.exc_info())[1]
         assert error
-        report_error(error)
+        self._on_error(error)
 
-    def showsyntaxerror(self, *_: Any, **__: Any) -> NoReturn:
+    def showsyntaxerror(self, *_: Any, **__: Any) -> None:
         self.showtraceback()
 
     showindentationerror = show_usage_error = showsyntaxerror
@@ -85,27 +129,41 @@ class Shell(InteractiveShell):
         report_error(SystemExit())
 
     def system(self, command: str) -> None:
-        skip_command("!" + command)
+        """A script is checked. Nothing else is run."""
+        if script := scripts.command_in(self.var_expand(command, depth=1)):
+            scripts.run(script)
+        else:
+            PASS.skip_command("!" + command)
 
     def getoutput(self, command: str, *_: Any, **__: Any) -> list[str]:
-        skip_command("!" + command)
+        PASS.skip_command("!" + command)
         return []
 
     def enable_gui(self, gui: str | None = None) -> None:
         pass
 
     def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
-        if magic_name in _SHELL_MAGICS or isinstance(self.find_line_magic(magic_name), Alias):
-            return skip_command(f"%{magic_name} {line}")
+        is_restore = magic_name == "cudadoctor" and line.split()[:1] == ["restore"]
+        if is_restore or magic_name in _SHELL_MAGICS or isinstance(self.find_line_magic(magic_name), Alias):
+            return PASS.skip_command(f"%{magic_name} {line}")
         if magic_name in _HARMLESS_MAGICS:
             return None
         return super().run_line_magic(magic_name, line, _stack_depth + 1)
 
     def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
         if magic_name in _SHELL_MAGICS or magic_name in self.magics_manager.registry["ScriptMagics"].script_magics:
-            return skip_command(f"%%{magic_name}")
+            return PASS.skip_command(f"%%{magic_name}")
+        if magic_name in _HARMLESS_MAGICS:
+            return None
         return super().run_cell_magic(magic_name, line, cell)
 
 
-def skip_command(command: str) -> None:
-    PASS.skip(f"The shell command `{command.strip()[:80]}` was not run.")
+def _stop(error: BaseException) -> NoReturn:
+    if isinstance(error, UsageError):  # such as a magic of an extension, which the worker does not load
+        PASS.stop(Topic.DOUBTFUL_ERROR(line=None, error=message_of(error)))
+    report_error(error)
+
+
+def _go_on(cell: Cell, job: Job, error: BaseException) -> None:
+    if cell.name not in job.failed_cells:
+        PASS.caveat(Topic.EARLIER_CELL_RAISED(cell=cell.name, error=message_of(error)[:300]), may_cause_errors=True)

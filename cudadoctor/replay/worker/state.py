@@ -6,12 +6,14 @@ import collections
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 
 from ...program import Program
+from ...remarks import Topic
 from ...snapshot import modules, settings
 from ...snapshot.archive import Archive
 from ...snapshot.graph import USERS_MODULE
@@ -20,6 +22,7 @@ from ...snapshot.substitutes import Inert, Missing, Unavailable
 from ..job import Job
 from .cuda import marks, randomness
 from .current import PASS
+from .patching import around
 
 _SMALLEST_MAPPED = 64 << 10  # a mapping cannot be resized, which only small tensors tend to need
 
@@ -50,7 +53,7 @@ class _Loader(Loader):
         return storage
 
     def note(self, text: str) -> None:
-        PASS.caveat(text)
+        PASS.caveat(Topic.LOADED_DIFFERENTLY(how=text))
 
     def adopt(self, tensor: Tensor, like: Tensor) -> Tensor:
         marks.put(tensor, marks.of(like))
@@ -59,12 +62,12 @@ class _Loader(Loader):
 
 def load(job: Job, program: Program) -> Loader:
     """The caller must keep the loader: weak references point at objects that only it holds."""
+    assert job.archive
     loader, namespace = _Loader(Archive(Path(job.archive)), program), program.namespace
     sys.path[:] = loader.manifest["path"]
     with contextlib.suppress(OSError, TypeError):
         os.chdir(loader.settings["folder"])
-    reason = "`{}` was not part of the state from before the cell"
-    namespace.update({name: Missing(reason.format(name)) for name in job.absent})
+    namespace.update({name: Missing("did not exist before the cell, or was not copied", name) for name in job.absent})
     loader.load()
     for name, value in loader.values.items():
         if name.startswith(USERS_MODULE) and (module := sys.modules.get(name.removeprefix(USERS_MODULE))):
@@ -75,17 +78,22 @@ def load(job: Job, program: Program) -> Loader:
         elif ":" not in name:
             namespace[name] = value
     _mention_losses(loader)
-    Missing.on_use = lambda why: PASS.stop(f"The cell needs something that the replay lacks: {why}.")
-    Inert.on_use = PASS.skip
+    around(Missing, "_refuse_use", lambda _, missing: PASS.stop(Topic.OBJECT_NEEDED(why=missing.why_missing)))
+    around(Inert, "__call__", _call_inert)
     if loader.settings.get("cuda_random"):
         randomness.set_state(settings.state_tensor(loader.settings["cuda_random"][0]))
     settings.apply(loader.settings)
     return loader
 
 
+def _call_inert(call: Callable[..., Inert], inert: Inert, /, *_: Any, **__: Any) -> Inert:
+    if inert.inert_caveat:
+        PASS.skip(Topic.OBJECT_DID_NOTHING(what=inert.inert_caveat))
+    return call(inert)
+
+
 def _mention_losses(loader: Loader) -> None:
     for name, value in loader.values.items():
         if not name.startswith("large:") and (why := loader.what_is_missing(value)):
-            name = name.removeprefix(USERS_MODULE)
-            text = f"{why}." if why.startswith("`") else f"Part of `{name}` is missing: {why}."
-            PASS.caveat(text, may_cause_errors=bool(loader.broken))
+            remark = Topic.VARIABLE_INCOMPLETE(name=name.removeprefix(USERS_MODULE), why=why)
+            PASS.caveat(remark, may_cause_errors=bool(loader.broken))

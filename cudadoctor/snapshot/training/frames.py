@@ -26,7 +26,9 @@ def local_models(frames: Iterable[FrameType], program: Program) -> dict[str, Any
     models: it may be training one that the user has not named.
     """
     found: dict[str, Any] = {}
-    inward = itertools.dropwhile(lambda frame: not program.runs_in(frame), reversed(list(frames)))
+    inward = list(frames)[::-1]
+    if not program.is_script:  # the kernel's own frames come first. A library's command may have no others.
+        inward = list(itertools.dropwhile(lambda frame: not program.runs_in(frame), inward))
     for frame in sorted(inward, key=lambda frame: is_library(frame.f_code.co_filename)):
         is_users = not is_library(frame.f_code.co_filename)
         for name, value in _locals(frame).items():

@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 
 from ....advice.names import instances
 from ....advice.pretrained import is_tokenizer
-from ....program import is_library
+from ....program import is_library, short_path
 from .feeds import Feed, Path, Sample, leaves_of, numbers_of, unwrapped
 
 _LONGEST_TEXT, _FIRST_TOKENS, _MOST_FILES = 60, 24, 2
@@ -33,7 +33,9 @@ class Namer:
         leaves = dict(leaves_of(sample.data))
         files = [*sample.files, *(getattr(leaf, "filename", None) for leaf in leaves.values())]
         if own := [
-            _short(file) for file in files if isinstance(file, str) and os.path.isfile(file) and not is_library(file)
+            short_path(file)
+            for file in files
+            if isinstance(file, str) and os.path.isfile(file) and not is_library(file)
         ]:
             return ", ".join(list(dict.fromkeys(own))[-_MOST_FILES:])
         texts = [leaf for leaf in leaves.values() if isinstance(leaf, str)] or self._texts_in_table(sample.index)
@@ -115,8 +117,3 @@ def _has_columns_of(full: Any, reduced: Any) -> bool:
 def _indexed(name: str, dataset: Any) -> str:
     """A table of fastai's or pandas's takes a column's name in brackets."""
     return f"{name}.iloc" if hasattr(type(dataset), "iloc") else name
-
-
-def _short(file: str) -> str:
-    folder = os.getcwd() + os.sep
-    return os.path.abspath(file).removeprefix(folder)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ....remarks import Topic
 from ....snapshot.checkpoint import is_training_in_a_thread
 from ..current import PASS
 from ..patching import around
@@ -24,7 +25,7 @@ def install() -> None:
 def _start_process(start: Callable[..., None], process: Any) -> None:
     module = getattr(getattr(process, "_target", None), "__module__", None) or ""
     if not module.startswith("torch.utils.data"):
-        PASS.skip("The cell started another process, and what ran there was not checked.")
+        PASS.skip(Topic.PROCESS_SKIPPED())
     start(process)
 
 
@@ -39,4 +40,4 @@ def wait_for_threads() -> None:
         if is_working:
             operations, last_work = PASS.operations, time.monotonic()
         elif time.monotonic() - last_work > _IDLE_SECONDS:
-            PASS.stop("The cell's work goes on in a thread, which had not finished. Add its `join()` to check it all.")
+            PASS.stop(Topic.THREAD_UNFINISHED())

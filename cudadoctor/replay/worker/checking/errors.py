@@ -6,10 +6,10 @@ import re
 from typing import NoReturn
 
 import torch
-from IPython.core.error import UsageError
 
 from ....advice import Evidence, Layout, explain
 from ....program import OUR_FOLDER, Program
+from ....remarks import Topic
 from ....rules.fault import finding_at
 from ....rules.sites import site_of_error, traceback_frames
 from ..cuda.placement import DeviceMismatch
@@ -17,7 +17,6 @@ from ..current import PASS
 from ..sandbox import databases
 from ..sandbox.places import PLACES
 from . import faults, nans, training
-from .faults import Raised
 from .placeholders import is_real
 
 # torch's own wordings. A loose word such as "shape" would also match the user's errors.
@@ -40,7 +39,7 @@ _NEEDS_A_GPU = re.compile(
 
 def report_error(error: BaseException) -> NoReturn:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        raised: Raised = getattr(error, "cudadoctor", Raised())
+        raised = faults.behind(error)
         if raised.fault:
             faults.report(raised.fault, can_go_on=False)
         databases.begin_again_if_refused(error)
@@ -51,14 +50,11 @@ def report_error(error: BaseException) -> NoReturn:
         if rejected := nans.rejected_by_a_distribution(error, site, frames):
             PASS.found(*rejected)
             PASS.end()
-        lines = str(error).strip().splitlines() or [""]
-        # A DataLoader's worker sends a whole traceback, whose last line is the error.
-        message = f"{type(error).__name__}: {lines[0]}" if not lines[0].startswith("Caught ") else lines[-1]
+        message = message_of(error)
         if isinstance(error, SystemExit):
-            PASS.stop("The cell called `exit()`, which ended the replay. Your kernel was not affected.")
+            PASS.stop(Topic.EXITED(status="" if error.code is None else repr(error.code)))
         if _may_be_ours(error):
-            where = f" at `{site.line}`" if site.line else ""
-            PASS.stop(f"The replay stopped{where}, for a reason that may be its own. {message[:300]}")
+            PASS.stop(Topic.DOUBTFUL_ERROR(line=site.line, error=message[:300]))
         finding = finding_at(site, _kind(error), op=raised.op, message=message[:500])
         finding.forward_line = training.forward_line_of(error)
         evidence = Evidence(finding, site, frames, readable=is_real)
@@ -69,6 +65,12 @@ def report_error(error: BaseException) -> NoReturn:
         PASS.end()
 
 
+def message_of(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    # A DataLoader's worker sends a whole traceback, whose last line is the error.
+    return lines[-1] if lines[0].startswith("Caught ") else f"{type(error).__name__}: {lines[0]}"
+
+
 def _kind(error: BaseException) -> str:
     if isinstance(error, DeviceMismatch):
         return "device"
@@ -76,7 +78,7 @@ def _kind(error: BaseException) -> str:
 
 
 def _may_be_ours(error: BaseException) -> bool:
-    if PASS.stand_ins or isinstance(error, (MemoryError, UsageError)) or _NEEDS_A_GPU.search(str(error)):
+    if PASS.stand_ins or isinstance(error, MemoryError) or _NEEDS_A_GPU.search(str(error)):
         return True
     if PLACES.may_have_missed_a_file(str(error)):
         return True

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ....advice import Evidence, Layout, explain
 from ....program import OUR_FOLDER, Program, stack
+from ....remarks import Topic
 from ....rules import Requirement
 from ....rules.calls import call_of
 from ....rules.fault import finding_in_values
@@ -27,9 +28,12 @@ _INDEX_ARGUMENTS = ("index", "indices", "target")
 _calls: collections.Counter[Any] = collections.Counter()
 _ranges: dict[Any, Requirement | None] = {}
 _surveys: dict[Any, Onward] = {}  # by its route, the fault past which the scan is going on
+_raised: collections.deque[tuple[BaseException, Raised]] = collections.deque(maxlen=4)
 
 
 class Fault(NamedTuple):
+    """A bad value that an op was given."""
+
     evidence: Evidence | None
     """None for a fault that the census passes over, so that the op must not run."""
     drawn_by: str | None = None
@@ -59,7 +63,7 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
         if own.unknown is not None:
             PASS.unchecked |= own.unknown
             if PASS.method == SCAN and not tensor.is_floating_point():
-                PASS.stop("A placeholder became an index.")
+                PASS.stop(Topic.VALUES_NEEDED(names=sorted(own.unknown)))
             continue
         checked = True
         if _ranges.setdefault((route, number), requirement) != requirement:
@@ -67,7 +71,7 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
         if requirement.holds(tensor):
             continue
         if own.drawn_by == ASSUMED_FINITE:
-            PASS.stop("A bad value came from a test of a placeholder.")
+            PASS.stop(Topic.VALUES_NEEDED(names=[]))
         values = tensor.detach()
         if _surveys:
             if route in _surveys:
@@ -107,8 +111,8 @@ def _marks_of(tensor: Tensor, info: Operator, args: Any, argument: str) -> marks
     return marks.of(tensor)
 
 
-def attach(error: Any, info: Operator, args: Any, fault: Fault | None) -> None:
-    """Keep with an op's error what is needed to explain it, should the cell not catch it."""
+def remember(error: Exception, info: Operator, args: Any, fault: Fault | None) -> None:
+    """Keeps what is needed to explain an op's error, should the cell not catch it."""
     floats = [
         tensor
         for name, arg in zip(info.arguments, args)
@@ -116,10 +120,16 @@ def attach(error: Any, info: Operator, args: Any, fault: Fault | None) -> None:
         for tensor in marks.tensors_in([arg])
         if tensor.is_floating_point()
     ]
-    error.cudadoctor = Raised(info.name.strip("_"), fault, floats[0] if floats else None)
+    _raised.append((error, Raised(info.name.strip("_"), fault, floats[0] if floats else None)))
+
+
+def behind(error: BaseException) -> Raised:
+    return next((raised for own, raised in _raised if own is error), Raised())
 
 
 class Raised(NamedTuple):
+    """What is known of the op that raised an error."""
+
     op: str | None = None
     fault: Fault | None = None
     float_index: Tensor | None = None

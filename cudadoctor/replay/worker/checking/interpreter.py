@@ -122,7 +122,7 @@ def _run(info: Operator, args: Any, kwargs: Any, inputs: list[Tensor], on_gpu: b
         half = next((one.dtype for one in inputs if one.dtype in HALVES), None)
         if on_gpu and half and not info.is_mutable and "not implemented for" in str(error):
             return kernels.run_widened(info.op, args, kwargs, half), False
-        faults.attach(error, info, args, fault)
+        faults.remember(error, info, args, fault)
         raise
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ....program import is_library, stack
+from ....remarks import Topic
 from ....report import listed
 from ....rules.indexing import MASK_TYPES
 from ..cuda import marks
@@ -50,7 +51,7 @@ class Placeholders:
         if info.is_mutable and (not info.returns or info.name.endswith("_")):
             return args[0] if info.returns else None
         if info.has_dynamic_shape and not (info.is_advanced_index or "ctc_loss" in info.name):
-            self._give_up(info, inputs)
+            self._give_up(inputs)
         if info.is_advanced_index:
             args = (args[0], self._without_masks(info, args[1]), *args[2:])
         if info.is_mutable:  # it has `out=`, which may need resizing
@@ -92,12 +93,13 @@ class Placeholders:
             elif is_real(index):
                 expanded += index.nonzero().unbind(1)
             else:
-                self._give_up(info, [index])
+                self._give_up([index])
         return expanded
 
-    def _give_up(self, info: Operator, inputs: list[Tensor]) -> None:
-        lacking = listed({name for tensor in inputs for name in marks.of(tensor).unknown or ()})
-        PASS.stop(f"The size of the result of `{info.name}` depends on {lacking}, which the replay lacked.")
+    def _give_up(self, inputs: list[Tensor]) -> None:
+        """For an op whose result has a size that depends on values."""
+        lacking = {name for tensor in inputs for name in marks.of(tensor).unknown or ()}
+        PASS.stop(Topic.VALUES_NEEDED(names=sorted(lacking)))
 
     def look_for_nan(self, inputs: list[Tensor]) -> None:
         """In the real data that is about to meet the weights, where a scan loses sight of it."""
@@ -133,7 +135,7 @@ class Placeholders:
             self._has_warned = True
             print(f"cudadoctor: numbers below may be made up, since the replay lacks {listed(own.unknown)}.")
         if not PASS.placeholder_reads % _MOST_READS_IN_OPEN_LOOPS and _in_open_loop():
-            PASS.stop("A loop may be waiting for a value that the replay did not compute.")
+            PASS.stop(Topic.VALUES_NEEDED(names=[]))
         with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
             flat = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage())
             flat = flat[tensor.storage_offset() :][: 1 if tensor.numel() == 1 else most]

@@ -25,6 +25,7 @@ from .placeholders import PLACEHOLDERS, is_real
 
 # The number of the newest autograd node after each line, oldest first.
 _lines: collections.deque[tuple[int, Line | None]] = collections.deque([(0, None)], maxlen=100_000)
+_failed_backwards: collections.deque[tuple[BaseException, str | None]] = collections.deque(maxlen=4)
 
 
 def install() -> None:
@@ -55,7 +56,7 @@ def forward_line() -> str | None:
 
 
 def forward_line_of(error: BaseException) -> str | None:
-    return getattr(error, "cudadoctor_forward_line", None)
+    return next((line for own, line in _failed_backwards if own is error), None)
 
 
 def _line_of_node(number: int | None) -> str | None:
@@ -68,7 +69,9 @@ def _line_of_node(number: int | None) -> str | None:
 def backward(run: Callable[[], Any], outputs: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Around the autograd engine, for both `backward()` and `grad()`."""
     accumulates = kwargs.get("accumulate_grad", False)
-    PASS.steps += accumulates and torch._C._current_autograd_node() is None
+    is_a_step = accumulates and torch._C._current_autograd_node() is None
+    if is_a_step:
+        PASS.steps += 1
     roots = marks.tensors_in(outputs)
     unknown = [marks.of(root) for root in roots if not is_real(root)]
     if unknown and accumulates and all(root.requires_grad for root in roots):
@@ -76,7 +79,7 @@ def backward(run: Callable[[], Any], outputs: tuple[Any, ...], args: tuple[Any, 
             for leaf in _leaves(roots):
                 _give_placeholder_grad(leaf, unknown[0])
         return ()
-    if accumulates and torch._C._current_autograd_node() is None:
+    if is_a_step:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             for root in roots:
                 nans.check_loss(root)
@@ -92,7 +95,7 @@ def backward(run: Callable[[], Any], outputs: tuple[Any, ...], args: tuple[Any, 
     try:
         return run()
     except Exception as error:
-        error.cudadoctor_forward_line = _line_of_node(started[-1] if started else None)  # type: ignore[attr-defined]
+        _failed_backwards.append((error, _line_of_node(started[-1] if started else None)))
         raise
     finally:
         for hook in hooks:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ....remarks import Topic
 from ... import system
 from ..current import PASS
 from ..patching import around
@@ -26,11 +27,17 @@ def install() -> None:
     checks["default"] = lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}
     if system.IS_LINUX:
         multiprocessing.set_start_method("fork", force=True)
+        for module in (multiprocessing, torch.multiprocessing):  # a script may choose one too, which would now raise
+            around(module, "set_start_method", lambda *_, **__: None)
 
 
 def _on_one_device(parallel: Any, *args: Any, **kwargs: Any) -> Any:
     if len(parallel.device_ids) > 1:
-        PASS.caveat("`DataParallel` ran each batch whole, where the GPUs each had a part of it.")
+        PASS.caveat(Topic.ONE_DEVICE(library="`DataParallel`"))
+    return forward_on_one_device(parallel, args, kwargs)
+
+
+def forward_on_one_device(parallel: Any, args: Any, kwargs: Any) -> Any:
     if parallel.device_ids:
         args, kwargs = tree_map_only(torch.Tensor, lambda one: one.cuda(parallel.device_ids[0]), (args, kwargs))
     return parallel.module(*args, **kwargs)
@@ -44,7 +51,7 @@ def _unpinned(initialize: Callable[..., None], iterator: Any, loader: Any) -> No
 def _with_forked_workers(get_iterator: Callable[..., Any], loader: Any) -> Any:
     """Their number stays as it is, which keeps the shuffle. A spawned one would escape the file overlay."""
     if loader.num_workers and not system.IS_LINUX:
-        PASS.caveat("A `DataLoader` ran without its workers, so random transforms and the order may differ.")
+        PASS.caveat(Topic.NO_LOADER_WORKERS())
         vars(loader).update(num_workers=0, timeout=0)
     elif loader.num_workers:
         loader.multiprocessing_context = None

@@ -10,6 +10,7 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from ....remarks import Topic
 from ..current import PASS
 from ..patching import around
 from .places import PLACES
@@ -66,4 +67,4 @@ def _authorize(path: str, action: int, table: str | None, _: Any, database: str 
 
 
 def _begin_again(path: str) -> NoReturn:
-    PASS.stop("The cell writes to a database.", wants_to_write=path)
+    PASS.stop(Topic.DATABASE_WRITTEN(), wants_to_write=path)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ....imports import when_imported
+from ....remarks import Topic
 from ....snapshot.substitutes import Inert
 from ..current import PASS
 from ..patching import around
@@ -47,7 +48,7 @@ def switch_off(scratch: str) -> None:
 
 
 def _skipped(original: Callable[..., Any], *_: Any, **__: Any) -> Inert:
-    PASS.note("Experiment trackers and hub uploads were switched off.")
+    PASS.note(Topic.TRACKERS_OFF())
     return Inert()
 
 

@@ -13,42 +13,28 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from IPython.display import DisplayHandle
-
 BAD, GOOD, UNSURE, PLAIN = "229,72,77", "48,164,108", "230,150,20", "128,128,128"
 _LINE = "1px solid rgba(128,128,128,.3)"
 _MONO = "font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace;color:inherit;background:rgba(128,128,128,.16)"
 _BARS_HEIGHT = 36
 
 
-class Block(NamedTuple):
+class Markup(NamedTuple):
+    """One piece of output."""
+
     html: str = ""
     text: str = ""
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        return {"text/html": self.html, "text/plain": re.sub(r"[\x00-\x08\x0b-\x1f]", "?", self.text)}
+        return {"text/html": self.html, "text/plain": printable(self.text)}
 
 
-NOTHING = Block()
+NOTHING = Markup()
 
 
-class Outlet:
-    """An output that can be replaced later, even from a button's handler."""
-
-    def __init__(self, shown: Any = NOTHING) -> None:
-        self._handle = DisplayHandle()
-        self._handle.display(_bundle(shown), raw=True)
-
-    def show(self, shown: Any) -> None:
-        self._handle.update(_bundle(shown), raw=True)
-
-
-def _bundle(shown: Any) -> dict[str, Any]:
-    if isinstance(shown, Block):
-        return shown._repr_mimebundle_()
-    # By hand, since widgets have no `_repr_mimebundle_` in ipywidgets 7.
-    view = {"version_major": 2, "version_minor": 0, "model_id": shown.model_id}
-    return {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}
+def printable(text: str) -> str:
+    """Without the control characters by which a user's text could steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
 def _inline(text: str) -> str:
@@ -57,63 +43,63 @@ def _inline(text: str) -> str:
     return re.sub(r"`([^`]+)`", rf'<code style="{style}">\1</code>', html.escape(text))
 
 
-def stack(*blocks: Block) -> Block:
-    return Block("".join(one.html for one in blocks), "\n".join(one.text for one in blocks if one.text))
+def join(*parts: Markup) -> Markup:
+    return Markup("".join(one.html for one in parts), "\n".join(one.text for one in parts if one.text))
 
 
-def box(tone: str, *blocks: Block, slim: bool = False) -> Block:
-    inner = stack(*blocks)
+def box(tone: str, *parts: Markup, slim: bool = False) -> Markup:
+    inner = join(*parts)
     style = (
         f"border-left:4px solid rgb({tone});background:rgba({tone},.07);padding:{'0' if slim else '8px'} 14px;"
         "max-width:740px;box-sizing:border-box;border-radius:4px;line-height:1.5;overflow:hidden;"
         "overflow-wrap:anywhere;text-align:left"
     )
     # The last two classes stop MathJax from typesetting what lies between dollar signs.
-    return Block(
+    return Markup(
         f'<div class="cudadoctor tex2jax_ignore mathjax_ignore" style="{style}">{inner.html}</div>', inner.text
     )
 
 
-def notice(text: str, tone: str = PLAIN) -> Block:
+def notice(text: str, tone: str = PLAIN) -> Markup:
     return box(tone, sentence(text, lead="cudadoctor:"), slim=True)
 
 
-def heading(text: str) -> Block:
-    return Block(f'<div style="font-size:1.15em;font-weight:600;margin:4px 0">{_inline(text)}</div>', text)
+def heading(text: str) -> Markup:
+    return Markup(f'<div style="font-size:1.15em;font-weight:600;margin:4px 0">{_inline(text)}</div>', text)
 
 
-def sentence(text: str, lead: str = "") -> Block:
+def sentence(text: str, lead: str = "") -> Markup:
     bold = f"<b>{_inline(lead)}</b> " if lead else ""
-    return Block(f'<div style="margin:4px 0">{bold}{_inline(text)}</div>', f"{lead} {text}".strip())
+    return Markup(f'<div style="margin:4px 0">{bold}{_inline(text)}</div>', f"{lead} {text}".strip())
 
 
-def aside(text: str) -> Block:
-    return Block(f'<div style="margin:4px 0 2px;font-size:.9em;opacity:.8">{_inline(text)}</div>', text)
+def aside(text: str) -> Markup:
+    return Markup(f'<div style="margin:4px 0 2px;font-size:.9em;opacity:.8">{_inline(text)}</div>', text)
 
 
-def code(source: str) -> Block:
+def code(source: str) -> Markup:
     style = f"{_MONO};font-size:.92em;margin:2px 0 6px;padding:6px 10px;border-radius:4px;white-space:pre-wrap"
     style += ";word-break:normal"
-    return Block(f'<pre style="{style}">{html.escape(source)}</pre>', textwrap.indent(source, "    "))
+    return Markup(f'<pre style="{style}">{html.escape(source)}</pre>', textwrap.indent(source, "    "))
 
 
-def bullets(items: Sequence[str]) -> Block:
+def bullets(items: Sequence[str]) -> Markup:
     entries = "".join(f"<li>{_inline(item)}</li>" for item in items)
     listed = f'<ul style="margin:2px 0;padding-left:20px;font-size:.9em">{entries}</ul>' if items else ""
-    return Block(listed, "\n".join(f"  - {item}" for item in items))
+    return Markup(listed, "\n".join(f"  - {item}" for item in items))
 
 
-def divider() -> Block:
-    return Block(f'<div style="border-top:{_LINE};margin:10px 0 8px"></div>', " ")
+def divider() -> Markup:
+    return Markup(f'<div style="border-top:{_LINE};margin:10px 0 8px"></div>', " ")
 
 
-def folded(title: str, *blocks: Block) -> Block:
-    inner = stack(*blocks)
+def folded(title: str, *parts: Markup) -> Markup:
+    inner = join(*parts)
     summary = f'<summary style="cursor:pointer;font-size:.9em;opacity:.8">{_inline(title)}</summary>'
-    return Block(f'<details style="margin:4px 0">{summary}{inner.html}</details>', f"{title}:\n{inner.text}")
+    return Markup(f'<details style="margin:4px 0">{summary}{inner.html}</details>', f"{title}:\n{inner.text}")
 
 
-def grid(columns: Sequence[str], rows: Iterable[Sequence[str]], prose: bool = False) -> Block:
+def grid(columns: Sequence[str], rows: Iterable[Sequence[str]], prose: bool = False) -> Markup:
     """With `prose`, the last column holds sentences."""
     rows = [list(row) for row in rows]
     cell = f"text-align:left;padding:3px 18px 3px 0;border-bottom:{_LINE};max-width:none;vertical-align:top"
@@ -128,10 +114,10 @@ def grid(columns: Sequence[str], rows: Iterable[Sequence[str]], prose: bool = Fa
     body = line(columns, "th") + "".join(line(row, "td") for row in rows)
     widths = [max(map(len, column)) for column in zip(columns, *rows)]
     text = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *rows)]
-    return Block(f'<div style="overflow-x:auto"><table style="{style}">{body}</table></div>', "\n".join(text))
+    return Markup(f'<div style="overflow-x:auto"><table style="{style}">{body}</table></div>', "\n".join(text))
 
 
-def histogram(bars: Sequence[dict[str, Any]]) -> Block:
+def histogram(bars: Sequence[dict[str, Any]]) -> Markup:
     """Each run of legal or illegal bars has its own caption, so colour alone carries nothing."""
     tallest = max((bar["count"] for bar in bars), default=0)
     runs = []
@@ -150,13 +136,4 @@ def histogram(bars: Sequence[dict[str, Any]]) -> Block:
             f'<div style="line-height:0;border-bottom:1px solid rgb({tone});white-space:nowrap">{columns}</div>'
             f'<div style="font-size:.85em;opacity:.8">{html.escape(caption)}</div></div>'
         )
-    return Block(f'<div class="cudadoctor-histogram">{"".join(runs)}</div>' if runs else "")
-
-
-def command_button(label: str, command: str) -> Block:
-    """JupyterLab runs the command itself, so the button works on a busy kernel and after a reload."""
-    style = (
-        "margin:6px 0 4px;padding:6px 16px;border:none;border-radius:3px;cursor:pointer;font-size:inherit;"
-        "font-weight:600;color:#fff;background:#1976d2"
-    )
-    return Block(f'<button data-commandlinker-command="{command}" style="{style}">{html.escape(label)}</button>')
+    return Markup(f'<div class="cudadoctor-histogram">{"".join(runs)}</div>' if runs else "")

@@ -1,0 +1,118 @@
+"""`cudadoctor check`: a replay of a script or a notebook, from its first line."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sys
+import warnings
+from typing import Any
+
+from ..places import Cell
+from ..remarks import Topic
+from ..render import terminal
+from ..replay.job import CELLS, SCRIPTS, Job
+from ..replay.process import Workers
+from ..replay.progress import Progress
+from ..replay.session import Options, Request, Session
+from ..replay.verdict import Circumstances
+from ..report import Report
+from ..snapshot.memory import memory_for_a_replay
+from .usage import BadUsage, require_a_place_for_the_report, write_report
+
+_EXIT_CODES = {"clean": 0, "found": 1, "inconclusive": 3}
+_OUR_OPTIONS = {"--all", "--full", "--timeout", "--report"}
+
+
+def is_notebook(file: str) -> bool:
+    return file.lower().endswith(".ipynb")
+
+
+def main(file: str, arguments: list[str], options: Options, report_file: str | None) -> int:
+    require_a_place_for_the_report(report_file)
+    job = _notebook(file, arguments) if is_notebook(file) else _script(file, arguments)
+    subject = "notebook" if job.cells else "script"
+    circumstances = Circumstances("absent", f"the top of {file}", subject=subject)
+    workers, console = Workers(CELLS if job.cells else SCRIPTS), _Console()
+    try:
+        report = Session(workers, Request(job, circumstances, options, memory_for_a_replay())).run(console)
+    finally:
+        workers.stop()
+        console.clear()
+    write_report(report, report_file)
+    terminal.show(report, sys.stderr, all_rows=options.all)
+    has_syntax_error = any(Topic.of(remark) is Topic.SYNTAX_ERROR for remark in report.remarks)
+    return 2 if has_syntax_error else _EXIT_CODES[report.verdict]
+
+
+def _read(file: str) -> bytes:
+    try:
+        with open(file, "rb") as opened:
+            return opened.read()
+    except OSError as error:
+        hint = " Give only the file, as in `cudadoctor check train.py`." if shutil.which(file) else ""
+        raise BadUsage(f"{file} cannot be read: {error.strerror}.{hint}") from None
+
+
+def _require_valid(python: bytes, file: str) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the replay gives them
+            compile(python, file, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        line = f", line {error.lineno}," if isinstance(error, SyntaxError) and error.lineno else ""
+        raise BadUsage(f"{file}{line} has a syntax error: {getattr(error, 'msg', error)}.") from None
+
+
+def _script(file: str, arguments: list[str]) -> Job:
+    _require_valid(_read(file), file)
+    for option in sorted(_OUR_OPTIONS.intersection(arguments)):
+        print(f"cudadoctor: {option} goes to your script. For cudadoctor, put it before {file}.", file=sys.stderr)
+    return Job(script=[file, *arguments], folder=os.getcwd())
+
+
+def _notebook(file: str, arguments: list[str]) -> Job:
+    """Its code cells are numbered as Run All would number them."""
+    if arguments:
+        raise BadUsage(f"a notebook takes no arguments, but got: {' '.join(arguments)}")
+    try:
+        sources = ["".join(cell["source"]) for cell in json.loads(_read(file))["cells"] if cell["cell_type"] == "code"]
+    except (ValueError, LookupError, TypeError):
+        raise BadUsage(f"{file} is not a Jupyter notebook that cudadoctor can read.") from None
+    cells = [Cell(source, f"cell {number}") for number, source in enumerate(filter(str.strip, sources), 1)]
+    if not cells:
+        raise BadUsage(f"{file} has no code to check.")
+    return Job(cells=cells, folder=os.path.dirname(os.path.abspath(file)))
+
+
+class _Console:
+    """The code's own output, and on a terminal one line of progress below it."""
+
+    def __init__(self) -> None:
+        self._width, self._is_at_line_start, self._stage = 0, True, ""
+
+    def progress(self, progress: Progress) -> None:
+        if not sys.stderr.isatty():
+            if progress.stage != self._stage and self._is_at_line_start:
+                print(f"cudadoctor: {progress.stage}...", file=sys.stderr, flush=True)
+                self._stage = progress.stage
+        elif self._is_at_line_start:
+            text = f"cudadoctor: {progress}"[: shutil.get_terminal_size().columns - 1]
+            print(f"\r{text.ljust(self._width)}", end="", file=sys.stderr, flush=True)
+            self._width = len(text)
+
+    def output(self, event: dict[str, Any]) -> None:
+        if text := event.get("text"):
+            self.clear()
+            stream = getattr(sys, event["name"])
+            print(text.encode(stream.encoding, "replace").decode(stream.encoding), end="", file=stream, flush=True)
+            self._is_at_line_start = text.endswith("\n")
+
+    def so_far(self, report: Report) -> None:
+        """The whole diagnosis comes once, at the end."""
+
+    def clear(self) -> None:
+        if self._width:
+            print(f"\r{' ' * self._width}\r", end="", file=sys.stderr, flush=True)
+        self._width = 0

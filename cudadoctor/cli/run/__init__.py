@@ -1,0 +1,46 @@
+"""`cudadoctor run`: runs a command, and says afterwards what its Python processes found.
+
+`startup/sitecustomize.py` starts `watcher.py` in each of those processes, which leaves its news in a `mailbox`.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import time
+
+from ..usage import BadUsage, require_a_place_for_the_report, write_report
+from . import child
+from .mailbox import Mailbox
+
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+
+def main(command: list[str], *, uses_recorder: bool, save: str | None, report: str | None) -> int:
+    require_a_place_for_the_report(report)
+    if save is not None:
+        _require_a_place_for_weights(save)
+    started = time.time()
+    with tempfile.TemporaryDirectory(prefix="cudadoctor-run-", ignore_cleanup_errors=True) as folder:
+        mailbox = Mailbox(folder, uses_recorder, save and os.path.abspath(save))
+        path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+        status = child.run(command, {**os.environ, **mailbox.as_environment(), "PYTHONPATH": path})
+        if report or mailbox.faults():  # a healthy run imports nothing more
+            from ...render import terminal
+            from .summary import report_of_run
+
+            result = report_of_run(mailbox, status, started)
+            write_report(result, report)
+            if mailbox.faults():
+                terminal.show(result, sys.stderr)
+    return child.end_like(status)
+
+
+def _require_a_place_for_weights(folder: str) -> None:
+    """The folder itself is made only when it is needed."""
+    nearest = os.path.abspath(folder)
+    while not os.path.lexists(nearest) and os.path.dirname(nearest) != nearest:
+        nearest = os.path.dirname(nearest)
+    if not (folder and os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
+        raise BadUsage(f"--save needs a folder that it can write to, and {folder!r} is not one.")

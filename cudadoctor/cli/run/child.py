@@ -1,0 +1,111 @@
+"""Runs the command so that input, signals and the exit code are as they would be without us."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..usage import BadUsage
+
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_PR_SET_PDEATHSIG = 1
+
+
+def run(command: list[str], environment: dict[str, str]) -> int:
+    """Returns its exit code, or minus the signal that killed it."""
+    relay = _Relay()
+    try:
+        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_tie_to_this_process())
+    except OSError as error:
+        raise _cannot_start(command, error) from None
+    relay.pass_on_to(child)
+    return child.wait()
+
+
+def end_like(status: int) -> int:
+    """A shell's loop stops after Ctrl-C only if the command itself died of it."""
+    if status < 0 and sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the command's own dump
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status if status >= 0 else 128 - status
+
+
+class _Relay:
+    """Passes on the signals that are sent to this process alone.
+
+    The command is in our process group, so it gets Ctrl-C itself, and a second one would cut its cleanup short.
+    An idle `cat` in the same group tells the two cases apart, since only a signal to the whole group kills it.
+    """
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+        self._early: list[int] = []
+        for number in filter(None, (getattr(signal, name, None) for name in _PASSED_ON)):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under `nohup`, which the command must inherit
+                signal.signal(number, self._on_signal)
+
+    def pass_on_to(self, child: subprocess.Popen[bytes]) -> None:
+        self._witness = _start_witness()
+        self._child = child
+        for number in self._early:
+            self._send(number)
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        if not self._child:
+            self._early.append(number)
+        elif not self._reached_the_group(number):
+            self._send(number)
+
+    def _reached_the_group(self, number: int) -> bool:
+        if not self._witness:
+            return number == signal.SIGINT
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            status = self._witness.wait(0.1)
+            self._witness = _start_witness()
+            return status == -number
+        return False
+
+    def _send(self, number: int) -> None:
+        assert self._child
+        with contextlib.suppress(OSError, ValueError):
+            self._child.send_signal(number)
+
+
+def _start_witness() -> subprocess.Popen[bytes] | None:
+    """It ends by itself when this process does."""
+    with contextlib.suppress(OSError):
+        if sys.platform != "win32":
+            return subprocess.Popen(
+                ["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            )
+    return None
+
+
+def _tie_to_this_process() -> Callable[[], object] | None:
+    """`kill -9` cannot be passed on, and must not leave the job holding the GPU."""
+    if sys.platform != "linux":
+        return None
+    import ctypes
+
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _cannot_start(command: list[str], error: OSError) -> BadUsage:
+    name = command[0]
+    hint = f" To run a script, use `cudadoctor run python {name}`." if name.endswith(".py") else ""
+    if "=" in name:
+        hint = f" Put {name} before `cudadoctor run`."
+    if error.errno == errno.ENOENT:
+        return BadUsage(f"the command {name} was not found.{hint}", status=127)
+    return BadUsage(f"the command {name} cannot be run: {error.strerror}.{hint}", status=126)

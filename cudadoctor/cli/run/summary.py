@@ -1,0 +1,58 @@
+"""One report for a whole command, from what its processes have posted."""
+
+from __future__ import annotations
+
+import os
+
+from ...program import short_path
+from ...remarks import Topic
+from ...render.wording import Teller
+from ...report import Report
+from .mailbox import Fault, Mailbox
+
+
+def report_of_run(mailbox: Mailbox, status: int, started: float) -> Report:
+    faults = mailbox.faults()
+    if not faults:
+        return _without_a_fault(mailbox, status)
+    # A dead context with no known value may only be the result of another process's fault.
+    first = next((fault for fault in faults if fault.report["findings"]), faults[0])
+    tell = Teller(Report.from_dict(first.report))
+    _tell_of_the_others(tell, first, [fault for fault in faults if fault is not first], mailbox, status)
+    if status == 0:
+        tell.note(Topic.ERROR_WENT_UNNOTICED())
+    for finding in tell.report.findings:
+        for file in {finding.file, finding.fix and finding.fix.file}:
+            if file and os.path.isfile(file) and os.path.getmtime(file) > started:
+                tell.caveat(Topic.EDITED_DURING_THE_RUN(file=short_path(file)))
+    return tell.report
+
+
+def _tell_of_the_others(tell: Teller, first: Fault, others: list[Fault], mailbox: Mailbox, status: int) -> None:
+    if first.rank is None:
+        if others:
+            tell.note(Topic.OTHERS_FAILED_TOO(ranks=[None] * len(others)))
+        return
+    if not tell.report.findings:
+        tell.note(Topic.RANK_FAILED_FIRST(rank=first.rank))
+    failed = {fault.rank for fault in others if fault.rank not in (None, first.rank)}
+    everyone = {*range(first.world_size), *mailbox.cuda_users()} - {None}
+    if failed:
+        tell.note(Topic.OTHERS_FAILED_TOO(ranks=sorted(failed)))  # type: ignore[type-var]
+    if status and (followers := everyone - failed - {first.rank}):
+        tell.note(Topic.OTHERS_FOLLOWED(ranks=sorted(followers)))  # type: ignore[type-var]
+
+
+def _without_a_fault(mailbox: Mailbox, status: int) -> Report:
+    used_cuda = bool(mailbox.cuda_users())
+    report = Report(
+        "healthy" if used_cuda else "absent", "recorder" if mailbox.uses_recorder else "guard", "inconclusive"
+    )
+    if not used_cuda:
+        Teller(report).why_no_verdict(Topic.GPU_WAS_NOT_USED())
+    elif status:
+        Teller(report).why_no_verdict(Topic.COMMAND_FAILED(status=status))
+    else:
+        report.verdict = "clean"
+        Teller(report).summary(Topic.CLEAN())
+    return report

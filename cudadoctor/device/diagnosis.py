@@ -1,0 +1,48 @@
+"""From a dead context to a report."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from types import FrameType
+
+from ..places import name_places
+from ..remarks import Topic
+from ..render.wording import Teller
+from ..report import Report
+from . import assert_text
+from .probe import ASSERT, Sticky
+from .recorder import Recorder
+
+
+def report_of(death: Sticky) -> Report:
+    """All that is known before anything has been looked into."""
+    report = Report("corrupted", "probe", "inconclusive", error_code=death.code)
+    Teller(report).summary(Topic.CONTEXT_DIED(message=death.message, explanation=death.explanation))
+    return report
+
+
+def diagnose(
+    report: Report, death: Sticky, recorder: Recorder, assert_line: str | None = None, frames: Sequence[FrameType] = ()
+) -> None:
+    """Fills in the report. An error of our own becomes a caveat. `frames` are those that are still running."""
+    tell = Teller(report)
+    try:
+        report.findings = recorder.culprits(death, frames)
+    except Exception as error:
+        tell.caveat(Topic.RECORDER_FAILED(error=str(error)))
+        return
+    if report.findings:
+        report.source, report.verdict = "recorder", "found"
+    elif assert_line:
+        tell.note(Topic.ASSERT_POINTS_TO(family=assert_text.family(assert_line)))
+    if report.findings and death.code != ASSERT:
+        tell.caveat(Topic.CAUSE_IS_A_GUESS(message=death.message))
+    if len(report.findings) > 1:
+        tell.caveat(Topic.ORDER_IS_A_GUESS())
+    if recorder.skipped:
+        tell.caveat(Topic.CHECKS_SKIPPED(count=recorder.skipped))
+    if not report.findings:
+        tell.caveat(Topic.NO_VALUE_SEEN() if recorder.is_on else Topic.RECORDER_WAS_OFF())
+    with contextlib.suppress(Exception):
+        name_places(report, recorder.program)

@@ -1,0 +1,58 @@
+"""The notebook that this kernel serves: its shell, settings, variables and saves. It never imports torch."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from ..program import Program
+from ..snapshot.reach import Reach, reach_of
+from ..snapshot.store import Store, default_folder
+from . import front_ends
+from .config import CudaDoctor
+from .copying import Copying
+from .identity import Identity
+from .outlets import LiveWidgets
+
+
+class Notebook:
+    def __init__(self, shell: Any) -> None:
+        self.shell, self.config, self.program = shell, CudaDoctor(parent=shell), Program(shell.user_ns)
+        self.identity, self.widgets = Identity(shell), LiveWidgets()
+        self.copying = Copying(self.program, self.config, lambda: self.identity.owner, can_update=self.has_kernel)
+        self.is_watched = False
+        """Whether the extension is loaded."""
+        self.has_spoken = False
+        """Whether this cell has shown something of ours, so that it needs no reminder."""
+
+    @property
+    def has_kernel(self) -> bool:
+        """False in terminal IPython."""
+        return hasattr(self.shell, "kernel")
+
+    @property
+    def front_end(self) -> front_ends.FrontEnd:
+        return front_ends.detect(self.shell)
+
+    @property
+    def page(self) -> str | None:
+        """Tells apart the pages that send requests. A page that is reloaded counts as another."""
+        with contextlib.suppress(AttributeError, KeyError, TypeError):
+            return self.shell.kernel.get_parent()["header"]["session"]
+        return None
+
+    @property
+    def store(self) -> Store:
+        """Where saves go. The user may change that after a save has failed."""
+        return Store(self.config.state_path(), self.identity.owner, default_folder())
+
+    @property
+    def saves_need_a_path(self) -> bool:
+        """Whether the next kernel might not find a new save by itself."""
+        return bool(self.config.state_folder) or not self.identity.lasts
+
+    def python_of(self, source: str) -> str:
+        return self.shell.input_transformer_manager.transform_cell(source)
+
+    def reach_of(self, source: str) -> Reach:
+        return reach_of(self.python_of(source))

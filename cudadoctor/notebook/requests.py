@@ -1,0 +1,102 @@
+"""What a replay is asked to run, from which state, and what is known of it beforehand."""
+
+from __future__ import annotations
+
+import re
+import sys
+
+from ..advice import witnesses
+from ..device.gpus import visible_gpus
+from ..device.probe import ASSERT
+from ..places import Cell
+from ..remarks import Remark, Topic
+from ..replay.job import Job
+from ..replay.session import Options, Request
+from ..replay.verdict import Circumstances, Failure
+from ..snapshot import modules
+from ..snapshot.kinds import is_imported
+from ..snapshot.reach import Reach, edited_by
+from ..snapshot.state import State
+from .incident import Incident
+from .notebook import Notebook
+
+_NOT_THEIR_WORK = re.compile(r"\s*(#|$|[%!]pip\b|(?!%cudadoctor restore).*\bcuda(doctor|check)\b)")
+
+
+def for_cell(notebook: Notebook, cell: Cell, incident: Incident | None, options: Options) -> Request:
+    """From the variables before the failure if there was one, and otherwise as they are now."""
+    reach, extras, gpus = notebook.reach_of(cell.source), witnesses(notebook.program.namespace), visible_gpus()
+    if incident:
+        state, caveats = incident.frozen.for_replay(reach, extras)
+    else:
+        present = notebook.copying.checkpoints.now(reach, notebook.config.snapshot_limits(patient=True))
+        state, caveats = State(present, is_for_replay=True), []
+        state.add_for_advice(extras)
+    edited = modules.edited(modules.stamps_of(state.graph.modules) | (incident.frozen.stamps if incident else {}))
+    caveats += [Topic.MODULE_EDITED(name=name) for name in edited]
+    circumstances = Circumstances("healthy" if gpus else "absent", "your variables as they are now", caveats)
+    history = state.program.cells
+    if incident:
+        history = incident.without_its_cell(history)
+        circumstances = _after(incident, notebook, cell, reach, caveats, has_new_code=bool(edited))
+    job = Job([cell], gpus=gpus, history=history, edited_modules=edited)
+    return Request(job, circumstances, options, notebook.config.worker_memory(), state)
+
+
+def cells_so_far(notebook: Notebook, incident: Incident | None, instead: Cell | None) -> list[Cell]:
+    """Those before the one that is running, as far as the one that failed. `instead` takes that one's place."""
+    cells = [Cell(source, f"cell {number}") for number, source in enumerate(notebook.program.typed_cells[:-1])][1:]
+    names = [cell.name for cell in cells]
+    if incident and incident.cell and incident.cell.name in names:
+        failed = names.index(incident.cell.name)
+        cells = cells[:failed] if instead else cells[: failed + 1]
+    while cells and not instead and all(map(_NOT_THEIR_WORK.match, cells[-1].source.splitlines())):
+        cells.pop()
+    return [*cells, instead] if instead else cells
+
+
+def from_top(notebook: Notebook, cells: list[Cell], incident: Incident | None, options: Options) -> Request:
+    gpus, failure = visible_gpus(), None
+    if incident:
+        other_error = None if incident.death.code == ASSERT else incident.death.message
+        is_rerun = not incident.cell or incident.is_its_cell(cells[-1].source)
+        # The recorder's value is no guide, since the data may be drawn anew.
+        failure = Failure(None, other_error, is_rerun=is_rerun, is_late=False, may_be_fixed=True)
+    context = "corrupted" if incident else "healthy" if gpus else "absent"
+    circumstances = Circumstances(context, "the first cell", [Topic.STARTED_AFRESH()], [], failure, "notebook")
+    job = Job(
+        cells,
+        gpus=gpus,
+        folder=notebook.shell.starting_dir,
+        path=[str(entry) for entry in sys.path],
+        went_on_after_errors=True,
+        failed_cells=[f"cell {number}" for number in getattr(notebook.shell.history_manager, "exceptions", ())],
+    )
+    return Request(job, circumstances, options, notebook.config.worker_memory())
+
+
+def _after(
+    incident: Incident, notebook: Notebook, cell: Cell, reach: Reach, caveats: list[Remark], has_new_code: bool
+) -> Circumstances:
+    frozen, namespace = incident.frozen, notebook.program.namespace
+    rebound = incident.used_by_other_cells.intersection(frozen.rebound_for(reach))
+    # A change that the replayed cell makes again has been dealt with.
+    changed = incident.edited - rebound - (set() if incident.is_its_cell(cell.source) else edited_by(cell.source))
+    changed = {
+        name for name in changed - set(frozen.new_names()) if name in namespace and not is_imported(namespace[name])
+    }
+    failure = Failure(
+        recorded=next(iter(incident.report.findings), None),
+        other_error=None if incident.death.code == ASSERT else incident.death.message,
+        is_rerun=incident.is_its_cell(cell.source) and not (rebound or has_new_code),
+        is_late=frozen.is_late,
+        may_be_fixed=bool(changed),
+    )
+    notes = [Topic.CHANGE_NOT_USED(names=sorted(changed))] if changed and not frozen.is_late else []
+    if cell.may_not_be_first:
+        notes.append(Topic.MAY_NOT_BE_FIRST(cell=cell.name))
+    name = incident.cell.name if incident.cell else "the failed cell"
+    start = (
+        "what could still be read after the failure" if frozen.is_late else f"your variables as they were before {name}"
+    )
+    return Circumstances("corrupted", start, caveats, notes, failure)

@@ -1,0 +1,120 @@
+"""A report as a card: the answer first, then why, with the rest folded away."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..program import short_path
+from ..report import EXTRA_COLUMNS, Census, Finding, Report, counted, number_text
+from . import markup
+from .markup import NOTHING, Markup
+from .wording import caveats_of, what_was_checked
+
+PAGE_ROWS = 10
+
+
+def diagnosis(finding: Finding, *more_details: Markup) -> Markup:
+    parts = [markup.heading(finding.headline)]
+    if finding.line:
+        parts += [markup.aside(f"In {finding.where or 'your code'}:"), markup.code(finding.line)]
+    if inner := finding.innermost:
+        place = f"{short_path(inner['file'])}, line {inner['lineno']}"
+        parts += [markup.aside(f"That line led to {place}:"), markup.code(inner["line"] or "")]
+    parts += [_sentences(finding.main_notes), _census(finding.census), _advice(finding)]
+    details = markup.join(
+        _sentences(finding.minor_notes),
+        markup.histogram(finding.histogram),
+        first_rows(finding),
+        _value_counts(finding.census),
+        *more_details,
+    )
+    return markup.join(*parts, markup.folded("Details", details) if details.html else NOTHING)
+
+
+def _sentences(notes: list[str]) -> Markup:
+    return markup.sentence(". ".join(notes) + ".") if notes else NOTHING
+
+
+def _census(census: Census | None) -> Markup:
+    if not census:
+        return NOTHING
+    more = " Add `--all` to `%%cudacheck` to find them all." if census.has_more else ""
+    return markup.sentence(f"{census}{more}", lead="In the whole dataset:" if census.is_complete else "So far:")
+
+
+def _value_counts(census: Census | None) -> Markup:
+    counts = [[number_text(one["value"]), f"{one['count']:,}"] for one in census.values] if census else []
+    title = "How often each value occurs in the dataset"
+    return markup.folded(title, markup.grid(["value", "times"], counts)) if counts else NOTHING
+
+
+def _advice(finding: Finding) -> Markup:
+    if not finding.explanation:
+        return NOTHING
+    why, fix = markup.sentence(finding.explanation, lead="A guess at why:" if finding.guess else "Why:"), finding.fix
+    if not fix:
+        return why
+    return markup.join(
+        why,
+        markup.sentence(f"in {fix.where}, replace", lead="If so," if finding.guess else "Fix:"),
+        markup.code(fix.line),
+        markup.sentence("with"),
+        markup.code(fix.code),
+        NOTHING if fix.file else markup.sentence("Then run that cell again, and the cells after it."),
+    )
+
+
+def first_rows(finding: Finding) -> Markup:
+    """The start of the table of bad values, which needs no widget."""
+    if not finding.has_table:
+        return NOTHING
+    shown = finding.rows[:PAGE_ROWS]
+    share = "" if len(shown) == finding.row_count else f" ({len(shown)} of {finding.row_count:,})"
+    return markup.join(markup.aside(f"Bad values{share}:"), bad_values(finding, shown))
+
+
+def bad_values(finding: Finding, rows: list[dict[str, Any]]) -> Markup:
+    extra = [key for key in EXTRA_COLUMNS if any(_text(row.get(key)) for row in rows)]
+    cells = [
+        [_text(row["position"]), number_text(row["value"]), finding.valid_text, *(_text(row.get(key)) for key in extra)]
+        for row in rows
+    ]
+    return markup.grid(["position", "value", "valid range", *extra], cells)
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else str(value)
+
+
+def so_far(report: Report) -> Markup:
+    """What is known while the replay goes on."""
+    if report.findings:
+        return markup.box(markup.BAD, diagnosis(report.findings[0]))
+    return markup.notice(f"{report.summary}.")
+
+
+def replay_card(report: Report) -> Markup:
+    if report.findings:
+        others = (markup.folded(f"Also: {one.headline}", diagnosis(one)) for one in report.findings[1:])
+        tone, answer = markup.BAD, markup.join(diagnosis(report.findings[0]), *others)
+    elif report.verdict == "clean":
+        tone, answer = markup.GOOD if report.exact else markup.UNSURE, markup.heading(report.summary or "")
+    else:
+        heading = markup.heading("The replay could not tell")
+        tone, answer = markup.UNSURE, markup.join(heading, markup.sentence(report.summary or ""))
+    checked = "" if report.findings else what_was_checked(report)
+    sentences = map(markup.sentence, filter(None, [checked, *report.notes]))
+    return markup.box(tone, answer, *sentences, markup.divider(), _about_the_replay(report))
+
+
+def _about_the_replay(report: Report) -> Markup:
+    """Caveats are folded only under a finding that nothing contradicts."""
+    start, caveats = f"Replayed on the CPU, from {report.started_from}.", caveats_of(report)
+    if report.matches_recorder:
+        start += " The GPU failed on this same value."
+    if not caveats:
+        return markup.aside(start)
+    title = f"It may differ from a GPU run in {counted(len(caveats), 'way')}"
+    if report.findings and report.matches_recorder is not False:
+        return markup.join(markup.aside(start), markup.folded(title, markup.bullets(caveats)))
+    return markup.join(markup.aside(f"{start} {title}:"), markup.bullets(caveats))

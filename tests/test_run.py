@@ -1,0 +1,204 @@
+"""`cudadoctor run`, around real commands."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pexpect
+import psutil
+import pytest
+import torch
+
+from .commands import CUDADOCTOR, ENGINE, TRAINING, Terminal
+from .kernels import eventually, has_hardware
+from .programs import facts, remarks
+
+gpu = pytest.mark.gpu
+PYTHON = sys.executable
+WAITS = """
+import signal, sys, time
+seen = []
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda number, _: seen.append(number))
+time.sleep(0.2); print("ready", flush=True)
+while not seen: time.sleep(0.01)
+time.sleep(0.5); print(seen); sys.exit(9)
+"""
+
+
+@pytest.fixture
+def terminal(tmp_path):
+    return Terminal(tmp_path, {"engine.py": ENGINE, "train.py": TRAINING})
+
+
+def started(*command, **options):
+    process = subprocess.Popen(
+        [*CUDADOCTOR, "run", *command], stdout=subprocess.PIPE, text=True, start_new_session=True, **options
+    )
+    assert process.stdout.readline() == "ready\n"
+    return process
+
+
+def test_a_healthy_command_keeps_its_input_output_path_and_exit_code(terminal):
+    code = "import sys; print(input(), sys.argv, sys.path, 'cudadoctor' in sys.modules); sys.exit(5)"
+    command = [PYTHON, "-c", code, "--report", "--", "a b"]
+    plain = subprocess.run(command, input="typed", text=True, capture_output=True, env=terminal.environment)
+    done = terminal.run("run", *command, input="typed")
+    assert (done.returncode, done.stdout, done.stderr) == (5, plain.stdout, "")
+
+
+def test_an_existing_sitecustomize_still_runs(terminal):
+    terminal.write({"own/sitecustomize.py": "MARK = 'theirs'"})
+    code = "import sys; print(sys.modules['sitecustomize'].MARK)"
+    path = os.pathsep.join([str(terminal.folder / "own"), os.environ.get("PYTHONPATH", "")])
+    assert terminal.run("run", PYTHON, "-c", code, PYTHONPATH=path).stdout == "theirs\n"
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_reaches_the_command_exactly_once(send, number):
+    process = started(PYTHON, "-c", WAITS)
+    send(process.pid, number)
+    assert (process.communicate()[0], process.returncode) == (f"[{number:d}]\n", 9)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_that_kills_the_command_kills_us_and_leaves_nothing(number):
+    process = started(PYTHON, "-c", "import time; time.sleep(0.2); print('ready', flush=True); time.sleep(60)")
+    children = psutil.Process(process.pid).children()
+    process.send_signal(number)
+    assert process.wait() == -number
+    assert eventually(lambda: all(not one.is_running() or one.status() == "zombie" for one in children))
+
+
+def test_ctrl_c_on_a_terminal():
+    session = pexpect.spawn(CUDADOCTOR[0], [*CUDADOCTOR[1:], "run", PYTHON, "-c", WAITS], encoding="utf-8")
+    session.expect("ready")
+    session.sendintr()
+    assert "[2]" in session.read() and session.wait() == 9
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("run", 2, "say what to run"),
+        ("run --nonsense true", 2, "--nonsense"),
+        ("run --recorder --save out true", 2, "not allowed with"),
+        ("run --save train.py true", 2, "needs a folder"),
+        ("run --report train.py true", 2, "would overwrite"),
+        ("run --report nowhere/report.json true", 2, "cannot write"),
+        ("run no-such-command", 127, "was not found"),
+        ("run ./train.py", 126, "cudadoctor run python ./train.py"),
+        ("check", 2, "say what to run"),
+        ("check missing.py", 2, "missing.py cannot be read"),
+        ("check --timeout 0 train.py", 2, "--timeout"),
+        ("check broken.py", 2, "broken.py, line 2, has a syntax error"),
+        ("check broken.ipynb", 2, "not a Jupyter notebook"),
+        ("check broken.ipynb extra", 2, "takes no arguments"),
+    ],
+)
+def test_bad_usage_gets_a_clear_message(terminal, arguments, status, words):
+    terminal.write({"broken.py": "x = 1\nx = = 2", "broken.ipynb": "[]"})
+    done = terminal.run(*arguments.split())
+    assert done.returncode == status and words in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_command_that_uses_no_gpu_has_no_verdict(terminal):
+    assert terminal.run("run", "--report", "report.json", "true").stderr == ""
+    assert terminal.report["verdict"] == "inconclusive" and "gpu_was_not_used" in remarks(terminal.report)
+
+
+@gpu
+def test_the_guard_names_the_line_and_saves_the_weights(terminal):
+    done = terminal.run("run", "--save", "weights", "--report", "report.json", PYTHON, "train.py", gpu=True)
+    [finding], last_words = terminal.report["findings"], done.stderr.rpartition("\n\n")[2]
+    assert done.returncode == 1 and terminal.report["source"] == "guard"
+    assert facts(finding, "value variable where rank") == [7, "y[5]", "engine.py, line 5", None]
+    assert last_words.startswith("cudadoctor: error: 7 at") and " --> engine.py:5\n" in last_words
+    assert "\x1b" not in done.stderr and done.stderr.count("is out of range") == 1
+    saved = torch.load(terminal.folder / "weights/model.pt", weights_only=True)
+    torch.testing.assert_close(saved, torch.load(terminal.folder / "truth.pt"), rtol=0, atol=0)
+    assert torch.load(terminal.folder / "weights/optimizer.pt", weights_only=True)["state"][0]["step"] == 2
+
+
+@gpu
+@pytest.mark.parametrize(("mode", "runs_compiled"), [([], False), (["--recorder"], True)])
+def test_a_healthy_gpu_run_is_silent_and_light(terminal, mode, runs_compiled):
+    code = """
+        import sys, torch
+        graphs, table = [], torch.nn.Embedding(5, 2).cuda()
+        torch.compile(lambda: table.weight + 1, backend=lambda graph, _: graphs.append(graph) or graph)()
+        table(torch.tensor([4]).cuda())
+        print(bool(graphs), {"IPython", "pandas"} & set(sys.modules))
+    """
+    terminal.write({"fine.py": code})
+    done = terminal.run("run", *mode, "--report", "report.json", PYTHON, "fine.py", gpu=True)
+    assert (done.returncode, done.stdout, terminal.report["verdict"]) == (0, f"{runs_compiled} set()\n", "clean")
+    assert "cudadoctor" not in done.stderr
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("    pass", 0),
+        ("    try: rows.sum().item()\n    except RuntimeError: pass", 0),
+        ("    try: rows.sum().item()\n    finally: os.abort()", -signal.SIGABRT),
+    ],
+    ids=["silent", "swallowed", "aborted"],
+)
+def test_the_recorder_reports_however_the_script_ends(terminal, ending, status):
+    code = "import os, resource, torch\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\ndef main():\n"
+    code += "    table, ids = torch.nn.Embedding(5, 2).cuda(), torch.tensor([1, 9]).cuda()\n    rows = table(ids)\n"
+    terminal.write({"lookup.py": f"{code}{ending}\nmain()"})
+    done = terminal.run("run", "--recorder", "--report", "report.json", PYTHON, "lookup.py", gpu=True)
+    assert done.returncode == status and done.stderr.rpartition("\n\n")[2].startswith("cudadoctor: error: 9 at `[1]`")
+    assert facts(terminal.report["findings"][0], "line lineno") == ["rows = table(ids)", 5]
+    assert ("error_went_unnoticed" in remarks(terminal.report)) == (status == 0)
+
+
+RANKS = """
+import os, sys, torch, torch.distributed as dist
+
+def work(rank):
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    model = torch.nn.Embedding(5, 2).cuda()
+    for step in range(3):
+        ids = torch.tensor([1, 9 if (rank, step) == (1, 2) else 2]).cuda()
+        dist.all_reduce(model(ids).sum().detach().cpu())
+
+if __name__ == "__main__":
+    work(int(os.environ["RANK"])) if "RANK" in os.environ else torch.multiprocessing.spawn(work, nprocs=2)
+"""
+TORCHRUN = [PYTHON, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+@gpu
+@pytest.mark.parametrize(
+    "command", [["--save", "weights", *TORCHRUN], ["--recorder", PYTHON]], ids=["torchrun", "spawn"]
+)
+def test_the_rank_that_failed_first_is_named_once(terminal, command):
+    terminal.write({"ranks.py": RANKS})
+    done = terminal.run(
+        "run", "--report", "report.json", *command, "ranks.py", gpu=True, GPUSIM_DEVICES="2", GLOO_SOCKET_IFNAME="lo"
+    )
+    device = f"cuda:{1 % torch.cuda.device_count() if has_hardware() else 1}"
+    assert facts(terminal.report["findings"][0], "value rank device variable") == [9, 1, device, "ids[1]"]
+    assert done.returncode == 1 and remarks(terminal.report)["others_followed"]["ranks"] == [0]
+    assert done.stderr.count("failed first") == done.stderr.count("cudadoctor: error") == 1
+    assert done.stderr.rpartition("\n\n")[2].startswith("cudadoctor: error")
+    assert (terminal.folder / "weights/model.pt").exists() == ("--save" in command)
+
+
+@pytest.mark.parametrize(("variables", "has_colour"), [({}, True), ({"NO_COLOR": "1"}, False)])
+def test_colour_is_for_terminals_that_want_it(variables, has_colour):
+    finding = json.dumps({"kind": "error", "message": "a \x1b[5m b"})
+    code = "import sys; from cudadoctor import Finding, Report; from cudadoctor.render import terminal; "
+    code += f"terminal.show(Report('healthy', 'guard', 'found', findings=[Finding(**{finding})]), sys.stderr)"
+    environment = {**os.environ, "TERM": "xterm", "NO_COLOR": "", **variables}
+    shown = pexpect.spawn(PYTHON, ["-c", code], env=environment, encoding="utf-8").read()
+    assert bool(re.search(r"\x1b\[1;31m", shown)) == has_colour and "a ?[5m b" in shown
