@@ -17,8 +17,8 @@ def one_round():
     from cudadoctor.snapshot.reach import ALL
     from cudadoctor.snapshot.restoring import restore
     from cudadoctor.snapshot.saving import save_the_failure
-    store, limits = doctor.store, doctor.config.snapshot_limits(patient=True)
-    frozen = Frozen(doctor.copying.checkpoints.before_cell(ALL, limits), is_late=False)
+    store, limits = doctor.notebook.store, doctor.notebook.config.snapshot_limits(patient=True)
+    frozen = Frozen(doctor.notebook.copying.checkpoints.before_cell(ALL, limits), is_late=False)
     times = [
         seconds(lambda: save_the_failure(frozen, store)),
         seconds(lambda: torch.save(tensors, "plain.pt")),
@@ -37,8 +37,8 @@ def extra_megabytes():
     def watch():
         while not done.wait(0.002): sizes.append(process.memory_info().rss)
     (thread := threading.Thread(target=watch)).start()
-    __import__("cudadoctor.snapshot.saving").snapshot.saving.save_the_present(doctor.copying.checkpoints, doctor.store)
-    done.set(), thread.join(), doctor.store.saves()[0].delete()
+    __import__("cudadoctor.snapshot.saving").snapshot.saving.save_the_present(doctor.notebook.copying.checkpoints, doctor.notebook.store)
+    done.set(), thread.join(), doctor.notebook.store.saves()[0].delete()
     return (max(sizes) - sizes[0]) / 1e6
 """
 OBJECTS = {

@@ -50,7 +50,7 @@ HOST_DATA = {
         "data = [tree(5) for _ in range(n)]"
     ),
 }
-DOWNLOADS = "doctor.copying.checkpoints.mirror.downloads"
+DOWNLOADS = "doctor.notebook.copying.checkpoints.mirror.downloads"
 
 
 def added_ms(kernel, cell, runs):

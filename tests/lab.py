@@ -67,6 +67,11 @@ class Tab:
 
     def restart_from(self, cell):
         cell.get_by_role("button", name="Restart the kernel").click()
+        self.page.locator(".jp-Dialog", has_text="restart automatically").get_by_role("button").last.click()
+        self.wait_until_ready()
+
+    def restart_from_the_menu(self):
+        self.page.evaluate("() => { window.jupyterapp.commands.execute('kernelmenu:restart') }")
         with self.page.expect_response(lambda response: "/restart" in response.url):
             self.page.locator(".jp-Dialog").get_by_role("button", name="Confirm Kernel Restart").click()
         self.wait_until_ready()

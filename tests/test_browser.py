@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from .conftest import IMPORTS
 from .kernels import LOAD
 from .lab import chromium, notebook_of, serving
-from .programs import EVERY_STEP, IS_TRUE, LOOKUP, LOOP, TABLE
+from .programs import CLASSIFIER, EVERY_STEP, IS_TRUE, LOOKUP, LOOP, TABLE, TRAIN
 
 pytestmark = [pytest.mark.gpu, pytest.mark.browser]
 RESTORE = f"{LOAD}\n%cudadoctor restore"
@@ -41,13 +41,44 @@ def test_from_the_failure_to_the_restore(lab):
         expect(first_row).to_have_text(["[7]", "34", "0 to 9", "ids[7]"])
 
         tab.restart_from(failed)
-        expect(tab.run(3)).to_contain_text("variables came back")
+        expect(failed.get_by_role("button")).to_have_count(0)  # so no later work can be lost to an old card
+        expect(restored := tab.run(3)).to_contain_text("variables came back")
+        expect(restored).to_contain_text("%cudadoctor guard on")
         expect(tab.run(4)).to_contain_text("cuda:0 [10, 17, 24]")
 
         tab.save_and_reload()
         expect(failed.locator(".cudadoctor", has_text=headline)).to_have_count(2)
-        failed.get_by_text("Bad values (10 of 25)").last.click()
         expect(failed.get_by_role("cell", name="ids[9]")).to_be_visible()
+        expect(failed).not_to_contain_text("widget")
+
+
+def test_the_buttons_tell_the_truth(lab):
+    setup = f"{IMPORTS}{CLASSIFIER}labels[:] = 7"
+    guarded = "%cudadoctor guard on\nimport torch; torch.zeros(2).cuda()[torch.tensor([5]).cuda()]"
+    with lab.open(notebook_of(LOAD, setup, TRAIN, "%cudadoctor guard on", f"{LOAD}\n{guarded}")) as tab:
+        failed = tab.run(0, 1, 2)
+        replay, stop = (failed.get_by_role("button", name=name) for name in ("Replay on the CPU", "Stop the replay"))
+        visible = failed.locator(".cudadoctor:visible")
+        replay.click()
+        expect(failed).to_contain_text("Starting")
+        stop.click()
+        expect(failed).to_contain_text("You interrupted the replay. It had got this far: Starting.")
+
+        tab.save_and_reload()
+        replay.dblclick()
+        expect(visible.filter(has_text="Replaying on the CPU")).to_have_count(1)
+        expect(visible.filter(has_text="64 of 64 samples")).to_have_count(1)
+        expect(failed.locator(".cudadoctor-table")).to_contain_text("Rows 1 to 10 of 64")
+        expect(visible.filter(has_text="You interrupted")).to_have_count(0)
+        expect(tab.run(3)).to_contain_text("you still must restart")
+
+        tab.restart_from_the_menu()
+        expect(failed.get_by_role("button")).to_have_count(0)
+        expect(tab.run(4)).to_contain_text("Your variables are not lost, and the GPU does not need a restart")
+        tab.save_and_reload()
+        expect(failed.get_by_text("model not found").first).to_be_attached()
+        expect(failed).not_to_contain_text("model not found", use_inner_text=True)
+        expect(visible.filter(has_text="went into cross_entropy")).to_have_count(1)
 
 
 def test_a_renamed_notebook_gets_its_latest_weights_back(lab):
@@ -69,10 +100,11 @@ def test_a_renamed_notebook_gets_its_latest_weights_back(lab):
         expect(tab.run(3).locator(".jp-OutputArea-output")).to_have_text("the same")
 
 
-def test_the_button_and_the_magic_restart_notebook_7(lab):
+def test_the_menu_and_the_magic_restart_notebook_7(lab):
     cells = LOAD, IMPORTS + TABLE, LOOKUP, RESTORE, "%cudadoctor restart", "print('ids' in globals())"
     with lab.open(notebook_of(*cells), app="notebook") as tab:
-        tab.restart_from(tab.run(0, 1, 2))
+        expect(tab.run(0, 1, 2, 2)).to_contain_text("still corrupted. It failed in cell 3, line 1: 77 at [1, 1]")
+        tab.restart_from_the_menu()
         expect(tab.run(3)).to_contain_text("variables came back")
         expect(tab.run(4)).to_contain_text("Restarting.")
         tab.page.locator(".jp-Dialog", has_text="restart automatically").get_by_role("button").last.click()

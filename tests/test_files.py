@@ -7,6 +7,8 @@ import pytest
 
 from cudadoctor.replay.worker.sandbox import landlock
 
+from .programs import remarks
+
 pytestmark = pytest.mark.gpu
 
 SETUP = """

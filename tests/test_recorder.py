@@ -56,7 +56,7 @@ def test_errors_and_compiled_graphs_are_unchanged(kernel):
 def test_it_keeps_nothing_alive_and_its_memory_is_fixed(kernel):
     kernel.must("""
         import gc, tracemalloc, weakref
-        from cudadoctor.device.recorder import RECORDER
+        RECORDER = sys.modules['cudadoctor.notebook']._loaded.doctor.watch.recorder
         def step():
             table, ids = nn.Embedding(4, 2).cuda(), torch.zeros(3).long().cuda()
             table(ids)
@@ -83,7 +83,7 @@ def test_it_stands_aside_during_a_graph_capture(kernel):
         TABLE,
         """
         from unittest import mock
-        from cudadoctor.device.recorder import RECORDER
+        RECORDER = sys.modules['cudadoctor.notebook']._loaded.doctor.watch.recorder
         with mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
             table(ids[:1])
         during = len(RECORDER.ring.slots) if RECORDER.ring else 0

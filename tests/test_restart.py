@@ -22,10 +22,8 @@ def buttons(kernel):
 def test_jupyter_restarts_on_request_even_with_a_thread_alive(new_kernel):
     kernel = new_kernel(TABLE, BUSY_THREAD, JPY_SESSION_NAME="a.ipynb")
     card = kernel.run(LOOKUP)
-    shown = [bundle["text/html"] for bundle in card.history if "corrupted" in bundle.get("text/html", "")]
-    # JupyterLab's button restarts behind the kernel's back, so it must not appear before the save.
-    assert ["kernelmenu:restart" in html for html in shown] == [False, True]
-    assert "has died or crashed is expected" in kernel.must("%cudadoctor restart").text
+    assert buttons(kernel)[0] == "Restart the kernel" and card.widgets
+    assert "died or crashed. That is expected" in kernel.must("%cudadoctor restart").text
     assert not card.widgets
     assert eventually(lambda: not kernel.manager.is_alive())
 
@@ -40,9 +38,9 @@ def test_jupyter_restarts_on_request_even_with_a_thread_alive(new_kernel):
 )
 def test_hosted_notebooks_have_a_button_that_saves_and_restarts(new_kernel, setup, variables, menu):
     kernel = new_kernel(setup, "%config CudaDoctor.autosave = False", TABLE, **variables)
-    assert "kernelmenu" not in kernel.run(LOOKUP).html
-    assert buttons(kernel) == ["Save and restart", "Replay on the CPU"]
-    assert menu in kernel.value("sys.modules['cudadoctor.notebook']._loaded.doctor.front_end.restart")
+    kernel.run(LOOKUP)
+    assert buttons(kernel) == ["Save and restart", "Replay on the CPU", "Stop the replay"]
+    assert menu in kernel.value("sys.modules['cudadoctor.notebook']._loaded.doctor.notebook.front_end.restart")
     kernel.click("Save and restart")
     assert eventually(lambda: not kernel.manager.is_alive())
     assert list(kernel.state_folder.glob("*.state"))
@@ -68,7 +66,7 @@ def test_the_replay_button_and_its_table(new_kernel):
     card = kernel.run(LOOKUP)
     kernel.click("Replay on the CPU")
     kernel.wait_until(lambda: len(card.widgets) == 2)
-    assert "It found the same value as the recorder" in card.text
+    assert "The GPU failed on this same value" in card.text
 
     def shows(text):
         return any(text in str(state.get("value")) for state in kernel.models.values())

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 
 import nbformat
 import pytest
@@ -47,7 +48,7 @@ def test_a_script_sees_what_python_would_show_it(terminal):
     """
     terminal.write({"src/show.py": code, "src/statistics.py": "MARK = 'mine'"})
     arguments = ["src/show.py", "--", "-x", "a b"]
-    plain = terminal.run("run", os.sys.executable, *arguments)
+    plain = terminal.run("run", sys.executable, *arguments)
     assert terminal.check(*arguments) == 0 and terminal.done.stdout == plain.stdout != ""
 
 

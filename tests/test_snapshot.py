@@ -8,10 +8,10 @@ from cudadoctor.snapshot.memory import available_memory
 from cudadoctor.snapshot.reach import EVERYTHING, reach_of
 
 from .kernels import LOAD, ROOT, started
-from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN
+from .programs import CLASSIFIER, LOOKUP, TABLE, TRAIN, named
 
 gpu = pytest.mark.gpu
-MIRROR = "sys.modules['cudadoctor.notebook']._loaded.doctor.copying.checkpoints.mirror"
+MIRROR = "sys.modules['cudadoctor.notebook']._loaded.doctor.notebook.copying.checkpoints.mirror"
 
 
 def test_the_checksum_notices_reordering_and_paired_flips():
@@ -318,7 +318,9 @@ def test_loading_does_not_import_torch_and_one_cell_can_import_it_and_fail(tmp_p
 
 def test_a_notebook_with_no_gpu_takes_no_checkpoints(tmp_path):
     with started(tmp_path, LOAD, "import sys, torch; data = [1]", gpu=False) as kernel:
-        assert kernel.value("[data, sys.modules['cudadoctor.notebook']._loaded.doctor.copying._checkpoint]") == [
+        assert kernel.value(
+            "[data, sys.modules['cudadoctor.notebook']._loaded.doctor.notebook.copying._checkpoint]"
+        ) == [
             [1],
             None,
         ]

@@ -10,7 +10,7 @@ from cudadoctor.report import Finding
 
 from .conftest import IMPORTS
 from .kernels import LOAD
-from .programs import CLASSIFIER, TRAIN, facts
+from .programs import CLASSIFIER, TRAIN, facts, named, remarks
 
 gpu = pytest.mark.gpu
 RECORDED = Finding("index", value=9, position=[1], valid=[0, 2])
