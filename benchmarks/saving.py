@@ -37,7 +37,8 @@ def extra_megabytes():
     def watch():
         while not done.wait(0.002): sizes.append(process.memory_info().rss)
     (thread := threading.Thread(target=watch)).start()
-    __import__("cudadoctor.snapshot.saving").snapshot.saving.save_the_present(doctor.notebook.copying.checkpoints, doctor.notebook.store)
+    from cudadoctor.snapshot.saving import save_the_present
+    save_the_present(doctor.notebook.copying.checkpoints, doctor.notebook.store)
     done.set(), thread.join(), doctor.notebook.store.saves()[0].delete()
     return (max(sizes) - sizes[0]) / 1e6
 """

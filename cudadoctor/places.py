@@ -11,6 +11,8 @@ from .report import Report
 
 
 class Cell(NamedTuple):
+    """The code of one cell, and what the user calls it."""
+
     source: str
     """As it was typed."""
     name: str

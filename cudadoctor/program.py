@@ -63,7 +63,7 @@ class Program:
         return re.sub(r"(?m)(^|\s)#.*$", "", "\n".join([*self.restored_source, *self.cells]))
 
     def variables(self, names: Iterable[str] | None = None) -> list[str]:
-        """Those of these names, or of all, that are the user's variables and not IPython's."""
+        """The names, of these or of all, that are the user's variables and not IPython's."""
         return variables_in(self.namespace, names)
 
     def runs_in(self, frame: FrameType) -> bool:
@@ -76,7 +76,7 @@ class Script(Program):
     """A `.py` file that was run. All the user's other files count as its own code."""
 
     is_script: ClassVar[bool] = True
-    check_command: ClassVar[str] = "`cudadoctor check SCRIPT`"
+    check_command: ClassVar[str] = "`cudadoctor check`"
 
     path: str = ""
 
@@ -123,7 +123,7 @@ def is_users_file(filename: str) -> bool:
 
 
 def short_path(file: str) -> str:
-    """From the working folder, if it is inside that."""
+    """The path from the working folder, if the file is inside that."""
     try:
         return os.path.abspath(file).removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
     except OSError:  # the working folder has been deleted

@@ -204,7 +204,7 @@ class Finding:
 
     @property
     def main_notes(self) -> list[str]:
-        """Those that lead to the value."""
+        """The notes that lead to the value."""
         notes = []
         if self.count and self.shape and self.valid and (self.variable or math.prod(self.shape) > 1):
             total = counted(math.prod(self.shape), "value")

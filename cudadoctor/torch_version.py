@@ -8,7 +8,7 @@ _OLDEST = (2, 10)
 
 
 class UnsupportedTorch(RuntimeError):
-    pass
+    """The installed torch is too old."""
 
 
 def check_torch() -> None:

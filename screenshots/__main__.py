@@ -1,17 +1,23 @@
 """python -m screenshots: takes every picture here afresh, from the notebooks, in a real JupyterLab."""
 
 import base64
+import html
+import re
+import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import nbformat
+import pexpect
 from playwright.sync_api import expect
 
-from tests.kernels import ROOT, has_hardware
+from tests.commands import CUDADOCTOR
+from tests.kernels import ROOT, environment, has_hardware, on_gpu
 from tests.lab import serving
 
 HERE = Path(__file__).parent
-CAPTION = "JupyterLab, on a real GPU" if has_hardware() else "JupyterLab, on the simulated GPU"
+GPU = "a real GPU" if has_hardware() else "the simulated GPU"
 WIDTH = 960
 
 
@@ -29,7 +35,7 @@ def picture(tab, first, last=None, most=10_000):
     return tab.page.screenshot(clip={**top, "y": bottom["y"] + bottom["height"] - height, "height": height})
 
 
-def save(tab, name, panels, dark=False):
+def save(tab, name, panels, dark=False, program="JupyterLab"):
     """Side by side, each under its title, with the caption below."""
     page = tab.page.context.browser.new_page(device_scale_factor=1.5, viewport={"width": 2400, "height": 800})
     figures = "".join(
@@ -41,7 +47,7 @@ def save(tab, name, panels, dark=False):
     page.set_content(
         f'<main style="display:inline-block;font:14px sans-serif;padding:8px 0;{colours}">'
         f'<div style="display:flex">{figures}</div>'
-        f'<div style="padding:4px 12px;text-align:right">{CAPTION}</div></main>'
+        f'<div style="padding:4px 12px;text-align:right">{program}, on {GPU}</div></main>'
     )
     page.locator("main").screenshot(path=HERE / f"{name}.png")
     page.close()
@@ -83,6 +89,23 @@ def restore(lab):
         save(tab, "restore", {"": picture(tab, tab.cell(5), tab.cell(7))})
 
 
+def run(lab):
+    """The end of what a real terminal gets, from the traceback's last line, which keeps local paths out."""
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(HERE / "train.py", folder)
+        program, *arguments = on_gpu(*CUDADOCTOR, "run", sys.executable, "train.py")
+        env = environment(folder, TERM="xterm", NO_COLOR="")
+        printed = pexpect.spawn(program, arguments, cwd=folder, env=env, encoding="utf-8", timeout=120).read()
+    text = html.escape(printed[printed.rindex("IndexError") :].strip())
+    colours = {"": "#fff", "31": "#ff7b72", "34": "#79c0ff"}
+    text = re.sub(r"\x1b\[1;?(\d*)m(.*?)\x1b\[0m", lambda m: f'<b style="color:{colours[m[1]]}">{m[2]}</b>', text)
+    style = "width:860px;margin:0;padding:12px;white-space:pre-wrap;background:#111;color:#ccc;font:13px/1.5 monospace"
+    with lab.open(notebook("quickstart"), width=WIDTH, scale=1.5) as tab:
+        tab.page.goto("about:blank")
+        tab.page.set_content(f'<pre style="{style}">$ cudadoctor run python train.py\n…\n{text}</pre>')
+        save(tab, "run", {"": tab.page.locator("pre").screenshot()}, dark=True, program="A terminal")
+
+
 with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as lab:
-    for scene in (added_token, table, restore):
+    for scene in (added_token, table, restore, run):
         scene(lab)

@@ -86,14 +86,11 @@ def test_a_write_goes_to_the_overlay(kernel, code):
     assert contents(kernel.folder) == before
 
 
-def test_a_native_writer_that_the_overlay_misses_is_refused_where_there_is_landlock(kernel):
+@pytest.mark.skipif(landlock.version() < 2, reason="it needs Landlock 2, from Linux 5.19, which this system lacks")
+def test_a_native_writer_that_the_overlay_misses_is_refused(kernel):
     kernel.must(SETUP)
     kernel.clean("import ctypes; print(ctypes.CDLL(None).unlink(b'data.bin'))")
-    is_protected = landlock.version() >= 2
-    assert (kernel.shown.stdout, (kernel.folder / "data.bin").exists()) == (
-        "-1\n" if is_protected else "0\n",
-        is_protected,
-    )
+    assert kernel.shown.stdout == "-1\n" and (kernel.folder / "data.bin").exists()
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])

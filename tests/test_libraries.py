@@ -2,7 +2,7 @@
 
 import pytest
 
-from .programs import CLASSIFIER, facts, named
+from .programs import CLASSIFIER, TABLE, facts, named
 
 pytestmark = [pytest.mark.gpu, pytest.mark.libraries]
 
@@ -114,3 +114,27 @@ def test_sampled_generation_and_sentence_transformers(kernel):
     report = kernel.clean("writer.generate(torch.ones(1, 2).long().cuda(), do_sample=True, max_new_tokens=3)")
     assert report["checked"]["multinomial"] == 3 and named(report, "gpu_randomness") == {"multinomial"}
     assert facts(kernel.finding("encoder.encode(['a <new> thing'])"), "value position") == [30522, [0, 2]]
+
+
+def test_every_patch_finds_its_name(kernel):
+    kernel.clean("""
+        import fastai.data.load, huggingface_hub, lightning, polars, pyarrow, safetensors, tokenizers, torchvision
+        print(sys.modules["cudadoctor.replay.worker.patching"].NOT_FOUND)
+    """)
+    assert kernel.shown.stdout == "[]\n"
+
+
+def test_a_tokenizer_that_a_cell_only_uses_earns_no_caveat(new_kernel):
+    kernel = new_kernel(
+        TABLE,
+        """
+        from tokenizers import Tokenizer, models, pre_tokenizers
+        from transformers import PreTrainedTokenizerFast
+        words = Tokenizer(models.WordLevel({f"w{at}": at for at in range(50_000)}, "w0"))
+        words.pre_tokenizer = pre_tokenizers.Whitespace()
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0"); del words
+    """,
+    )
+    card = kernel.run("table(tokenizer(['w1 w77'], padding=True, return_tensors='pt').input_ids.cuda()).sum().item()")
+    kernel.must("%cudacheck")
+    assert (kernel.report()["verdict"], kernel.report()["caveats"]) == ("found", []) and "difference" not in card.text

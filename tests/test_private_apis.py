@@ -1,5 +1,8 @@
 """The private APIs that docs/how-it-works.md names. The other tests show that each still behaves as it must."""
 
+import ast
+import functools
+import inspect
 import pkgutil
 import re
 
@@ -8,17 +11,44 @@ import torch
 
 from .kernels import ROOT
 
-NAMED = re.findall(r"`((?:\w+\.)+\w+)`", (ROOT / "docs/how-it-works.md").read_text().partition("## Private APIs")[2])
+PAGE = (ROOT / "docs/how-it-works.md").read_text().partition("## Private APIs")[2]
+TABLE = "\n".join(line for line in PAGE.splitlines() if line.startswith("|"))
+NAMED = [
+    (owner, name)
+    for owner, one, several in re.findall(r"`([\w.]+)[.:](?:(\w+)|\{(.*?)\})`", TABLE)
+    for name in (one or several).split(", ")
+]
+LIBRARIES = ("accelerate", "datasets", "fastai", "lightning")
 
 
-@pytest.mark.parametrize("name", [name for name in NAMED if name != "torch._C"])
-def test_it_still_exists(name):
+@functools.cache
+def words_in(cls):
+    """Attributes of its instances, and the like."""
+    return set(re.findall(r"\w+", "".join(inspect.getsource(base) for base in cls.__mro__ if base is not object)))
+
+
+def marked(owner, name):
+    return pytest.param(owner, name, marks=[pytest.mark.libraries] if owner.startswith(LIBRARIES) else [])
+
+
+@pytest.mark.parametrize(("owner", "name"), [marked(*entry) for entry in NAMED])
+def test_it_still_exists(owner, name):
     if "AllocatorSettings" in name and torch.__version__ < "2.12":
         pytest.skip("it is used only from torch 2.12 on")
-    owner, _, attribute = name.rpartition(".")
-    assert hasattr(pkgutil.resolve_name(owner), attribute) or ("_cuda_" in name and not torch.backends.cuda.is_built())
+    if "_cuda_" in name and not torch.backends.cuda.is_built():
+        pytest.skip("only a CUDA build of torch has it")
+    found = pkgutil.resolve_name(owner)
+    assert hasattr(found, name) or name in words_in(found)
 
 
 def test_the_list_is_complete():
-    source = "".join(path.read_text() for path in (ROOT / "cudadoctor").rglob("*.py"))
-    assert set(re.findall(r"torch\._C\.(\w+)", source)) <= {part for name in NAMED for part in name.split(".")}
+    nodes = [node for path in (ROOT / "cudadoctor").rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    ours = {node.attr for node in attributes if ast.unparse(node.value) == "self"} | {"_replace", "_asdict"}
+    ours |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    used = {node.attr for node in attributes} - ours
+    used |= {name for node in nodes if isinstance(node, ast.ImportFrom) for name in (node.module or "").split(".")}
+    used |= {alias.name for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names}
+    patches = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "around"]
+    used |= {patch.args[1].value for patch in patches if isinstance(patch.args[1], ast.Constant)} - ours
+    assert {name for name in used if re.match(r"_[A-Za-z]", name)} - set(re.findall(r"\w+", TABLE)) == set()

@@ -12,6 +12,7 @@ from cudadoctor.rules import RULES, Requirement
 from cudadoctor.rules.calls import Call
 from cudadoctor.rules.fault import finding_in_values
 from cudadoctor.rules.sites import Site
+from cudadoctor.rules.table import UNKNOWN_OPS
 
 aten = torch.ops.aten
 CASES = {}
@@ -158,6 +159,10 @@ sampling("normal", aten.normal.float_Tensor, math.inf, lambda std: (0.0, std))
 def assert_async(rng):
     value = rng.choice([0, 1, -2])
     return aten._assert_async.msg, (torch.tensor([value]), "x {y}"), [[value == 0]]
+
+
+def test_every_op_that_a_rule_names_exists():
+    assert UNKNOWN_OPS == []
 
 
 def test_every_rule_has_an_oracle():

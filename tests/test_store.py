@@ -1,5 +1,6 @@
 """No save is lost or mixed up."""
 
+import errno
 import json
 import os
 import shutil
@@ -7,7 +8,7 @@ import time
 
 import pytest
 
-from cudadoctor.notebook import listing
+from cudadoctor.notebook import keeping, listing
 from cudadoctor.snapshot.owners import Owner
 from cudadoctor.snapshot.save import DAY, KEPT_DAYS
 from cudadoctor.snapshot.saving import save_the_present
@@ -82,8 +83,12 @@ def test_a_save_in_another_folder_is_found_once_the_setting_is_forgotten(store, 
     assert [one.path for one in store.saves()] == [saved.file.path]
 
 
-def test_a_damaged_save_is_not_announced_as_waiting(store):
-    save(store).file.path.write_bytes(b"x")
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"x", lambda data: data[:200_000] + b"x" + data[200_001:]], ids=["cut", "one byte"]
+)
+def test_a_damaged_save_is_not_announced_as_waiting(store, damage):
+    path = save(store, "zeros = torch.zeros(100_000)").file.path
+    path.write_bytes(damage(path.read_bytes()))
     assert "cannot be used" in listing.waiting(store).text and "waiting" not in listing.waiting(store).text
 
 
@@ -106,3 +111,8 @@ def test_whose_a_save_is_after_its_kernel_was_shut_down(tmp_path, files, name, c
     saver = Owner(str(tmp_path / "Untitled"), "kernel-1", ("load", "train"), True)
     asker = Owner(str(tmp_path / name), "kernel-2", tuple(cells), name in files)
     assert asker.is_same_as(saver) == is_same
+
+
+def test_only_a_full_disk_is_told_to_free_space():
+    errors = OSError(errno.ENOSPC, "No space"), OSError(errno.EACCES, "Denied"), KeyboardInterrupt()
+    assert ["Free some" in keeping.why_not_saved(error) for error in errors] == [True, False, False]

@@ -13,6 +13,8 @@ from .evidence import Evidence
 
 
 class Advice(NamedTuple):
+    """What a cause has to say, and its fix if it has one."""
+
     text: str
     fix: Fix | None = None
     guess: bool = True

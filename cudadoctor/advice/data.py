@@ -15,6 +15,8 @@ _PART_OF_A_SPLIT = re.compile(r"train|val|test|(^|_)(tr|te|va)($|_)", re.I)
 
 
 class Classes(NamedTuple):
+    """A list of class names, and the expression that gives it."""
+
     expression: str
     names: list[str]
 

@@ -18,7 +18,10 @@ class _Change(NamedTuple):
 
 
 def replaced(statement: Statement, node: Any, template: str) -> Fix | None:
-    """`{0}` in the template is the node's present text, in brackets if it needs them."""
+    """The fix that puts the template in the place of this node.
+
+    `{0}` in the template is the node's present text, in brackets if it needs them.
+    """
     if node.lineno != node.end_lineno:
         return None
     text = statement.lines[node.lineno - 1].encode()[node.col_offset : node.end_col_offset].decode()
@@ -50,7 +53,7 @@ def with_keywords(statement: Statement, call: ast.Call, **values: Any) -> Fix | 
 
 
 def followed_by(statement: Statement, code: str) -> Fix | None:
-    """For code that must run once."""
+    """The fix that adds code after the statement, if it would run exactly once there."""
     node: Any = statement.node
     if statement.is_nested or statement.is_definition:
         return None

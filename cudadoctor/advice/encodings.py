@@ -18,7 +18,9 @@ def nan_as_index(evidence: Evidence) -> Advice | None:
     """NaN or inf cast to an integer"""
     if not (source := _CAST_FROM.get(evidence.finding.value)):
         return None
-    return Advice(f"This is what {source} becomes when cast to an integer. Look for that value upstream.")
+    return Advice(
+        f"This is what {source} becomes when it is turned into an integer. Look for that value in the code before this."
+    )
 
 
 @cause

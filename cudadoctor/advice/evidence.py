@@ -35,6 +35,8 @@ def same_values(tensor: Tensor, values: Tensor) -> bool:
 
 @dataclass
 class Evidence:
+    """A finding, with all that is known of its values and of the program around it."""
+
     finding: Finding
     site: Site
     frames: Sequence[FrameType] = ()
@@ -177,7 +179,7 @@ class Evidence:
 
     @cached_property
     def tally(self) -> Tally | None:
-        """Of the checked tensor, or of its whole dataset where that is known."""
+        """The values of the checked tensor, or of its whole dataset where that is known."""
         if self.population or self.values is None or self.requirement is None:
             return self.population or self.summary
         return Tally.of(self.values, self.requirement)
@@ -203,7 +205,10 @@ class Evidence:
 
     @property
     def is_label(self) -> bool:
-        """`one_hot` also encodes features, so it counts only for a mask, or inside a loss or a metric."""
+        """Whether the bad values are class labels.
+
+        `one_hot` also encodes features, so it counts only for a mask, or inside a loss or a metric.
+        """
         if self.finding.op != "one_hot":
             return self.finding.op in _CLASS_OPS and bool(self.bad)
         running = [type(self.module).__name__, type(self.module).__module__, self.finding.line or ""]

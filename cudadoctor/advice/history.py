@@ -48,7 +48,7 @@ class Statement:
 
     @property
     def lines(self) -> list[str]:
-        """All those of its source."""
+        """All the lines of its cell or script."""
         return self.source.lines
 
     def place_of(self, line: int) -> str:
@@ -71,7 +71,7 @@ class Statement:
 
     @functools.cached_property
     def names(self) -> set[str]:
-        """Those that it reads."""
+        """The names that it reads."""
         changed = {part.id for part in self.parts if isinstance(part, ast.Name) and not isinstance(part.ctx, ast.Store)}
         return changed | (self.binds if isinstance(self.node, ast.AugAssign) else set())
 
@@ -112,12 +112,12 @@ class Statement:
         )
 
     def calls(self, pattern: str) -> list[ast.Call]:
-        """Those whose function, as it is written, ends in this pattern."""
+        """The calls whose function, as it is written, ends in this pattern."""
         calls = (part for part in self.parts if isinstance(part, ast.Call))
         return [call for call in calls if re.search(rf"(?<!\w)(?:{pattern})$", ast.unparse(call.func))]
 
     def mention(self, pattern: str = "") -> str:
-        """For use in a sentence: its first line that has this pattern, and its cell."""
+        """A quote for use in a sentence: its first line that has this pattern, and where that is."""
         own = self.lines[self.node.lineno - 1 : self.node.end_lineno]
         line = next((line for line in own if re.search(pattern, line)), own[0]).strip().replace("`", "'")
         line = line if self.is_definition or len(own) > 1 or ";" not in line else self.text
@@ -133,6 +133,8 @@ def root_of(node: ast.AST) -> str:
 
 
 class History:
+    """The statements that have run, oldest first."""
+
     def __init__(self) -> None:
         self.statements: list[Statement] = []
         self.running: list[Statement] = []

@@ -36,13 +36,18 @@ class Size(NamedTuple):
     def mention(self) -> str:
         return self.statement.mention(re.escape(self.statement.lines[self.node.lineno - 1].strip()))
 
+    @property
+    def origin(self) -> str:
+        """A sentence, for advice that has no fix."""
+        return f" Its size comes from {self.mention}."
+
     def set_to(self, size: int) -> Fix | None:
         is_literal = isinstance(self.node, ast.Constant)
         return edits.replaced(self.statement, self.node, str(size)) if is_literal and self.is_only_for_this else None
 
 
 def size_of_head(evidence: Evidence) -> Size | None:
-    """Of the one layer behind the failing line that has as many outputs as the op has classes."""
+    """The size of the one layer behind the failing line that has as many outputs as the op has classes."""
     used = {name for one in evidence.upstream for name in one.binds}
     models = [(name, model) for name, model in instances(evidence.namespace, nn.Module, depth=0) if name in used]
     heads = {
@@ -63,7 +68,7 @@ def size_of_head(evidence: Evidence) -> Size | None:
 
 
 def size_of_table(evidence: Evidence) -> Size | None:
-    """Of the running embedding."""
+    """The size of the embedding that is running."""
     placement, table = evidence.placement, evidence.module
     if not (placement and placement.root_name and table is not None and type(table) in _TABLES):
         return None

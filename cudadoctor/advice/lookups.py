@@ -162,7 +162,7 @@ def table_one_row_short(evidence: Evidence) -> Advice | None:
         fix = edits.replaced(size.statement, size.node, "{0} + 1")
     elif size and evidence.is_whole:
         fix = size.set_to(evidence.size + 1)
-    where = f" Its size comes from {size.mention}." if size and not fix else ""
+    where = size.origin if size and not fix else ""
     return Advice(
         f"The only bad id is the table's size, {evidence.size}. If ids count from 1, or the table was sized by the "
         f"largest id, it needs one more row.{where}{'' if fix else evidence.how_to_tell}",

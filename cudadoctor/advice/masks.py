@@ -16,7 +16,7 @@ _FEWEST_BLENDS, _FEWEST_PIXELS = 3, 64
 
 
 def _is_mask(evidence: Evidence) -> bool:
-    """A loss may have flattened each picture."""
+    """Whether the checked tensor is a segmentation mask. A loss may have flattened each picture."""
     shape = evidence.finding.shape or []
     return evidence.is_label and math.prod(shape[1:]) >= (_FEWEST_PIXELS if len(shape) > 2 else 4 * _FEWEST_PIXELS)
 
@@ -53,7 +53,7 @@ def _values_with_blended_edges(evidence: Evidence, values: Tensor) -> set[int]:
 
 
 def _common_values(evidence: Evidence) -> set[int]:
-    """From counts alone: the few values that fill the mask, if many others are each far rarer."""
+    """The few values that fill the mask, if many others are each far rarer."""
     counts = {value: evidence.counts[value] for value in evidence.distinct}
     ranked = sorted(counts, key=counts.__getitem__, reverse=True)
     for number in range(2, min(evidence.size + 1, len(ranked) - _FEWEST_BLENDS) + 1):

@@ -50,7 +50,7 @@ def vocabulary(evidence: Evidence) -> tuple[str, dict[Any, int]] | None:
 
 
 def _class_names(evidence: Evidence, wanted: set[int]) -> dict[Any, str]:
-    """From a list of class names, if the notebook's lists agree."""
+    """The name of each class, if the notebook's lists of them agree."""
     variables = list(public(evidence.namespace))
     candidates = []
     for name, value in variables + [member for entry in variables for member in members(*entry)]:

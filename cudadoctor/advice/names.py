@@ -20,6 +20,8 @@ _MOST_ITEMS = 64
 
 
 class Scope(NamedTuple):
+    """The variables of the top level, or of one running function."""
+
     variables: Mapping[str, Any]
     line: Line | None
     """The notebook's line that is running there, if it is the notebook's code."""
@@ -154,7 +156,7 @@ def module_expression(root_name: str, path: str) -> str:
 
 
 def place_module(module: nn.Module, namespace: Mapping[str, Any], running: list[nn.Module]) -> Placement:
-    """Its path from the outermost model that contains it. That model need not be running."""
+    """The module's path from the outermost model that contains it. That model need not be running."""
     roots = [*instances(namespace, nn.Module, depth=1), *((None, root) for root in running), (None, module)]
     placements = [
         Placement(root, name, ".".join(part for part in path.split(".") if part != "_orig_mod"))
@@ -162,4 +164,4 @@ def place_module(module: nn.Module, namespace: Mapping[str, Any], running: list[
         for path, member in root.named_modules()
         if member is module
     ]
-    return max(placements, key=lambda placement: placement.path.count(".") + bool(placement.path))
+    return max(placements, key=lambda placement: len(placement.path.split(".")) if placement.path else 0)

@@ -8,12 +8,13 @@ from .evidence import Evidence
 _TEXTS = {
     "data": "The data already held {value}{place} before any arithmetic here. Drop or repair it; "
     "`torch.isfinite` finds the rest.",
-    "weights": "The weights already held {value} before this cell, at `{element}`. Go back to a checkpoint or "
-    "build the model again. Then `%%cudacheck` on the training cell shows where it begins.",
+    "weights": "The weights already held {value} before this code ran, at `{element}`. Load earlier weights, or "
+    "build the model again. Then check the training code, to see where it begins.",
     "float16": "A value too large for float16 (above 65504) became {value} in `{op}`. Scale the inputs down, or "
     "use bfloat16 or float32 there.",
     "division": "A division by zero made {value} in `{op}`. Handle the zeros, or add a small number to the divisor.",
-    "domain": "`{op}` was given a value for which it has no finite result, and made {value}. Clamp its input.",
+    "domain": "`{op}` was given a value for which it has no finite result, and made {value}. Keep its input "
+    "in range, for example with `clamp`.",
     "single": "`{op}` of one value is NaN. This often happens when the last batch has only one sample. Drop that "
     "batch, or use `correction=0`.",
     "overflow": "`{op}` overflowed to {value} from finite inputs. Scale them down, or work with logarithms.",

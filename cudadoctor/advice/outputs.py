@@ -25,7 +25,7 @@ def _classes_needed(evidence: Evidence) -> tuple[int, str] | None:
 
 
 def _has_class_weights(evidence: Evidence) -> bool:
-    """Those would have to grow too."""
+    """Whether the loss has a weight for each class, which would have to grow with the model."""
     return bool(evidence.mentions(r"(Loss|cross_entropy|nll_loss)\(.*\bweight="))
 
 
@@ -69,7 +69,7 @@ def too_few_outputs(evidence: Evidence) -> Advice | None:
         return Advice(f"{needed[1]}, but `num_classes` is {evidence.size}. It probably has to be {needed[0]}.")
     size = size_of_head(evidence)
     fix = size.set_to(needed[0]) if size and not _has_class_weights(evidence) else None
-    where = f" Its size comes from {size.mention}." if size and not fix else ""
+    where = size.origin if size and not fix else ""
     return Advice(
         f"{needed[1]}, but the model has {counted(evidence.size, 'output')}. Its last layer probably needs "
         f"{needed[0]}.{where}",

@@ -86,14 +86,17 @@ def _reserved_positions(table: nn.Module | None) -> int:
 
 
 def _new_tokens_option(evidence: Evidence) -> str:
-    """As the user's trainer or pipeline calls it."""
+    """The option that limits new tokens, as the user's trainer or pipeline calls it."""
     options = r"max_completion_length|response_length|generation_max_length|max_new_tokens"
     statement = evidence.mentions(options)
     return re.findall(options, statement.text)[0] if statement else "max_new_tokens"
 
 
 def _truncation(evidence: Evidence, limit: int) -> Fix | None:
-    """If one call encodes all the text. Labels for each token, or a later generation, would need more than that."""
+    """The fix that cuts long texts, if one call encodes them all.
+
+    Labels for each token, or a later generation, would need more than that.
+    """
     names = [name for name, value in instances(evidence.namespace, object, depth=0) if is_tokenizer(value)]
     calls = [(one, call) for one in evidence.upstream for name in names for call in one.calls(re.escape(name))]
     if len(calls) != 1 or evidence.mentions("is_split_into_words|offsets?_mapping|generate"):

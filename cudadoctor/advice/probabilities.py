@@ -28,7 +28,7 @@ def probability_rounded_past_its_limit(evidence: Evidence) -> Advice | None:
     values = _finite_values(evidence, "binary_cross_entropy", evidence.finding.argument or "")
     if values is None or max(-values.smallest, values.largest - 1) > _ROUNDING:
         return None
-    text = f"{evidence.name} is outside 0 to 1 by less than {_ROUNDING}, which is probably rounding. Clamp it."
+    text = f"{evidence.name} is outside 0 to 1 by less than {_ROUNDING}, which is probably rounding. Use `clamp` on it."
     return Advice(text, wrapped(evidence, "{0}.clamp(0, 1)"))
 
 
@@ -51,7 +51,7 @@ def logits_given_to_bce(evidence: Evidence) -> Advice | None:
 
 
 def _with_logits(evidence: Evidence) -> Fix | None:
-    """If the notebook has just one such loss."""
+    """The fix that has the loss take raw scores, if the notebook has just one such loss."""
     losses = [(one, call) for one in evidence.history.statements for call in one.calls("BCELoss|binary_cross_entropy")]
     if len({(one.text, call.lineno, call.col_offset) for one, call in losses}) != 1:
         return None

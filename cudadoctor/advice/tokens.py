@@ -96,7 +96,7 @@ def _is_under_peft(evidence: Evidence) -> bool:
 
 
 def _resizing(evidence: Evidence, model: str, adding: Statement, code: str) -> Fix | None:
-    """After both the model and the new tokens exist, if nothing has taken hold of the old weights by then."""
+    """The fix that resizes the embeddings once the model and the tokens exist, unless the old weights are in use."""
     root = re.split(r"\W", model)[0]
     if not (made := evidence.history.binding(root)) or re.search(_TAKES_THE_WEIGHTS, made.text):
         return None

@@ -73,7 +73,7 @@ def _script(file: str, arguments: list[str]) -> Job:
 
 
 def _notebook(file: str, arguments: list[str]) -> Job:
-    """Its code cells are numbered as Run All would number them."""
+    """The job for a notebook. Its code cells are numbered as Run All would number them."""
     if arguments:
         raise BadUsage(f"a notebook takes no arguments, but got: {' '.join(arguments)}")
     try:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class BadUsage(Exception):
-    """Says what is wrong with the command line."""
+    """An error in the command line, with the exit code that it earns."""
 
     def __init__(self, message: str, status: int = 2) -> None:
         super().__init__(message)
@@ -20,7 +20,7 @@ class BadUsage(Exception):
 
 
 def require_a_place_for_the_report(path: str | None) -> None:
-    """Before the work, which may take hours."""
+    """Raises unless the report can be written. It is asked first, since the work may take hours."""
     if path is None:
         return
     if path.endswith((".py", ".ipynb")):

@@ -16,7 +16,7 @@ from .recorder import Recorder
 
 
 def report_of(death: Sticky) -> Report:
-    """All that is known before anything has been looked into."""
+    """A report with only what the probe has said."""
     report = Report("corrupted", "probe", "inconclusive", error_code=death.code)
     Teller(report).summary(Topic.CONTEXT_DIED(message=death.message, explanation=death.explanation))
     return report

@@ -18,7 +18,7 @@ _ASK = (
 
 
 def may_have_gpu() -> bool:
-    """False only where there is surely none to use. It is quick, and does not import torch."""
+    """Whether there may be a GPU to use. It is quick, and does not import torch."""
     torch = sys.modules.get("torch")
     if torch and (torch.cuda.is_initialized() or not torch.backends.cuda.is_built()):
         return torch.cuda.is_initialized()

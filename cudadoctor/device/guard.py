@@ -29,7 +29,10 @@ _log = logging.getLogger("cudadoctor")
 
 
 class Guard:
-    """While it is on, it covers the whole process, autograd's threads included."""
+    """Raises at a bad value, ahead of its launch.
+
+    While it is on, it covers the whole process, autograd's threads included.
+    """
 
     def __init__(self, program: Program, notify: Callable[[str], object] = warnings.warn) -> None:
         self._program, self._notify = program, notify

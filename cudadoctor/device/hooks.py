@@ -20,6 +20,8 @@ from .startup import never_compiled, when_cuda_starts
 
 
 class Watcher(Protocol):
+    """The guard's or the recorder's look at one op."""
+
     def __call__(
         self, op: Any, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType | None
     ) -> OnError | None:

@@ -16,7 +16,7 @@ _is_stepping = False
 
 
 def listen(listener: Callable[[Any], None] | None) -> None:
-    """It is called with the optimizer, after the step. A step that `torch.compile` has compiled is not seen."""
+    """Has the listener called with the optimizer after each step, unless `torch.compile` has compiled that step."""
     global _listener
     _listener = listener
     _register()
@@ -24,7 +24,7 @@ def listen(listener: Callable[[Any], None] | None) -> None:
 
 @functools.cache
 def _register() -> None:
-    """Once and for good, since compiled code is compiled again when these hooks change."""
+    """Adds our hooks once and for good, since compiled code is compiled again when they change."""
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
@@ -38,7 +38,7 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 @never_compiled
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    """An optimizer that wraps another gets here twice for one step."""
+    """Tells the listener. An optimizer that wraps another gets here twice for one step."""
     global _is_stepping
     if not is_dynamo_compiling() and _is_stepping:
         _is_stepping = False

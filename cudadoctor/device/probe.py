@@ -19,20 +19,20 @@ class Sticky(NamedTuple):
     explanation: str
 
 
-_KERNEL_BUG = "This usually points to a bug in a compiled extension or custom kernel, not to your data."
-_HARDWARE = "This points to the hardware or its driver, not to your code. If it recurs, try another GPU."
+_KERNEL_BUG = "This usually points to a bug in a compiled extension or in custom CUDA code, not to your data."
+_HARDWARE = "This points to the hardware or its driver, not to your code. If it happens again, try another GPU."
 STICKY = [
     Sticky(ASSERT, "device-side assert triggered", "A GPU operation was given a value that it cannot use."),
     Sticky(
         ILLEGAL_ADDRESS,
         "an illegal memory access was encountered",
         "A GPU operation read or wrote outside its memory. The usual causes are an index that nothing checks "
-        "(as in `ctc_loss` or a sparse tensor), or a bug in a custom kernel.",
+        "(as in `ctc_loss` or a sparse tensor), or a bug in custom CUDA code.",
     ),
     Sticky(
         702,
         "the launch timed out and was terminated",
-        "One GPU operation ran so long that the display's watchdog ended it. Smaller batches may avoid that.",
+        "One GPU operation ran so long that the graphics driver ended it. Smaller batches may avoid that.",
     ),
     Sticky(714, "hardware stack error", _KERNEL_BUG),
     Sticky(715, "an illegal instruction was encountered", _KERNEL_BUG),
@@ -42,7 +42,7 @@ STICKY = [
     Sticky(
         LAUNCH_FAILURE,
         "unspecified launch failure",
-        "A GPU operation crashed. That may be a bug in a kernel; on AMD GPUs, a bad index looks like this too.",
+        "A GPU operation crashed. That may be a bug in CUDA code. On AMD GPUs, a bad index looks like this too.",
     ),
     Sticky(721, "tensor memory not completely freed", _KERNEL_BUG),
     Sticky(226, "Invalid access of peer GPU memory over nvlink or a hardware error", _HARDWARE),
@@ -58,7 +58,7 @@ _LIBRARY_ERRORS = {
 
 
 def devices_in_use() -> list[int]:
-    """Those with a context. Touching any other would create one, at the cost of its memory."""
+    """The devices that have a context. Touching any other would create one, at the cost of its memory."""
     if not torch.cuda.is_initialized():
         return []
     return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))  # type: ignore[attr-defined]

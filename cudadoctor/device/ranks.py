@@ -12,7 +12,7 @@ from ..program import stack
 
 
 def own_rank() -> int | None:
-    """None outside such a job."""
+    """This process's rank, or None outside a distributed job."""
     if _is_in_a_group():
         return torch.distributed.get_rank()
     if os.environ.get("RANK", "").isdecimal():

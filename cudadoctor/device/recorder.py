@@ -71,6 +71,8 @@ def running_site(frame: FrameType | None, program: Program) -> Site:
 
 
 class Recorder:
+    """Keeps a copy of the checked tensors of recent ops."""
+
     _memory: PinnedMemory
 
     def __init__(self, program: Program, notify: Callable[[str], object] = warnings.warn) -> None:
@@ -89,7 +91,10 @@ class Recorder:
         self.is_on = on
 
     def forget(self) -> None:
-        """Call when the device is known to be idle and healthy: nothing so far can be the culprit."""
+        """Drops what was recorded.
+
+        Call it when the device is idle and healthy, so that none of it can be the culprit.
+        """
         with self._lock:
             self._counts.clear()
             self.skipped = 0

@@ -16,7 +16,7 @@ _TOOL = 4  # Python has set aside no use for this number
 
 
 def listen(on_sight: Callable[[], None]) -> None:
-    """For the life of the process. The context may be alive all the same: only the probe can tell."""
+    """Calls `on_sight` at each error that may mean a dead context. Only the probe can tell whether it does."""
     initialize = torch.AcceleratorError.__init__
 
     @never_compiled

@@ -19,7 +19,7 @@ def numbered(shell: Any, source: str) -> Cell:
 
 
 def first_to_kill_the_gpu(shell: Any, program: Program) -> Cell | None:
-    """After a late load. Later cells fail too, and only IPython 9 remembers more than the last error."""
+    """The cell that failed before a late load. Later ones fail too, and only IPython 9 remembers more than the last."""
     history = shell.history_manager
     for number, error in sorted(getattr(history, "exceptions", {}).items()):
         # cuBLAS or cuDNN may be the first to notice an assert, but their errors can also pass.

@@ -17,8 +17,10 @@ _MB = 1_000_000
 
 
 class CudaDoctor(Configurable):
+    """The settings. The class's name is what users type after `%config`."""
+
     recorder = Bool(True, help="Name the bad value at once when the GPU fails.").tag(config=True)
-    guard = Bool(False, help="Raise at a bad value before the GPU sees it.").tag(config=True)
+    guard = Bool(False, help="Raise an error at a bad value, before the GPU sees it.").tag(config=True)
     snapshots = Bool(True, help="Copy variables before each cell, so that a GPU error cannot lose them.").tag(
         config=True
     )
@@ -48,7 +50,10 @@ class CudaDoctor(Configurable):
     ).tag(config=True)
 
     def snapshot_limits(self, patient: bool = False) -> Limits:
-        """`patient` is for a copy that the user has asked for, or whose time is paid for in another way."""
+        """How much may be copied, and for how long.
+
+        `patient` is for a copy that the user has asked for, or whose time is paid for in another way.
+        """
         given = self.snapshot_memory_mb
         memory = recently_available_memory() // 4 if given is None else int(given * _MB)
         return Limits(memory, math.inf if patient else self.snapshot_seconds, may_use_disk=given is None)

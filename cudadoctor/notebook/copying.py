@@ -30,6 +30,8 @@ _REMEDIES = {
 
 
 class Copying:
+    """Takes the checkpoints around each cell, and freezes them at a failure."""
+
     def __init__(self, program: Program, config: CudaDoctor, owner: Callable[[], Owner], can_update: bool) -> None:
         self.checkpoints = Checkpoints(program, self._on_progress)
         self.progress: InsideCell | None = None
@@ -56,16 +58,16 @@ class Copying:
         self._follow(reach)
 
     def torch_was_imported(self) -> None:
-        """In the middle of a cell. Its random state starts here."""
+        """Notes torch's random state, which starts in the middle of the cell that imports it."""
         if self._checkpoint:
             self._checkpoint.settings.update(settings.read(device_alive=False) | self._checkpoint.settings)
 
     def catch_up_after_cell(self) -> None:
-        """For the cell that loads the extension: earlier cells may have left tensors on the GPU."""
+        """Has everything copied after this cell, since earlier cells may have left tensors on the GPU."""
         self._follow(ALL)
 
     def adopt_restored_variables(self, steps: dict[Key, int]) -> None:
-        """They count as the state before this cell, in case it goes on and fails."""
+        """Makes the restored variables the state before this cell, in case it goes on and fails."""
         self.checkpoints.steps.credit(steps)
         if may_have_gpu():
             self.before_cell((self._reach or ALL)._replace(names=ALL.names))
@@ -84,7 +86,7 @@ class Copying:
             self.warn_once(self.checkpoints.unprotected_weights())
 
     def freeze(self) -> Frozen:
-        """On a dead context."""
+        """The state from before the failed cell. Call it once the context is dead."""
         progress, self.progress = self.progress, None
         return Frozen(self._checkpoint or self.checkpoints.too_late(), self._checkpoint is None, progress)
 
@@ -94,7 +96,7 @@ class Copying:
         self.checkpoints.forget()
 
     def warn_once(self, why: str | None) -> None:
-        """`why` the weights that are being trained have no copy, if that is so."""
+        """Says `why` the weights that are being trained have no copy, if that is so."""
         if why and not self._has_warned:
             self._has_warned = True
             may_use_disk = why == NO_ROOM and self._config.snapshot_memory_mb is None

@@ -32,6 +32,8 @@ _log = logging.getLogger("cudadoctor")
 
 
 class Doctor:
+    """Receives IPython's events, and hands them on."""
+
     def __init__(self, notebook: Notebook) -> None:
         self.notebook, self._shell, self._copying = notebook, notebook.shell, notebook.copying
         self.watch: Watch | None = None
@@ -67,7 +69,7 @@ class Doctor:
             self._copying.forget()
 
     def with_torch(self) -> Watch:
-        """For a command that needs torch. It imports that, if the user has not."""
+        """The watch, for a command that needs torch. It imports that, if the user has not."""
         try:
             check_torch()
         except UnsupportedTorch as error:

@@ -30,7 +30,7 @@ class AssertFilter:
         """Whether a progress bar, say, has left its line open."""
 
     def start(self) -> None:
-        """For each cell, since IPython puts `write` back after every one."""
+        """Starts filtering. It is called for each cell, since IPython puts `write` back after every one."""
         self.stop()
         self._families.clear()
         self._is_mid_line = False

@@ -14,6 +14,8 @@ _BATCH = re.compile(r"nbconvert|papermill|jupyter[- ](execute|run)\b|nbclient")
 
 
 class FrontEnd(NamedTuple):
+    """What one kind of client can do."""
+
     restart: str
     """The user's own way to restart, since a kernel cannot be sure which client is attached."""
     relaunches: bool = False

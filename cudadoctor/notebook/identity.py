@@ -16,6 +16,8 @@ _MOST_CELLS = 200
 
 
 class Identity:
+    """Collects the signs by which a later kernel can tell that it serves the same notebook."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._cells: dict[str, None] = {}
@@ -47,7 +49,7 @@ class Identity:
 
 
 def _notebook_run_by(runner: psutil.Process) -> str | None:
-    """None if its command line names several."""
+    """The notebook on a batch runner's command line, or None if that names several."""
     try:
         words, folder = runner.cmdline(), runner.cwd()
     except psutil.Error:

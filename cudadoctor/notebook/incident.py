@@ -17,6 +17,8 @@ from .notebook import Notebook
 
 
 class Incident:
+    """One failure of the GPU. A kernel has at most one."""
+
     def __init__(self, death: Sticky, cell: Cell | None, frozen: Frozen, notebook: Notebook) -> None:
         self.death, self.cell, self.frozen, self._notebook = death, cell, frozen, notebook
         self.report = report_of(death)
@@ -48,7 +50,10 @@ class Incident:
         return self.cell is not None and _code(self.cell.source) == _code(source)
 
     def save(self) -> None:
-        """A failure is kept in `save_error`. A second call writes again only if that would change the file."""
+        """Saves the variables.
+
+        A failure is kept in `save_error`. A second call writes again only if that would change the file.
+        """
         store, file = self._notebook.store, self.saved and self.saved.file
         is_in_place = file and file.path.exists() and file.path.parent == store.folder
         if (
@@ -88,7 +93,10 @@ class Incident:
         return keeping.what_is_safe(self.saved, self._notebook.store, moment)
 
     def reminder(self) -> Markup:
-        """It repeats the headline, since running the failed cell again has wiped the card."""
+        """The line for each later cell.
+
+        It repeats the headline, since running the failed cell again has wiped the card.
+        """
         finding = next(iter(self.report.findings), None)
         place = f" in {finding.where}" if finding and finding.where else ""
         why = f"It failed{place}: {finding.headline if finding else self.death.message}."

@@ -27,10 +27,12 @@ TOO_LATE = "as they are now. GPU tensors that were not copied before the failure
 
 
 def what_is_safe(saved: Saved, store: Store, moment: str) -> Markup:
-    """`moment` describes what a plain restore would bring back."""
+    """What a save keeps, and what it does not. `moment` describes what a plain restore would bring back."""
     blocks = [_summary(saved, moment)]
     for title, statuses in _GROUPS.items():
-        if reasons := {name: f"it {record.why}" for name, record in saved.records.items() if record.status in statuses}:
+        if reasons := {
+            name: f"It {record.why}." for name, record in saved.records.items() if record.status in statuses
+        }:
             grid = markup.grid(["variable", "why"], sorted(reasons.items()), prose=True)
             blocks.append(markup.folded(f"{title}: {listed(reasons)}", grid))
     if saved.why_no_latest:

@@ -19,7 +19,7 @@ _RULE = (
 
 
 def quoted(path: Path) -> str:
-    """As an argument of a magic."""
+    """A path as an argument of a magic."""
     return f'"{path}"' if any(letter.isspace() or letter in "#'" for letter in str(path)) else str(path)
 
 
@@ -94,7 +94,7 @@ def more_training(store: Store, than: Save | None) -> Markup:
 
 
 def removed(saves: list[Save]) -> Markup:
-    """Only those that the user had not yet used are worth a word."""
+    """A sentence on the deleted saves that the user had not yet used."""
     unused = "; ".join(described(save) for save in saves if not save.is_restored)
     return markup.sentence(f"{unused}. {_RULE}", lead="Deleted, and never restored:") if unused else NOTHING
 

@@ -32,6 +32,8 @@ _WORD = re.compile(r"""#.*|"([^"]*)"|'([^']*)'|(\S+)""")  # a backslash is part 
 
 @magics_class
 class DoctorMagics(Magics):
+    """`%cudacheck` and `%cudadoctor`."""
+
     def __init__(self, shell: Any, doctor: Doctor) -> None:
         super().__init__(shell)
         self.doctor = doctor

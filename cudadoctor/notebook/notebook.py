@@ -16,6 +16,8 @@ from .outlets import LiveWidgets
 
 
 class Notebook:
+    """What all the parts of the extension share."""
+
     def __init__(self, shell: Any) -> None:
         self.shell, self.config, self.program = shell, CudaDoctor(parent=shell), Program(shell.user_ns)
         self.identity, self.widgets = Identity(shell), LiveWidgets()
@@ -27,7 +29,7 @@ class Notebook:
 
     @property
     def has_kernel(self) -> bool:
-        """False in terminal IPython."""
+        """Whether this is a Jupyter kernel, and not terminal IPython."""
         return hasattr(self.shell, "kernel")
 
     @property

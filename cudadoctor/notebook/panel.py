@@ -27,7 +27,7 @@ def button(label: str, style: str = "") -> widgets.Button:
 
 
 class Panel:
-    """A result is a plain output, which outlives the kernel.
+    """Buttons, with a result and its table. The result is a plain output, which outlives the kernel.
 
     A reloaded page no longer lets us replace those, so there the result goes inside the buttons' widget.
     """
@@ -49,7 +49,7 @@ class Panel:
         self._is_reloaded |= self._notebook.page != self._first_page
 
     def say(self, message: Markup) -> None:
-        """Just below the buttons."""
+        """Shows a message just below the buttons."""
         self._message, self._said.value = message, message.html
 
     def show(self, result: Markup) -> None:

@@ -18,6 +18,8 @@ from .showing import Prepare, ReplayButton
 
 
 class Prompt:
+    """The outputs under the cell that failed."""
+
     def __init__(self, notebook: Notebook, incident: Incident, is_saving: bool) -> None:
         self._notebook, self._incident, self._front_end = notebook, incident, notebook.front_end
         self._card = Outlet(
@@ -31,7 +33,7 @@ class Prompt:
             Outlet(self._next_step())
 
     def offer(self, prepare: Prepare | None, restarter: Restarter) -> None:
-        """`prepare` replays the failed cell, if that is known."""
+        """Shows the buttons. `prepare` replays the failed cell, if that is known."""
         if not self._front_end.has_buttons:
             return
 

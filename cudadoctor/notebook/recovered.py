@@ -28,7 +28,7 @@ _POSITION = (
 def restored_card(
     result: Restored, archive: Archive, which: str, about: list[Markup], *, suggests_guard: bool
 ) -> Markup:
-    """`which` names the save in a command."""
+    """What came back, and what did not. `which` names the save in a command."""
     back = [one for one in result.variables if one.restored]
     missing = [one for one in result.variables if not one.restored]
     # What needs attention comes first, and a long tail is folded away.

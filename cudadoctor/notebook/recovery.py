@@ -147,7 +147,7 @@ def delete(doctor: Doctor, which: str) -> None:
 
 
 def _named(store: Store, which: str) -> Save:
-    """By its number, or its path."""
+    """The save with this number or path."""
     if which.isdecimal():
         saves = store.saves()
         if not 1 <= int(which) <= len(saves):

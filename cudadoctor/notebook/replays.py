@@ -14,6 +14,8 @@ from .notebook import Notebook
 
 
 class Replays:
+    """Owns the notebook's worker."""
+
     def __init__(self, notebook: Notebook) -> None:
         self._notebook, self._workers = notebook, Workers()
         self._busy = threading.Lock()

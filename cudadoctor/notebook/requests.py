@@ -24,7 +24,7 @@ _NOT_THEIR_WORK = re.compile(r"\s*(#|$|[%!]pip\b|(?!%cudadoctor restore).*\bcuda
 
 
 def for_cell(notebook: Notebook, cell: Cell, incident: Incident | None, options: Options) -> Request:
-    """From the variables before the failure if there was one, and otherwise as they are now."""
+    """A replay of one cell: from the variables before the failure if there was one, and otherwise as they are now."""
     reach, extras, gpus = notebook.reach_of(cell.source), witnesses(notebook.program.namespace), visible_gpus()
     if incident:
         state, caveats = incident.frozen.for_replay(reach, extras)
@@ -44,7 +44,7 @@ def for_cell(notebook: Notebook, cell: Cell, incident: Incident | None, options:
 
 
 def cells_so_far(notebook: Notebook, incident: Incident | None, instead: Cell | None) -> list[Cell]:
-    """Those before the one that is running, as far as the one that failed. `instead` takes that one's place."""
+    """The cells before the one that is running, as far as the one that failed. `instead` takes that one's place."""
     cells = [Cell(source, f"cell {number}") for number, source in enumerate(notebook.program.typed_cells[:-1])][1:]
     names = [cell.name for cell in cells]
     if incident and incident.cell and incident.cell.name in names:

@@ -17,7 +17,7 @@ Show = Callable[[Markup], Any]
 
 
 class Restarter:
-    """Each command takes the incident, if the context is dead."""
+    """`%cudadoctor save` and `restart`, and the button. Each command takes the incident, if the context is dead."""
 
     def __init__(self, notebook: Notebook) -> None:
         self._notebook = notebook

@@ -23,6 +23,8 @@ _NEEDS_A_SHELL = re.compile(r"&&|\|\||;|^\s*(\w+=|\(|(time|for|source)\b)")
 
 
 class ShellCommands:
+    """Reads the output of a cell's shell commands as it passes."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._stream: Any = None
@@ -61,7 +63,7 @@ class ShellCommands:
         return self._write(text)
 
     def _running_command(self) -> str | None:
-        """As it was typed. None if the cell's own code is printing."""
+        """The command as it was typed, or None if the cell's own code is printing."""
         frame = next(filter(self._program.runs_in, stack(sys._getframe())), None)
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip() if frame else ""
         if call := re.fullmatch(r"get_ipython\(\)\.system\((.*)\)", line):

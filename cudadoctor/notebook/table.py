@@ -19,6 +19,8 @@ def tabled_finding(report: Report) -> Finding | None:
 
 
 class Table(widgets.VBox):
+    """The bad values of a report, a page at a time."""
+
     def __init__(self, report: Report) -> None:
         self._finding = next(finding for finding in report.findings if finding.elements)
         self._all_rows = self._finding.rows

@@ -17,6 +17,8 @@ from .outlets import Outlet
 
 
 class Training:
+    """Listens to every optimizer."""
+
     def __init__(self, copying: Copying, config: CudaDoctor) -> None:
         self._copying, self._config, self._count = copying, config, copying.checkpoints.steps.count
         self._has_complained = False

@@ -42,6 +42,8 @@ class CorruptedContext(RuntimeError):
 
 
 class Watch:
+    """The part of the extension that needs torch."""
+
     def __init__(self, notebook: Notebook) -> None:
         self._notebook, self._shell, self._copying = notebook, notebook.shell, notebook.copying
         self.replays, self.restarter = Replays(notebook), Restarter(notebook)
@@ -53,7 +55,7 @@ class Watch:
         when_cuda_starts(make_freeing_safe)
 
     def start(self) -> None:
-        """As torch is imported, or as the extension is loaded if that comes later."""
+        """Starts watching, as torch is imported, or as the extension is loaded if that comes later."""
         self._copying.torch_was_imported()
         self._fold_asserts()
         if not self.incident and (death := probe()):
@@ -73,7 +75,7 @@ class Watch:
         self._training.switch(on=is_watched)
 
     def state_of_context(self) -> str | None:
-        """In words, or None if there is no context."""
+        """The context's state in words, or None if there is no context."""
         if self.notice_earlier_failure():
             return "corrupted: the GPU needs a restart"
         return "healthy" if devices_in_use() else None
@@ -150,7 +152,7 @@ class Watch:
         self._shell.showtraceback((CorruptedContext, error, None))
 
     def _open_incident(self, death: Sticky, cell: Cell | None, error: BaseException | None) -> None:
-        """The state is frozen first, and saved whatever becomes of the diagnosis."""
+        """Deals with a dead context. The state is frozen first, and saved whatever becomes of the diagnosis."""
         notebook, autosave = self._notebook, self._notebook.config.autosave
         keep_alive(notebook.program, error)
         self.incident = incident = Incident(death, cell, self._copying.freeze(), notebook)

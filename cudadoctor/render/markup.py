@@ -33,7 +33,7 @@ NOTHING = Markup()
 
 
 def printable(text: str) -> str:
-    """Without the control characters by which a user's text could steer a terminal."""
+    """The text without the control characters by which it could steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
@@ -100,7 +100,7 @@ def folded(title: str, *parts: Markup) -> Markup:
 
 
 def grid(columns: Sequence[str], rows: Iterable[Sequence[str]], prose: bool = False) -> Markup:
-    """With `prose`, the last column holds sentences."""
+    """A table. With `prose`, the last column holds sentences."""
     rows = [list(row) for row in rows]
     cell = f"text-align:left;padding:3px 18px 3px 0;border-bottom:{_LINE};max-width:none;vertical-align:top"
 
@@ -118,7 +118,7 @@ def grid(columns: Sequence[str], rows: Iterable[Sequence[str]], prose: bool = Fa
 
 
 def histogram(bars: Sequence[dict[str, Any]]) -> Markup:
-    """Each run of legal or illegal bars has its own caption, so colour alone carries nothing."""
+    """A bar chart. Each run of legal or illegal bars has its own caption, so colour alone carries nothing."""
     tallest = max((bar["count"] for bar in bars), default=0)
     runs = []
     for valid, group in itertools.groupby(bars, lambda bar: bar["valid"]):

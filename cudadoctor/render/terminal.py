@@ -30,7 +30,7 @@ class _Style(NamedTuple):
 
 
 def show(report: Report, stream: TextIO, all_rows: bool = False) -> None:
-    """It starts on a new line, since a progress bar may not have ended its own."""
+    """Prints a report. It starts on a new line, since a progress bar may not have ended its own."""
     has_colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     print(f"\n{text_of(report, has_colour, all_rows)}", file=stream, flush=True)
 

@@ -149,7 +149,7 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
 
 
 def sentence(remark: Remark) -> str:
-    """The remark must have a `subject`."""
+    """A remark in words. The remark must have a `subject`."""
     words = _SENTENCES[Topic.of(remark)]
     return words(remark) if callable(words) else words.format(**remark | {"names": listed(remark.get("names", ()))})
 
@@ -165,7 +165,7 @@ class Teller:
         self.report.summary = self._add("summary", remark)
 
     def why_no_verdict(self, remark: Remark) -> None:
-        """It is the summary, and also the first caveat."""
+        """Adds a remark as the summary, and also as the first caveat."""
         self.summary(remark)
         self.report.add_caveats(self.report.summary or "")
 
@@ -184,12 +184,12 @@ class Teller:
 
 
 def caveats_of(report: Report) -> list[str]:
-    """Without the one that is also the summary."""
+    """The report's caveats, without the one that is also its summary."""
     return [remark["text"] for remark in report.remarks if remark["role"] == "caveat"]
 
 
 def what_was_checked(report: Report) -> str:
-    """For a replay with no finding. Empty if there is nothing to say."""
+    """A sentence on the calls that a replay has checked, or nothing."""
     calls = ", ".join(f"`{name}` ({counted(count, 'call')})" for name, count in report.checked.items() if count)
     if report.verdict != "clean":
         return f"Checked until then: {calls}." if calls else ""

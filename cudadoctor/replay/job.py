@@ -16,7 +16,7 @@ CELLS, SCRIPTS = "cells", "scripts"
 
 @dataclass
 class Job:
-    """It runs either `cells` or `script`. With no `archive` it starts from nothing."""
+    """One pass. It runs either `cells` or `script`. With no `archive` it starts from nothing."""
 
     cells: list[Cell] = field(default_factory=list)
     script: list[str] = field(default_factory=list)

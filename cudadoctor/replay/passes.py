@@ -34,6 +34,8 @@ class Stopped(Exception):
 
 
 class PassLimits(NamedTuple):
+    """The bytes and the seconds that all the passes of a replay may use."""
+
     memory: int
     timeout: float | None
 
@@ -61,7 +63,7 @@ class Passes:
         seconds_left: Callable[[Progress], float | None] = lambda progress: None,
         patience: float = math.inf,
     ) -> Result | None:
-        """None if it has run for `patience` seconds."""
+        """Runs one pass to its result. That is None if it has run for `patience` seconds."""
         self.end()
         folder = self._folder / str(next(self._numbers))
         self._running = job = dataclasses.replace(job, scratch=str(folder), copied_databases=self._databases)
@@ -128,7 +130,7 @@ class Passes:
                 break
 
     def end(self) -> None:
-        """Whichever pass is still running."""
+        """Ends whichever pass is still running."""
         if self._running and self._fork and self._workers.current:
             self._workers.current.kill(self._fork)
             for _ in self._events(has_limits=False):

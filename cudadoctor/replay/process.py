@@ -50,7 +50,7 @@ class Worker:
         return self._process.poll() is None
 
     def send(self, **request: Any) -> None:
-        """It never waits, though a worker that is starting reads nothing for seconds."""
+        """Queues a request. It never waits, though a worker that is starting reads nothing for seconds."""
         self._requests.put(json.dumps(request).encode() + b"\n")
 
     def memory(self) -> int:
@@ -135,5 +135,5 @@ class Workers:
 
 
 def libraries(modules: Iterable[str]) -> list[str]:
-    """Not the user's own modules, whose top-level code belongs inside the sandbox."""
+    """The modules that a worker may import ahead. The user's own are left for inside the sandbox."""
     return sorted(name for name in modules if name in sys.modules and name != MAIN and not is_users_module(name))

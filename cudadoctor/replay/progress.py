@@ -10,6 +10,8 @@ from ..report import Census, Report, counted, duration
 
 @dataclasses.dataclass
 class Progress:
+    """How far a replay has got."""
+
     stage: str = "Starting"
     batches: int = 0
     operations: int = 0
@@ -29,6 +31,8 @@ class Progress:
 
 
 class Listener(Protocol):
+    """Whoever shows a replay while it runs. `progress` may raise KeyboardInterrupt to stop it."""
+
     def progress(self, progress: Progress) -> None: ...
     def output(self, event: dict[str, Any]) -> None: ...
     def so_far(self, report: Report) -> None:

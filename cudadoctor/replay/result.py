@@ -11,6 +11,8 @@ from ..report import Finding
 
 @dataclass
 class Result:
+    """What one pass found, and what it left out."""
+
     method: str
     findings: list[Finding] = field(default_factory=list)
     why_stopped: Remark | None = None

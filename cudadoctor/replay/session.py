@@ -13,6 +13,7 @@ from ..remarks import Remark, Topic
 from ..report import Report
 from ..snapshot import archive, scratch
 from ..snapshot.records import Status
+from ..snapshot.roots import own_name
 from ..snapshot.state import State
 from .job import FULL, SCAN, TRACE, Job
 from .passes import Passes, PassLimits, Stopped
@@ -27,6 +28,8 @@ _SIGNS_OF_WEIGHTS = re.compile(r"\bnn\b|import|pretrained|[Mm]odel|Trainer|load\
 
 
 class Options(NamedTuple):
+    """The user's flags."""
+
     timeout: float | None = None
     full: bool = False
     """Skip the scan."""
@@ -35,6 +38,8 @@ class Options(NamedTuple):
 
 
 class Request(NamedTuple):
+    """All that a replay needs."""
+
     job: Job
     circumstances: Circumstances
     options: Options
@@ -107,7 +112,7 @@ class Session:
         return dataclasses.replace(result, findings=[], why_stopped=Topic.VALUES_NEEDED(names=result.stand_ins))
 
     def _may_have_weights(self) -> bool:
-        """Without any, a scan would only do the full replay's work twice."""
+        """Whether the code may use a model. Without any, a scan would only do the full replay's work twice."""
         if not self._request.state:
             return True
         graph = self._request.state.graph
@@ -116,7 +121,7 @@ class Session:
         return bool(reaches_code or reaches_weights or _SIGNS_OF_WEIGHTS.search(self._job.cells[0].source))
 
     def _scan(self) -> Result | None:
-        """None if it has met something that only the full replay can judge."""
+        """The result of the fast scan, or None if it has met something that only the full replay can judge."""
         result, expected = self._pass(SCAN, "Fast scan"), self._circumstances.expected
         if result.ran_to_its_end:
             return self._confirmed_clean(result)
@@ -150,7 +155,7 @@ class Session:
         return result
 
     def _confirmed(self, result: Result) -> Result | None:
-        """A placeholder that Python has read can steer anything, so the fault must survive another reading."""
+        """The result, if its fault survives another reading of the placeholders that Python has read."""
         if not result.read_placeholders:
             return result
         again = self._pass(
@@ -161,14 +166,17 @@ class Session:
         return again if is_same else None
 
     def _confirmed_clean(self, scan: Result) -> Result | None:
-        """A made-up loss can end a loop early. Unless every batch was seen, the other reading may get further."""
+        """A clean scan, once it can be trusted.
+
+        A made-up loss can end a loop early. Unless every batch was seen, the other reading may get further.
+        """
         if not scan.read_placeholders or scan.saw_every_batch or self._must_go_on(scan):
             return scan
         again = self._pass(SCAN, "Confirming", opposite=True)
         return max(scan, again, key=lambda one: sum(one.checked.values())) if again.ran_to_its_end else None
 
     def _traced(self, result: Result) -> Result:
-        """With the origin of each NaN."""
+        """The result with the origin of each NaN."""
         wanted = [finding for finding in result.findings if finding.kind == "nonfinite"]
         if result.method == TRACE or not wanted:
             return result
@@ -199,7 +207,7 @@ class Session:
         # With no GPU, `device` meant the CPU when the earlier cells ran, so their tensors are all there.
         job.checks_devices = bool(job.gpus) or not state.graph.spans
         doubts = [
-            Topic.VARIABLE_DIFFERS(name=name.rpartition(":")[2], why=record.why)
+            Topic.VARIABLE_DIFFERS(name=own_name(name), why=record.why)
             for name, record in records.items()
             if record.status in (Status.READ_LATE, Status.MAY_BE_OLDER) and name not in state.unremarked
         ]

@@ -48,7 +48,7 @@ class Circumstances(NamedTuple):
 
 
 def decide(result: Result, circumstances: Circumstances, why_cut_short: Remark | None = None) -> Report:
-    """`why_cut_short` is for a result that a later pass did not get to improve on."""
+    """The report for a result. `why_cut_short` is for a result that a later pass did not get to improve on."""
     report = Report(circumstances.context, "replay", "inconclusive", started_from=circumstances.started_from)
     report.method, report.checked = SCAN if result.method == SCAN else FULL, result.checked
     tell, failure = Teller(report, circumstances.subject), circumstances.failure

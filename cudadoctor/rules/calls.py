@@ -22,6 +22,8 @@ _SCATTER_A_NUMBER = torch.ops.aten.scatter_.value
 
 
 class Call(NamedTuple):
+    """The names and the shape by which the user knows an op."""
+
     op: str
     function: str
     shape: Sequence[int]
@@ -59,7 +61,7 @@ def _functional_call(rule: Rule, args: Sequence[Any], tensor: Tensor, innermost:
 
 
 def _is_one_hot(args: Sequence[Any], innermost: FrameType | None) -> bool:
-    """`one_hot` has no Python frame, and on CUDA is just this scatter. The calling line tells them apart."""
+    """Whether this scatter is `one_hot`, which has no Python frame. Only the calling line tells them apart."""
     target, dim, index, value = args[:4]
     if not (dim == -1 and value == 1 and target.dtype is torch.int64 and index.shape[-1:] == (1,)):
         return False

@@ -27,7 +27,7 @@ def finding_at(site: Site, kind: str, **facts: Any) -> Finding:
 
 
 def finding_in_values(call: Call, requirement: Requirement, site: Site, values: Tensor) -> Finding:
-    """`values` is on the host, and at least one of them is illegal."""
+    """The finding for values on the CPU, of which at least one is illegal."""
     own = compact(values)
     bad, repeats = requirement.violations(own), values.numel() // own.numel()
     places = _first_places(bad.expand(values.shape))
@@ -62,7 +62,7 @@ def _first_places(mask: Tensor) -> list[int]:
 def _finding_with(
     call: Call, requirement: Requirement, site: Site, places: list[int], values: list[float], count: int
 ) -> Finding:
-    """For `count` illegal values, of which the first few are known, with their row-major places."""
+    """The finding for `count` illegal values, of which the first few are known, with their row-major places."""
     first = values[0]
     is_index = isinstance(first, int) and not requirement.message
     finding = finding_at(

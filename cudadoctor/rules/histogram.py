@@ -18,7 +18,7 @@ _BARS = 20
 
 
 def of_values(values: Tensor, weights: Tensor, bad: Tensor, requirement: Requirement) -> list[Bar]:
-    """For vectors of one length: some values, how often each occurs, and whether each is illegal."""
+    """The bars for three vectors of one length: some values, how often each occurs, and whether each is illegal."""
     finite = values.isfinite()
     below, above = values.double() < requirement.low, values.double() > requirement.high
 

@@ -33,14 +33,15 @@ class Requirement(NamedTuple):
     """The headline, with `{value}` and `{position}`, where a range would not explain the fault."""
 
     def violations(self, values: Tensor) -> Tensor:
-        """True where a value is illegal. Never waits for the device."""
+        """A mask of the illegal values. It never waits for the device."""
         if values.is_floating_point():
             above_low = values > self.low if self.positive else values >= self.low
             below_high = values < math.inf if self.finite else values <= self.high
             return ~(above_low & below_high)  # NaN fails both comparisons
         values = values if values.dtype in _INDEX_TYPES else values.long()
         limits = torch.iinfo(values.dtype)  # a bound may not fit a narrow type
-        bad = values < max(int(self.low) + self.positive, limits.min)
+        lowest = int(self.low) + 1 if self.positive else int(self.low)
+        bad = values < max(lowest, limits.min)
         if self.high < limits.max:
             bad |= values > int(self.high)
         if self.ignore is not None and limits.min <= self.ignore <= limits.max:

@@ -18,6 +18,8 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 class Line(NamedTuple):
+    """One line of the user's code."""
+
     code: CodeType
     number: int
     timed_source: str | None = None
@@ -33,7 +35,7 @@ class Line(NamedTuple):
 
 
 class Site(NamedTuple):
-    """It keeps no frame or module alive."""
+    """Where an op was called. It keeps no frame or module alive."""
 
     lines: list[Line]
     """The user's lines, innermost first."""

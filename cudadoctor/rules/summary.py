@@ -21,6 +21,8 @@ SUMMARY_BYTES = 8 * (4 + 2 * _BINS)
 
 
 class Summary(NamedTuple):
+    """What is known of a tensor that was too large to copy."""
+
     illegal: int
     """How many values are."""
     place: int
@@ -61,7 +63,7 @@ def count_illegal(data: Tensor) -> int:
 def read_summary(
     data: Tensor, dtype: torch.dtype, requirement: Requirement, compact_shape: Sequence[int], shape: Sequence[int]
 ) -> Summary:
-    """From what `summarize` made of a compact tensor, for that tensor expanded to `shape`."""
+    """The summary, from what `summarize` made of a compact tensor, for that tensor expanded to `shape`."""
     repeats = math.prod(shape) // math.prod(compact_shape)
     value, smallest, largest = (data.view(torch.float64) if dtype.is_floating_point else data)[1:4].tolist()
     legal, illegal = (data[4:] * repeats).view(2, _BINS).tolist()

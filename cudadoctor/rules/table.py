@@ -11,11 +11,15 @@ import torch
 from .requirement import Check
 
 RULES: dict[Any, Rule] = {}
+UNKNOWN_OPS: list[str] = []
+"""Those that a rule names, but this torch has no kernel for. Users lose only that check, and a test fails."""
 
 Demands = Callable[..., list[Check]]
 
 
 class Rule:
+    """What CUDA requires of one family of ops."""
+
     def __init__(self, name: str, demands: Demands, asserts: bool) -> None:
         self.name = name
         self.demands = demands
@@ -42,8 +46,11 @@ def rule(name: str, *ops: str, asserts: bool = True) -> Callable[[Demands], Dema
         entry = Rule(name, demands, asserts)
         for op in ops or (name,):
             base, _, only = op.partition(".")
-            for packet in (base,) if only else (base, base + "_"):
-                RULES.update(dict.fromkeys(_overloads(packet, only), entry))
+            packets = (base,) if only else (base, base + "_")
+            overloads = [overload for packet in packets for overload in _overloads(packet, only)]
+            RULES.update(dict.fromkeys(overloads, entry))
+            if not overloads:
+                UNKNOWN_OPS.append(op)
         return demands
 
     return register

@@ -13,6 +13,8 @@ Counts = dict[int, int]
 
 
 class Tally(NamedTuple):
+    """The extremes and the counts of some values."""
+
     smallest: float
     largest: float
     """Both are NaN if any value is."""
@@ -24,17 +26,18 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor, requirement: Requirement) -> Tally:
-        """For values that are on the host."""
+        """The tally of values that are on the CPU."""
         own = compact(values)
         smallest, largest = own.min().item(), own.max().item()
         if own.is_floating_point() and not (own.frac() == 0).all():
-            return cls(smallest, largest, False, None, None)
+            return cls(smallest, largest, is_whole=False, legal=None, illegal=None)
         bad, repeats = requirement.violations(own), values.numel() // own.numel()
-        return cls(smallest, largest, True, _counts(own[~bad], repeats), _counts(own[bad], repeats))
+        legal, illegal = _counts(own[~bad], repeats), _counts(own[bad], repeats)
+        return cls(smallest, largest, is_whole=True, legal=legal, illegal=illegal)
 
     @property
     def counts(self) -> Counts | None:
-        """Of all the values, in ascending order."""
+        """How often each value occurs, legal or not, in ascending order."""
         if self.legal is None or self.illegal is None:
             return None
         return dict(sorted((self.legal | self.illegal).items()))

@@ -19,6 +19,7 @@ from typing import IO, TYPE_CHECKING, Any
 from . import modules
 from .blocks import CHUNK, Block, address_of
 from .records import Record, Status
+from .roots import own_name
 from .weights import Stored, Weights, weights_in
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class Unreadable(Exception):
 
 
 class Damaged(Unreadable):
-    """Its bytes are not those that were written."""
+    """A file whose bytes are not those that were written."""
 
 
 class _Section:
@@ -89,9 +90,7 @@ class Writer:
         return {
             "records": written.records,
             "layers": [{"names": written.names} | pickles.entry],
-            "spans": [
-                [at, span.offset, span.size, span.variable.rpartition(":")[2]] for at, span in zip(numbers, spans)
-            ],
+            "spans": [[at, span.offset, span.size, own_name(span.variable)] for at, span in zip(numbers, spans)],
             "steps": [[at, steps[span.storage]] for at, span in enumerate(spans) if span.storage in steps],
             "weights": [] if state.is_for_replay else self.weights(weights_in(state.graph, blocks.__getitem__, steps)),
             "settings": self._section([pickle.dumps(state.checkpoint.settings, 5)]),
@@ -105,7 +104,7 @@ class Writer:
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """If what is written within fails, the file is as it was."""
+        """A context that leaves the file as it was if what is written within fails."""
         self._file.flush()
         end, count = self._file.tell(), len(self._entries)
         try:
@@ -131,7 +130,7 @@ class Writer:
         return {type(value).__name__: list(map(self._tagged, value))} if type(value) in (list, tuple) else value
 
     def _number(self, block: Block) -> int:
-        """It is written when it is first met."""
+        """A block's number in the file. It is written when it is first met."""
         key = block if block.owner is None else (block.device, *address_of(block.owner))
         if key not in self._numbers:
             self._entries.append({"device": block.device, "size": block.size} | self._place(block))
@@ -166,6 +165,8 @@ def write_for_replay(state: State, file: IO[bytes]) -> dict[str, Record]:
 
 
 class Archive:
+    """A file of state, opened for reading."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with path.open("rb") as file:
@@ -262,7 +263,10 @@ def _records(manifest: dict[str, Any]) -> dict[str, Record]:
 
 
 def _records_of_format_1(manifest: dict[str, Any]) -> dict[str, Record]:
-    """It called some variables lost that load all the same. Those get no record, so that loading them decides."""
+    """The records of an old save.
+
+    It called some variables lost that load all the same. Those get no record, so that loading them decides.
+    """
     notes = {
         name: Record(Status.READ_LATE, f"was saved with this note: {note}") for name, note in manifest["notes"].items()
     }

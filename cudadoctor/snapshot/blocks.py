@@ -94,7 +94,7 @@ class Block:
         return self.missing
 
     def chunks(self) -> Iterator[Any]:
-        """Each is valid only until the next is asked for."""
+        """Its bytes, in chunks. Each is valid only until the next is asked for."""
         if self.path:
             with self.path.open("rb") as file:
                 file.seek(self.start)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 
 class Limits(NamedTuple):
+    """How much a checkpoint may copy, and for how long."""
+
     memory: int = sys.maxsize
     seconds: float = math.inf
     may_use_disk: bool = False

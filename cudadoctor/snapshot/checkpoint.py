@@ -52,6 +52,8 @@ class Checkpoint:
 
 
 class Checkpoints:
+    """Takes a program's checkpoints, and owns their mirror."""
+
     def __init__(self, program: Program, on_progress: Callable[[], None] = lambda: None) -> None:
         self.program, self.mirror, self.steps = program, Mirror(), Steps()
         self.saw_training = False
@@ -85,7 +87,7 @@ class Checkpoints:
         return self.commit(graph, dict(self.mirror.copies), state, verified=verified, doubt=doubt)
 
     def after_cell(self, reach: Reach, limits: Limits) -> None:
-        """On a healthy context, so that a later failure can keep what this cell computed."""
+        """Refreshes the mirror on a healthy context, so that a later failure can keep what this cell computed."""
         self.is_behind, reached, self._reached = True, {one.key for one in self._reached}, []
         with undisturbed():
             has_allocated = _allocations() != self._allocations
@@ -113,14 +115,14 @@ class Checkpoints:
         return self.commit(walk.graph, copies, settings.read(device_alive=True), verified=verified, walk=walk)
 
     def of_the_models(self) -> Checkpoint:
-        """Just after a cell, when the mirror is current: every variable, with only its smallest host data."""
+        """A checkpoint of every variable, with only its smallest host data. The mirror must be current."""
         with undisturbed():
             walk = self._walk(ALL, BEFORE_A_CELL)
             hostdata.secure(walk, ALL, _SMALL_PARTS)
         return self.commit(walk.graph, dict(self.mirror.copies), {})
 
     def too_late(self) -> Checkpoint:
-        """For a dead context, if no checkpoint was taken before the cell that failed."""
+        """What can be had on a dead context, if no checkpoint was taken before the cell that failed."""
         doubt = "may be out of date, because its GPU data was copied some time before the failure"
         state = settings.read(device_alive=False)
         return self.commit(Graph(self.program), dict(self.mirror.copies), state, doubt=doubt)

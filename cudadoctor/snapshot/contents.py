@@ -6,6 +6,7 @@ import enum
 from typing import Any, NamedTuple
 
 from .archive import Archive, most_steps
+from .roots import Root
 
 
 class Best(str, enum.Enum):
@@ -17,6 +18,8 @@ class Best(str, enum.Enum):
 
 
 class Contents(NamedTuple):
+    """The brief facts about one save."""
+
     variables: int
     """That come back, from the moment that the best command takes."""
     steps: int
@@ -41,7 +44,7 @@ def contents_of(archive: Archive) -> Contents:
     best = Best(latest.get("best", Best.RESTORE))
     records = (archive if best is Best.RESTORE else archive.at_latest()).records
     return Contents(
-        variables=sum(record.comes_back for name, record in records.items() if ":" not in name),
+        variables=sum(record.comes_back for name, record in records.items() if Root.VARIABLE.has(name)),
         steps=max(most_steps(archive.manifest), most_steps(latest)),
         cell=archive.manifest.get("cell"),
         best=best,

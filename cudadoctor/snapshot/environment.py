@@ -19,6 +19,8 @@ _SECRET_VALUE = re.compile(
 
 
 class Changes(NamedTuple):
+    """The environment variables that differ from those at the start."""
+
     values: dict[str, str | None]
     """None for a variable that was removed."""
     withheld: list[str]
@@ -46,7 +48,7 @@ def _decoded(_: object) -> dict[str, str]:
 
 
 def changes(environment: dict[str, str], program: Program) -> Changes:
-    """Only names that the program's code mentions: libraries set others, which belong to the old process."""
+    """The changed variables that the program's code mentions. Libraries set others, which belong to the old process."""
     mentioned = set(re.findall(r"\w+", program.source.upper()))
     values, withheld = {}, []
     for name in sorted(environment.keys() | at_start().keys()):
@@ -61,7 +63,7 @@ def changes(environment: dict[str, str], program: Program) -> Changes:
 
 
 def apply(values: dict[str, str | None]) -> None:
-    """A variable that the user has set since the restart stays as it is."""
+    """Sets the saved variables. A variable that the user has set since the restart stays as it is."""
     for name, value in values.items():
         if os.environ.get(name) == at_start().get(name):
             if value is None:

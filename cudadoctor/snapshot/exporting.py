@@ -18,6 +18,8 @@ from .weights import Stored, Weights, mapped
 
 
 class Exported(NamedTuple):
+    """One file of weights."""
+
     weights: Weights
     path: Path
 
@@ -28,7 +30,7 @@ class Exported(NamedTuple):
 
 
 def export(weights: list[Weights], folder: Path) -> list[Exported]:
-    """If it fails, the file that it was writing is removed."""
+    """Writes a file for each model and optimizer. If it fails, the file that it was writing is removed."""
     folder.mkdir(parents=True, exist_ok=True)
     files = list(map(Exported, weights, _free_paths([one.name for one in weights], folder)))
     for one in files:
@@ -47,7 +49,10 @@ def export(weights: list[Weights], folder: Path) -> list[Exported]:
 
 
 def _free_paths(names: list[str], folder: Path) -> list[Path]:
-    """All get the same number if any name is taken, so that a model and its optimizer stay a pair."""
+    """A path for each name.
+
+    All get the same number if any name is taken, so that a model and its optimizer stay a pair.
+    """
     stems: list[str] = []
     for name in names:
         stem = re.sub(r"\W+", "_", name).rstrip("_")[:100] or "model"

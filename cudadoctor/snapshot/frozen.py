@@ -20,8 +20,10 @@ from .state import State
 from .training.progress import InsideCell
 from .walk import undisturbed
 
-_USED = Record(Status.READ_LATE, "is newer: a cell used it after the failure")
-_CREATED = Record(Status.READ_LATE, "is newer: it was created after the failure")
+_USED = Record(
+    Status.READ_LATE, "was used by a cell after the failure. If that cell changed it, those changes are included"
+)
+_CREATED = Record(Status.READ_LATE, "was created after the failure")
 _REBOUND = Record(
     Status.MAY_BE_OLDER, "has its value from before the failure. The one that you gave it later was not kept"
 )
@@ -37,7 +39,7 @@ def keep_alive(program: Program, *others: Any) -> None:
 
 
 class Latest(NamedTuple):
-    """As far as the failed cell got."""
+    """The state as far as the failed cell got."""
 
     state: State
     at_failure: list[str]
@@ -48,6 +50,8 @@ class Latest(NamedTuple):
 
 
 class Frozen:
+    """The checkpoints at the failure, and what has happened to the variables since."""
+
     def __init__(self, checkpoint: Checkpoint, is_late: bool, progress: InsideCell | None = None) -> None:
         self.checkpoint, self.is_late = checkpoint, is_late
         """Late means that no checkpoint was taken before the failed cell."""
@@ -131,7 +135,10 @@ class Frozen:
         return Latest(state, on_host, older, list(filter(self._has_changed, on_host)))
 
     def _is_on_gpu(self, name: str, graph: Graph, held: set[str]) -> bool:
-        """A model that has since moved to the CPU still counts, so that it stays tied to its optimizer."""
+        """Whether a variable holds GPU data.
+
+        A model that has since moved to the CPU still counts, so that it stays tied to its optimizer.
+        """
         value = self._at_failure[name]
         if name in held and graph.is_unchanged_root(name, value):
             return True

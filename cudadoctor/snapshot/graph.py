@@ -19,10 +19,6 @@ Link = tuple[int]
 """A node's number, as it stands among constants. No constant is a plain tuple."""
 
 TOO_LARGE = "was too large to copy. If the failed cell changed it, those changes are included"
-LOCAL = "local:"
-"""Begins the name of a root that is a local of a running function. Its own name comes after the last colon."""
-USERS_MODULE = "module:"
-"""With a module's name, the variable that holds the values on that module and its classes."""
 
 
 class Verbatim(NamedTuple):
@@ -32,6 +28,8 @@ class Verbatim(NamedTuple):
 
 
 class Holds(enum.Enum):
+    """What a node's contents are."""
+
     PLAIN = "`contents` are its items, and `fields` its `__dict__`, its setting and its slots"
     RECIPE = "`contents` are the parts of a reduced value, as pickle defines that"
     SPAN = "`contents` are the recipe of a tensor or an array, and `fields` its state, if that needs nodes"
@@ -41,6 +39,8 @@ class Holds(enum.Enum):
 
 
 class Node(NamedTuple):
+    """One object, as it was."""
+
     holds: Holds
     kind: Kind
     contents: Any
@@ -69,7 +69,7 @@ class Kept:
 
     @classmethod
     def of(cls, item: Any, kind: Kind, variable: str, doubt: str | None, size: int | None = None) -> Kept:
-        """It may be held if its size is known."""
+        """Keeps an object by reference. It may be held if its size is known."""
         weak = weakref.ref(item) if kind.takes_weak_references else None
         return cls(id(item), kind.cls, variable, size or 0, item, weak, doubt, may_hold=size is not None)
 
@@ -99,6 +99,8 @@ class Span:
 
 @dataclass(eq=False)
 class Graph:
+    """The nodes of some variables."""
+
     program: Program
     nodes: list[Node] = field(default_factory=list)
     roots: dict[str, Any] = field(default_factory=dict)
@@ -178,7 +180,10 @@ class Graph:
         return link if node.original and node.original() is item else None
 
     def is_span_of(self, number: int, owner: Owner, may_be_new: bool) -> bool:
-        """For the span that has this owner's id. A new array can have both the id and the address of a freed one."""
+        """Whether the span that has this owner's id is really its own.
+
+        A new array can have a freed one's id and address.
+        """
         span = self.spans[number]
         if is_storage(owner):
             return span.storage is not None and span.storage() is owner

@@ -7,10 +7,11 @@ from typing import Any
 
 from . import modules
 from .blocks import Block, address_of
-from .graph import TOO_LARGE, USERS_MODULE, Kept, Span
+from .graph import TOO_LARGE, Kept, Span
 from .mirror import NEVER_COPIED
 from .records import Record, Status
 from .referents import reachable
+from .roots import Root, own_name
 from .state import State
 
 FREED = "the failed cell freed it"
@@ -19,6 +20,8 @@ _LONGEST_SEARCHED, _MOST_SEARCHED = 5_000, 200_000
 
 
 class Holdings:
+    """Finds the objects and the bytes of one state."""
+
     def __init__(self, state: State) -> None:
         self._state = state
         self._searches: dict[str, dict[int, Any]] = {}
@@ -50,8 +53,8 @@ class Holdings:
         """What could be neither held nor weakly referred to may still be in its variable."""
         name, state = kept.variable, self._state
         if name not in self._searches:
-            is_module = name.startswith(USERS_MODULE)
-            value = modules.values_on(name.removeprefix(USERS_MODULE)) if is_module else state.values.get(name)
+            is_module = Root.MODULE.has(name)
+            value = modules.values_on(own_name(name)) if is_module else state.values.get(name)
             found = itertools.islice(reachable([value], state.program, _LONGEST_SEARCHED), _MOST_SEARCHED)
             self._searches[name] = {id(item): item for item, _ in found}
         item = self._searches[name].get(kept.identity)

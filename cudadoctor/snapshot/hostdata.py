@@ -15,7 +15,7 @@ _MOST_COPIED, _MOST_FINGERPRINTED = 64 << 20, 160 << 20
 
 
 def borrow(walk: Walk) -> None:
-    """For a state that is written at once: nothing has to be copied."""
+    """Refers to host memory without copying it, for a state that is written at once."""
     for owner, numbers in _blocks(walk):
         block = Block("cpu", walk.graph.spans[numbers[0]].size, owner=owner)
         for number in numbers:
@@ -23,7 +23,7 @@ def borrow(walk: Walk) -> None:
 
 
 def secure(walk: Walk, cell: Reach, budget: int) -> None:
-    """For a state that must outlast a cell, without keeping alive what that cell frees."""
+    """Copies or holds host memory for a state that must outlast a cell, without keeping alive what that cell frees."""
     spans, copied = walk.graph.spans, 0
     for owner, numbers in sorted(_blocks(walk), key=lambda block: spans[block[1][0]].size):
         first, block, kept = spans[numbers[0]], None, None

@@ -45,10 +45,14 @@ _POINTER, _MANAGED_DICT = struct.calcsize("P"), 1 << 4
 
 
 class SlotState(enum.Enum):
+    """What stands for a slot that has no value."""
+
     EMPTY = "it has no value"
 
 
 class Form(enum.Enum):
+    """The way in which an object can be read."""
+
     CONSTANT = "it never changes and leads to nothing large, so it can simply be held"
     PLAIN = "all of its state is in its items, its `__dict__` and its slots"
     NATIVE = "it has state that only its own code can read"
@@ -58,6 +62,8 @@ class Form(enum.Enum):
 
 
 class Kind(NamedTuple):
+    """What is known of one class."""
+
     cls: type
     form: Form
     lineage: frozenset[str]

@@ -9,27 +9,30 @@ from . import revive
 from .graph import Graph
 from .kinds import ATOMS, MODEL, OPTIMIZER, kind_finder
 from .pickler import Pickler
-from .records import WEIGHTS, Record, Status, combined
+from .records import Record, Status, combined
+from .roots import Root
 from .twins import Twins, unsealed
 from .weights import tensors_of
 
 _NO_MODEL = "belongs to a model that was not saved. Create it again once you have built that model again"
-_ITSELF_GONE = Record(Status.LOST, "belongs to this kernel")
+_ITSELF_GONE = Record(Status.LOST, "works only in this kernel")
 
 
 class Ledger:
+    """Reads what a pickler has noted."""
+
     def __init__(self, pickler: Pickler, graph: Graph, twins: Twins, span_flaws: list[Record | None]) -> None:
         self._pickler, self._span_flaws, self._kind_of = pickler, span_flaws, kind_finder()
         self._graph, self._twins = graph, twins
         self._is_flawless = not (pickler.flaws or pickler.doubts or any(span_flaws))
 
     def records(self, variables: dict[str, Any]) -> tuple[dict[str, Record], dict[str, dict[str, Any]]]:
-        """For the pickled variables. Also gives the weights of each lost model, as variables of their own."""
+        """The record of each pickled variable, and the weights of each lost model as variables of their own."""
         records = {name: self._record(value) for name, value in variables.items()}
         weights = {}
         for name, value in variables.items():
             if not records[name].comes_back and self._is(value, MODEL) and (kept := self._weights(name)):
-                weights[WEIGHTS + name] = kept
+                weights[Root.WEIGHTS.named(name)] = kept
                 records[name] = records[name]._replace(status=Status.WEIGHTS_ONLY)
         orphans = {id(tensor) for kept in weights.values() for tensor in kept.values()}
         for name, value in variables.items():

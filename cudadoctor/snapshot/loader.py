@@ -18,11 +18,12 @@ from ..program import Program
 from . import revive
 from .archive import Archive
 from .referents import reachable
+from .roots import Root
 from .substitutes import Inert, Missing, Unavailable
 
 
 class Loader:
-    """A subclass says where the bytes of tensors come from, and where they go."""
+    """Loads one archive. A subclass says where the bytes of tensors come from, and where they go."""
 
     replaying: bool
 
@@ -55,7 +56,7 @@ class Loader:
 
     def bulk(self, number: int) -> Any:
         """Format 1 wrote large containers ahead of the rest."""
-        name = f"bulk:{number}"
+        name = Root.BULK.named(number)
         return self.values[name] if name in self.values else Missing("a large container cannot be copied")
 
     def resolve(self, reference: tuple[Any, ...]) -> Any:
@@ -129,7 +130,7 @@ _Step = Callable[[Any], None]
 
 
 def _making(step: _Step, operands: int) -> _Step:
-    """For an opcode that replaces the top of the stack with a new object."""
+    """Makes an opcode tolerant, if it replaces the top of the stack with a new object."""
 
     def tolerant(self: _TolerantUnpickler) -> None:
         taken = self.stack[-operands:]
@@ -148,7 +149,7 @@ def _making(step: _Step, operands: int) -> _Step:
 
 
 def _filling(step: _Step, operands: int | None) -> _Step:
-    """For an opcode that changes the object beneath its operands, or beneath the mark if that is None."""
+    """Makes an opcode tolerant, if it changes the object beneath its operands (or the mark, if that is None)."""
 
     def tolerant(self: _TolerantUnpickler) -> None:
         stack = self.metastack[-1] if operands is None else self.stack

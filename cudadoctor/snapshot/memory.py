@@ -16,7 +16,7 @@ _FILES = [  # version 2, then version 1: limit, usage, and the reclaimable part 
 
 
 def recently_available_memory() -> int:
-    """As it was at most a few seconds ago, which is enough for the budget of every cell."""
+    """The free memory at most a few seconds ago, which is enough for the budget of every cell."""
     return _available_at(time.monotonic() // 5)
 
 

@@ -18,7 +18,7 @@ from .blocks import CHUNK, Block
 from .budget import Limits, Rank, Thing, plan
 
 NEVER_COPIED = "it was not copied before the GPU failed"
-NO_ROOM = "it did not fit in the snapshot's memory budget"
+NO_ROOM = "there was not enough memory to copy it"
 NO_TIME = "there was no time to copy it"
 _SMALLEST_FILE = 256 << 10
 _SHARE_OF_DISK = 0.5
@@ -44,6 +44,8 @@ class Sighting(NamedTuple):
 
 
 class Copy(NamedTuple):
+    """The copy of one storage."""
+
     block: Block
     thing: Thing
     version: int
@@ -75,9 +77,10 @@ class Files:
 
 
 class Mirror:
-    """It holds no reference to a CUDA storage, so `del model` still frees one.
+    """The copies of a program's CUDA storages.
 
-    Large copies are files: the worker maps them, and the system can reclaim their memory.
+    It holds no reference to a CUDA storage, so `del model` still frees one. Large copies are files: the worker maps
+    them, and the system can reclaim their memory.
     """
 
     def __init__(self) -> None:

@@ -60,7 +60,7 @@ def stamp_of(name: str) -> int | None:
 
 
 def edited(stamps: dict[str, int | None]) -> list[str]:
-    """Those of these modules whose files no longer have these stamps."""
+    """The modules whose files no longer have these stamps."""
     return [name for name, stamp in stamps.items() if _checksum(name) != stamp]
 
 
@@ -72,12 +72,12 @@ def _checksum(name: str) -> int | None:
 
 
 def stamps_of(names: Iterable[str]) -> dict[str, int | None]:
-    """For those that are the user's own."""
+    """The stamp of each of these modules that is the user's own."""
     return {name: stamp_of(name) for name in names if is_users_module(name)}
 
 
 def star_imports(program: Program, values: dict[str, Any]) -> dict[str, list[str]]:
-    """For each `from module import *`, the names that still have the value which it gave them."""
+    """The names that each `from module import *` gave, and which still have that value."""
     found = {}
     for name in re.findall(r"\bfrom ([\w.]+) import \*", program.source):
         members = globals_of_module(sys.modules.get(name))
@@ -87,13 +87,13 @@ def star_imports(program: Program, values: dict[str, Any]) -> dict[str, list[str
 
 
 def submodules(program: Program) -> list[str]:
-    """`import sklearn.metrics` binds only `sklearn`, and importing that again would not bring the rest."""
+    """The submodules that were imported. `import sklearn.metrics` names only `sklearn`, which would not bring it."""
     statements = re.findall(r"(?m)\b(?:import|from) ([\w., ]+)", program.source)
     return sorted({name for one in statements for name in re.findall(r"\w+\.[\w.]+", one) if name in sys.modules})
 
 
 def versions(names: Iterable[str]) -> dict[str, str]:
-    """Of the imported libraries that these modules are in."""
+    """The versions of the imported libraries that these modules are in."""
     packages = sorted({name.partition(".")[0] for name in names} - set(sys.stdlib_module_names))
     found = {name: globals_of_module(sys.modules.get(name)).get("__version__") for name in packages}
     return {

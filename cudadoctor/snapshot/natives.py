@@ -10,7 +10,9 @@ from .graph import Kept
 from .kinds import ATOMS, Form, Kind, belongs_to, class_field
 
 _MOST_REFERENTS = 64
-_READ_LATE = "holds a `{}`, which was read after the failure. If the failed cell changed it, that is included"
+_READ_LATE = (
+    "holds a `{}`, which cannot be copied before a cell. If the failed cell changed it, those changes are included"
+)
 # The native objects of these packages hold nothing but host memory. Those of the first set also never change, but
 # for a tokenizer.
 _IMMUTABLE = {"pyarrow", "polars", "tokenizers", "sentencepiece", "tiktoken", "regex", "_regex", "zoneinfo", "operator"}
@@ -48,5 +50,5 @@ def kept(item: Any, kind: Kind, variable: str) -> Kept:
 
 
 def _added_tokens(tokenizer: Any) -> int:
-    """Its wrapper sets padding and truncation anew for each call, so nothing else about it matters."""
+    """A tokenizer's fingerprint. Its wrapper sets padding and truncation anew for each call, so those do not matter."""
     return len(tokenizer.get_added_tokens_decoder())

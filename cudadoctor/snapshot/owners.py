@@ -32,7 +32,7 @@ class Owner(NamedTuple):
         return self.kernel is not None and self.kernel == saver.kernel
 
     def is_same_as(self, saver: Owner) -> bool:
-        """`saver` is the notebook that made a save, as it was then."""
+        """Whether this is the notebook that made a save, which was then `saver`."""
         if self.has_kernel_of(saver):
             return True
         if self.path is None or saver.path is None:

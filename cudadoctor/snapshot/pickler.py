@@ -27,6 +27,8 @@ _WAS_WRITING = "held a file that was open for writing. That part now does nothin
 
 
 class Pickler(cloudpickle.Pickler):
+    """cloudpickle's pickler, with our ways for what that cannot do."""
+
     most_items = math.inf
 
     def __init__(self, file: IO[bytes], walk: Walk, twins: Twins, for_replay: bool) -> None:
@@ -50,7 +52,7 @@ class Pickler(cloudpickle.Pickler):
         self._references[id(self.program.namespace)] = ("namespace",)
 
     def learn_twins(self) -> None:
-        """From now on, an original that turns up inside a kept object is written as its twin."""
+        """Has each original that turns up inside a kept object written as its twin."""
         self._twin_ids.update(map(id, self._twins.objects))
         self.flaws |= dict.fromkeys(map(id, self._twins.incomplete), _UNHASHABLE)
         for original in self._walk.met:

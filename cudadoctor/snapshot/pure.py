@@ -72,7 +72,7 @@ def recipe_for(kind: Kind) -> Recipe | None:
 
 
 def _is_pandas(kind: Kind) -> bool:
-    """Its Arrow columns would copy themselves, and are plain objects anyway."""
+    """Whether this is a pandas class, but not an Arrow column: those would copy themselves, and are plain anyway."""
     return belongs_to(kind.cls, {"pandas"}) and not any(".arrow." in name for name in kind.lineage)
 
 

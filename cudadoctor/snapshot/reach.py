@@ -25,6 +25,8 @@ EVERYTHING = "*"
 
 
 class Reach(NamedTuple):
+    """The names that some code uses."""
+
     names: frozenset[str]
     """Read or bound. Holds EVERYTHING if the code can name variables with strings."""
     dropped: frozenset[str] = frozenset()
@@ -41,17 +43,12 @@ ALL = Reach(frozenset([EVERYTHING]))
 
 
 def reach_of(python: str) -> Reach:
-    """For a cell whose magics IPython has already turned into calls."""
-    try:
-        # Without its escapes, or Python would warn twice about a bad one.
-        tree = ast.parse(_ESCAPE.sub(lambda match: match[1] or " ", python))
-    except (SyntaxError, ValueError, RecursionError):
-        return Reach(frozenset())
+    """The reach of a cell whose magics IPython has already turned into calls."""
     names: set[str] = set()
     dropped: set[str] = set()
     resized: set[str] = set()
     imports: set[str] = set()
-    for node in ast.walk(tree):
+    for node in _nodes_of(python):
         if isinstance(node, ast.Name):
             names.add(node.id)
         elif isinstance(node, (ast.Delete, ast.Assign, ast.AnnAssign)):
@@ -75,12 +72,8 @@ def reach_of(python: str) -> Reach:
 
 def edited_by(python: str) -> set[str]:
     """The variables that a cell may change in place."""
-    try:
-        tree = ast.parse(_ESCAPE.sub(lambda match: match[1] or " ", python))
-    except (SyntaxError, ValueError, RecursionError):
-        return set()
     targets: list[ast.expr] = []
-    for node in ast.walk(tree):
+    for node in _nodes_of(python):
         if isinstance(node, (ast.Subscript, ast.Attribute)) and not isinstance(node.ctx, ast.Load):
             targets.append(node)
         elif isinstance(node, ast.AugAssign):
@@ -93,6 +86,15 @@ def edited_by(python: str) -> set[str]:
         ):
             targets += [] if call.func.id in vars(builtins) else call.args  # a function that is called for its effect
     return {name for target in targets for name in _roots(target)}
+
+
+def _nodes_of(python: str) -> Iterator[ast.AST]:
+    """Empty for code that is not valid."""
+    try:
+        # Without its escapes, or Python would warn twice about a bad one.
+        return ast.walk(ast.parse(_ESCAPE.sub(lambda match: match[1] or " ", python)))
+    except (SyntaxError, ValueError, RecursionError):
+        return iter(())
 
 
 def _dropped_by(statement: ast.Delete | ast.Assign | ast.AnnAssign) -> Iterator[str]:
@@ -130,7 +132,7 @@ def _named_in_strings(call: ast.Call) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def reach_of_code(code: CodeType) -> Reach:
-    """For a function, and those inside it."""
+    """The reach of a function, and of those inside it."""
     steps = list(dis.get_instructions(code))
     names = {step.argval for step in steps if step.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
     dropped = {

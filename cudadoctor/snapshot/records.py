@@ -6,12 +6,9 @@ import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
-WEIGHTS = "weights:"
-"""With a model's name, the variable that holds its weights if the model itself could not be saved."""
-
 
 class Status(str, enum.Enum):
-    """From best to worst. The values are part of the saved format."""
+    """How much of a variable is kept, from best to worst. The values are part of the saved format."""
 
     WHOLE = "whole"
     WITHOUT_A_PART = "without a part"
@@ -22,6 +19,8 @@ class Status(str, enum.Enum):
 
 
 class Record(NamedTuple):
+    """What is kept of one variable, and why not all."""
+
     status: Status
     why: str = ""
     """For every status but WHOLE: a sentence without its subject, which is the variable."""

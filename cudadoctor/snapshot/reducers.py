@@ -84,7 +84,7 @@ def has_running_thread(attributes: dict[str, Any]) -> bool:
 
 
 def _refuse(item: Any) -> Any:
-    raise CannotCopy("it belongs to this process")
+    raise CannotCopy("it works only in this kernel")
 
 
 def _page_object(item: Any) -> Any:

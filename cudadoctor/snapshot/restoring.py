@@ -16,17 +16,20 @@ from .checksum import as_bytes
 from .kinds import is_imported
 from .loader import Loader
 from .mirror import Key, key_of
-from .records import WEIGHTS, Record, Status
+from .records import Record, Status
 from .referents import reachable, tensors_in
+from .roots import Root
 from .substitutes import Inert, Missing, Unavailable
 from .surroundings import Surroundings
 from .training.steps import keys_of
 
-_DEFINED_SINCE = "you have defined it since the restart; `--overwrite` replaces it"
-_SHARES = "it shares tensors with the saved {}, which you have defined again; `--overwrite` brings back both"
+_DEFINED_SINCE = "You have defined it again since the restart. Add `--overwrite` to replace it with the saved one."
+_SHARES = "It shares tensors with the saved {}, which you have defined again. Add `--overwrite` to restore both."
 
 
 class Variable(NamedTuple):
+    """One row of the table that a restore shows."""
+
     name: str
     restored: bool
     kind: str
@@ -34,6 +37,8 @@ class Variable(NamedTuple):
 
 
 class Restored(NamedTuple):
+    """What a restore has done."""
+
     variables: list[Variable]
     notes: list[str]
     exhausted: bool
@@ -50,7 +55,7 @@ class _Restorer(Loader):
         self._blocks: dict[int, torch.UntypedStorage | str] = {}
 
     def read_blocks(self) -> None:
-        """All of them, and before any pickle runs, so that an altered file changes nothing."""
+        """Reads all the blocks before any pickle runs, so that an altered file changes nothing."""
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
             reads = []
             for at in sorted({span[0] for span in self.manifest["spans"]}):  # the rest are another moment's
@@ -89,7 +94,7 @@ class _Restorer(Loader):
 
 
 def _allocate(block: dict[str, Any]) -> torch.UntypedStorage | str:
-    """Or the reason why not."""
+    """A storage for this block, or else the reason why there is none."""
     if "missing" in block:
         return f"it holds a tensor or array that is gone: {block['missing']}"
     try:
@@ -99,7 +104,10 @@ def _allocate(block: dict[str, Any]) -> torch.UntypedStorage | str:
 
 
 def restore(archive: Archive, program: Program, overwrite: bool) -> Restored:
-    """The caller has checked the Python version and set the environment, which come before torch is imported."""
+    """Restores the archive's variables.
+
+    The caller has checked the Python version and set the environment, which come before torch is imported.
+    """
     restorer = _Restorer(archive, program)
     surroundings = Surroundings(restorer)
     surroundings.before_the_gpu_starts()
@@ -108,14 +116,14 @@ def restore(archive: Archive, program: Program, overwrite: bool) -> Restored:
     restorer.load()
     surroundings.import_again()
 
-    names, before = sorted(name for name in restorer.values if ":" not in name), dict(program.namespace)
+    names, before = sorted(name for name in restorer.values if Root.VARIABLE.has(name)), dict(program.namespace)
     held_back = {} if overwrite else _held_back(restorer, names)
     variables, exhausted = [], True
     for name in names:
         record = archive.records.get(name)
         variables.append(variable := _bring_back(restorer, name, record, held_back.get(name)))
         exhausted &= variable.restored or not (record and record.comes_back)
-        if WEIGHTS + name in restorer.values:
+        if Root.WEIGHTS.named(name) in restorer.values:
             variables.append(variable := _bring_back_weights(restorer, name))
             exhausted &= variable.restored
     new = [value for name, value in program.namespace.items() if name not in before or before[name] is not value]
@@ -123,8 +131,10 @@ def restore(archive: Archive, program: Program, overwrite: bool) -> Restored:
         surroundings.set_settings()
     later = archive.at_latest().records
     for name in archive.manifest["unfinished"]:
-        hint = " `--latest` brings it back" if name in later and later[name].comes_back else ""
-        variables.append(Variable(name, False, "", f"the failed cell created it.{hint}".rstrip(".")))
+        hint = " `--latest` brings it back." if name in later and later[name].comes_back else ""
+        variables.append(
+            Variable(name, restored=False, kind="", note=f"Not restored: the failed cell created it.{hint}")
+        )
     return Restored(variables, restorer.notes, exhausted, restorer.steps())
 
 
@@ -147,30 +157,30 @@ def _held_back(restorer: _Restorer, names: list[str]) -> dict[str, str]:
 def _bring_back(restorer: _Restorer, name: str, record: Record | None, why_held_back: str | None) -> Variable:
     value, namespace = restorer.values[name], restorer.program.namespace
     kind = "" if type(value) in (Missing, Inert) else type(value).__name__
-    note = f"it {record.why}" if record and record.status is not Status.WHOLE else ""
+    note = f"It {record.why}." if record and record.status is not Status.WHOLE else ""
     if record and not record.comes_back:
-        return Variable(name, False, kind, note)
+        return Variable(name, restored=False, kind=kind, note=note)
     if why := "it belonged to the old kernel" if type(value) is Inert else restorer.what_is_missing(value):
-        return Variable(name, False, kind, why)
+        return Variable(name, restored=False, kind=kind, note=f"Not restored: {why}.")
     if why_held_back:
-        return Variable(name, False, kind, why_held_back)
+        return Variable(name, restored=False, kind=kind, note=why_held_back)
     namespace[name] = value
     if (
         not note
         and restorer.has_inert_parts
         and Inert in (type(part) for part, _ in reachable([value], restorer.program))
     ):
-        note = "a widget, tracker, thread or open file inside it belonged to the old kernel, and now does nothing"
-    return Variable(name, True, kind, note)
+        note = "A widget, tracker, thread or open file inside it belonged to the old kernel, and now does nothing."
+    return Variable(name, restored=True, kind=kind, note=note)
 
 
 def _bring_back_weights(restorer: _Restorer, model: str) -> Variable:
-    """Under a name that is free."""
-    weights, name = restorer.values[WEIGHTS + model], f"{model}_weights"
+    """Restores a lost model's weights, under a name that is free."""
+    weights, name = restorer.values[Root.WEIGHTS.named(model)], f"{model}_weights"
     while name in restorer.program.namespace or name in restorer.values:
         name += "_"
     if why := restorer.what_is_missing(weights):
-        return Variable(name, False, "dict", why)
+        return Variable(name, restored=False, kind="dict", note=f"Not restored: {why}.")
     restorer.program.namespace[name] = {path: tensor.detach() for path, tensor in weights.items()}
     how = f"Build `{model}` again, then run `{model}.load_state_dict({name}, strict=False)`"
-    return Variable(name, True, "dict", f"the trained weights of `{model}`. {how}")
+    return Variable(name, restored=True, kind="dict", note=f"These are the trained weights of `{model}`. {how}.")

@@ -92,13 +92,13 @@ def set_tensor(target: Tensor | Missing, state: dict[str, Any]) -> None:
     vars(target).update(state["attributes"])
     loader = TARGET.get()
     if isinstance(state["grad"], Missing):
-        loader.note("Some gradients had not been copied; they are None until the next backward pass.")
+        loader.note("Some gradients were not copied. They are `None` until you next call `backward()`.")
     elif state["grad"] is not None:
         target.grad = state["grad"]
     for hook in state["hooks"]:
         target.register_hook(hook)
     if state["graph"] and loader.replaying:
-        text = f"`{state['graph']}` has an autograd graph from an earlier cell, and backward stopped there."
+        text = f"`{state['graph']}` was computed in an earlier cell, so `backward()` did not go back past it."
         target.register_hook(lambda _: loader.note(text))
 
 
@@ -232,7 +232,7 @@ def stream(name: str) -> Any:
 
 
 def file(path: str, mode: str, encoding: str | None, position: int | None) -> Any:
-    """`position` is None for a file that was open for writing."""
+    """Opens a file again. `position` is None for a file that was open for writing."""
     if position is None and not TARGET.get().replaying:
         return Inert()
     reopened = open(path, mode, encoding=encoding)  # noqa: SIM115
@@ -263,7 +263,10 @@ def dead_reference() -> Any:
 
 
 def loader_iterator(dataset: Any, order: Any, batching: tuple[int, bool] | None, done: int, *rest: Any) -> Any:
-    """`order` gives single indices if there is a `batching` (a size, and whether to drop the last), or else batches."""
+    """An iterator for the rest of an epoch.
+
+    `order` gives single indices if there is a `batching` (a size, and whether to drop the last), or else batches.
+    """
     from torch.utils.data import BatchSampler
 
     batches = BatchSampler(order, *batching) if batching else order
@@ -275,14 +278,17 @@ def resumed_iterator(dataset: Any, batches: Any, collate: Any, workers: int) -> 
 
     if workers:
         TARGET.get().note(
-            "A half-used DataLoader iterator went on without its workers, so random transforms may differ."
+            "A DataLoader in the middle of an epoch went on without its workers, so random transforms may differ."
         )
     options = {"batch_sampler": batches, "collate_fn": collate, "generator": torch.Generator()}
     return iter(torch.utils.data.DataLoader(dataset, **options))
 
 
 class RestartedWorkers:
-    """In place of a DataLoader's persistent workers. It starts new ones when the loader is first iterated."""
+    """What takes the place of a DataLoader's persistent workers.
+
+    It starts new ones when the loader is first iterated.
+    """
 
     def _reset(self, loader: Any) -> None:
         import torch

@@ -19,6 +19,8 @@ _MOST_VERIFIED = 256 << 20
 
 
 class Save:
+    """One save on disk."""
+
     def __init__(self, path: Path) -> None:
         """Raises OSError if there is no such file."""
         status = path.stat()

@@ -11,11 +11,11 @@ from .archive import Writer, most_steps
 from .checkpoint import Checkpoints
 from .contents import Best
 from .frozen import Frozen, Latest
-from .graph import USERS_MODULE
 from .holdings import Holdings
 from .kinds import ATOMS
 from .reach import Reach
 from .records import Record, Status
+from .roots import Root
 from .save import Save
 from .state import State
 from .store import Store
@@ -26,6 +26,8 @@ _ASKED = "You asked for it."
 
 
 class Saved(NamedTuple):
+    """What has come of an attempt to save."""
+
     file: Save | None
     """None if there was nothing to save."""
     records: dict[str, Record]
@@ -39,7 +41,7 @@ class Saved(NamedTuple):
 
 
 def save_the_present(checkpoints: Checkpoints, store: Store, replacing: Save | None = None) -> Saved:
-    """On a healthy context. The GPU can still be read, so nothing is given up for the sake of a budget."""
+    """Saves on a healthy context. The GPU can still be read, so nothing is given up for the sake of a budget."""
     return _save(store, replacing, lambda writer: _moment(writer, the_present(checkpoints)) | {"cell": _ASKED})
 
 
@@ -51,7 +53,7 @@ def the_present(checkpoints: Checkpoints) -> State:
 
 
 def save_the_failure(frozen: Frozen, store: Store, cell: str | None = None, replacing: Save | None = None) -> Saved:
-    """Both the state from before the failed cell, and as far as that cell got. `cell` tells the user which it was."""
+    """Saves the state from before the failed cell, and as far as that got. `cell` tells the user which it was."""
     errors: list[Exception] = []
 
     def write(writer: Writer) -> dict[str, Any]:
@@ -69,7 +71,7 @@ def save_the_failure(frozen: Frozen, store: Store, cell: str | None = None, repl
 
 
 def weights_of(state: State) -> list[Weights]:
-    """Without saving it."""
+    """The weights in a state, without saving it."""
     hostdata.borrow(state.walk)
     holdings = Holdings(state)
     return weights_in(state.graph, lambda span: holdings.block_of(span)[0], state.checkpoint.steps)
@@ -89,7 +91,7 @@ def _save(store: Store, replacing: Save | None, write: Callable[[Writer], dict[s
         replacing.delete()
     latest = manifest.get("latest")
     records = (latest if latest and latest["best"] is not Best.RESTORE else manifest)["records"]
-    variables = {name: record for name, record in records.items() if ":" not in name}
+    variables = {name: record for name, record in records.items() if Root.VARIABLE.has(name)}
     return Saved(file, variables, store.make_room() if file else [])
 
 
@@ -108,7 +110,7 @@ def _moment(writer: Writer, state: State) -> dict[str, Any]:
         "withheld": changes.withheld,
         "versions": modules.versions(state.graph.modules),
         "stamps": {
-            name: modules.stamp_of(name) for name in state.graph.modules if USERS_MODULE + name in state.graph.roots
+            name: modules.stamp_of(name) for name in state.graph.modules if Root.MODULE.named(name) in state.graph.roots
         },
     }
 

@@ -20,7 +20,7 @@ _MATMUL_PRECISION = "float32_matmul_precision"
 
 
 def read(device_alive: bool) -> dict[str, Any]:
-    """It has no keys for a library that is not imported."""
+    """The settings as they are now. It has no keys for a library that is not imported."""
     settings: dict[str, Any] = {"python_random": random.getstate(), "folder": _working_folder()}
     if numpy_random := sys.modules.get("numpy.random"):
         settings["numpy_random"] = numpy_random.get_state(legacy=False)

@@ -10,10 +10,13 @@ from . import modules
 from .checkpoint import Checkpoint
 from .kinds import is_imported
 from .records import Record
+from .roots import Root
 from .walk import WHEN_WRITING, Walk
 
 
 class State:
+    """A checkpoint with further variables."""
+
     def __init__(
         self, checkpoint: Checkpoint, values: dict[str, Any] | None = None, is_for_replay: bool = False
     ) -> None:
@@ -31,19 +34,19 @@ class State:
 
     @property
     def names(self) -> list[str]:
-        return [name for name in self.graph.roots if ":" not in name]
+        return [name for name in self.graph.roots if Root.VARIABLE.has(name)]
 
     def is_import(self, name: str) -> bool:
         """Whether an import statement would bring this variable back as well as we can."""
         return name in self.values and is_imported(self.values[name])
 
     def add(self, untouched: Iterable[str] = (), touched: Iterable[str] = ()) -> None:
-        """A variable is untouched if nothing can have used it since the checkpoint."""
+        """Adds variables as they are now. A variable is untouched if nothing can have used it since the checkpoint."""
         self.walk.add(untouched, may_be_new=False)
         self.walk.add(touched)
 
     def replace(self, names: list[str]) -> None:
-        """With the values that these names have now."""
+        """Gives these names the values that they have now."""
         self.graph.names -= set(names)
         self.walk.add(names)
 
@@ -60,7 +63,7 @@ class State:
         return names
 
     def add_for_advice(self, extras: Iterable[str]) -> None:
-        """Also the variables whose objects it holds anyway, as `train_set` is held by its loader."""
+        """Adds `extras`, and the variables whose objects it holds anyway, as `train_set` is held by its loader."""
         others = [name for name in variables_in(self.values) if name not in self.graph.names]
         aliases = [name for name in others if self._holds(self.values[name])]
         needed = set(self.graph.roots)

@@ -29,6 +29,8 @@ def default_folder() -> Path:
 
 
 class Store:
+    """The saves of one notebook."""
+
     def __init__(self, folder: Path, owner: Owner, home: Path | None = None) -> None:
         """New saves go in `folder`. `home` remembers each such folder, since a restart forgets the setting."""
         self.folder, self.owner, self._home = folder, owner, home or folder
@@ -65,7 +67,7 @@ class Store:
         return _thin_out(self.saves())
 
     def tidy(self) -> list[Save]:
-        """As a kernel starts. Removes what is old from every notebook, and returns what was this one's."""
+        """Removes the old saves of every notebook as a kernel starts, and returns those that were this one's."""
         expired = []
         for save in [*self.saves(), *self.survivors()]:
             if save.expires < time.time():

@@ -38,7 +38,7 @@ class _Unusable:
 
 
 class Missing(_Unusable):
-    """In a loaded state, an object that could not be copied."""
+    """What stands, in a loaded state, for an object that could not be copied."""
 
     made: ClassVar[int] = 0
 
@@ -57,7 +57,10 @@ class Missing(_Unusable):
 
 
 class Sealed(_Unusable):
-    """In a twin, a tensor, an open file or the like. A `__getstate__` can pass it on or drop it, but not use it."""
+    """What stands for a tensor or an open file in a twin.
+
+    A `__getstate__` can pass it on or drop it, but not use it.
+    """
 
     def seal(self, recipe: Any) -> Sealed:
         object.__setattr__(self, "sealed_recipe", recipe)

@@ -13,14 +13,14 @@ import torch
 
 from ..report import listed
 from . import modules, settings
-from .graph import USERS_MODULE
 from .kinds import ATOMS, Form, kind_of
 from .loader import Loader
+from .roots import Root
 from .substitutes import Inert
 
 
 class Surroundings:
-    """Format 1 has only some of the manifest's keys."""
+    """The steps of a restore that are not about variables. Format 1 has only some of the manifest's keys."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._manifest, self._program = loader, loader.manifest, loader.program
@@ -73,8 +73,10 @@ class Surroundings:
 
     def _set_values_on(self, name: str, stamp: int | None) -> None:
         loader, module = self._loader, importlib.import_module(name)
-        now, saved = modules.values_on(name), loader.values[USERS_MODULE + name]
-        shared = {id(value) for key, value in loader.values.items() if ":" not in key and type(value) not in ATOMS}
+        now, saved = modules.values_on(name), loader.values[Root.MODULE.named(name)]
+        shared = {
+            id(value) for key, value in loader.values.items() if Root.VARIABLE.has(key) and type(value) not in ATOMS
+        }
         usable = {
             path: value
             for path, value in saved.items()
@@ -87,7 +89,7 @@ class Surroundings:
         if modules.stamp_of(name) != stamp:
             if changed:
                 paths = listed(f"{name}.{path}" for path in changed)
-                loader.note(f"`{name}` has been edited since, so its file decides these values, not the save: {paths}.")
+                loader.note(f"`{name}` was edited after the save, so these values were not restored: {paths}.")
             return
         for path, value in usable.items():
             if path in changed or id(value) in shared:

@@ -18,6 +18,8 @@ FEW = 64
 
 
 class Survey(NamedTuple):
+    """The estimate for one container."""
+
     work: float
     size: int
     """In bytes. Both are rough."""

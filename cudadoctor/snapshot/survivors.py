@@ -22,7 +22,10 @@ from .weights import Weights, weights_in
 
 
 class Survivors:
-    """It holds the blocks that its list names, so their files stay until there is a new list."""
+    """The list of weights that would outlive the kernel.
+
+    It holds the blocks that its list names, so their files stay until there is a new list.
+    """
 
     def __init__(self, checkpoints: Checkpoints, owner: Callable[[], Owner]) -> None:
         self._checkpoints, self._owner = checkpoints, owner
@@ -42,11 +45,11 @@ class Survivors:
         self._write(self._before, step)
 
     def take_as_safe(self) -> None:
-        """The weights are in a save as they are now, so they need no new list until they change."""
+        """Notes that the weights are in a save as they are now, so that they need no new list until they change."""
         self._have_weights_changed()
 
     def withdraw(self) -> None:
-        """A save has all that they would."""
+        """Removes the list, since a save has all that it would."""
         self.take_as_safe()
         self._write([])
 
@@ -78,7 +81,7 @@ class Survivors:
 
 
 def weights_at(checkpoint: Checkpoint) -> list[Weights]:
-    """Those that the checkpoint has copied. A model that is only on the CPU and too large for that has none."""
+    """The weights that the checkpoint has copied. A model that is only on the CPU and too large for that has none."""
     return weights_in(checkpoint.graph, functools.partial(_copy_of, checkpoint), checkpoint.steps)
 
 

@@ -82,7 +82,7 @@ def is_view_of(item: Any, storage: Any, place: tuple[Any, ...]) -> bool:
 
 
 def standing_of(item: Tensor, arguments: tuple[Any, ...], role: Rank | None) -> tuple[Rank, int]:
-    """Its rank and its version, given its recipe's arguments and the rank that its place gives it, if any."""
+    """A tensor's rank and version, given its recipe's arguments and the rank that its place gives it, if any."""
     _, dtype, _, _, cls, needs_grad = arguments
     if issubclass(cls, torch.nn.Parameter):
         rank = Rank.TRAINABLE if needs_grad else Rank.FROZEN

@@ -18,6 +18,8 @@ _UNBUILT = object()
 
 
 class Twins:
+    """The objects that are made from one graph."""
+
     def __init__(self, graph: Graph, twin_of_kept: Callable[[Kept], Any]) -> None:
         self._graph, self._twin_of_kept = graph, twin_of_kept
         self.objects: list[Any] = []
@@ -30,7 +32,7 @@ class Twins:
         self._with_finalizers: list[Any] = []
 
     def build(self) -> None:
-        """For the nodes that have been added since the last call."""
+        """Makes twins for the nodes that have been added since the last call."""
         new = list(enumerate(self._graph.nodes))[len(self.objects) :]
         self.objects += [self._shell(node) for _, node in new]
         for number, node in new:
@@ -54,7 +56,10 @@ class Twins:
         return list(map(self.of, links))
 
     def shallow(self, item: Any, kind: Kind) -> Any:
-        """For a plain object that has no node. What its attributes lead to is the user's own, and so is sealed."""
+        """A twin for a plain object that has no node.
+
+        What its attributes lead to is the user's own, and so is sealed.
+        """
 
         def seal(value: Any) -> Any:
             return value if kind_of(type(value)).form in (Form.CONSTANT, Form.CLASS) else seal_original(value)

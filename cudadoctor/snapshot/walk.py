@@ -19,7 +19,7 @@ from ..program import MAIN, globals_of_module, is_users_module, variables_in
 from . import modules, natives, pure, revive
 from .blocks import Owner, address_of, is_storage
 from .budget import Rank, Thing
-from .graph import TOO_LARGE, USERS_MODULE, Graph, Holds, Kept, Link, Node, Span, Verbatim
+from .graph import TOO_LARGE, Graph, Holds, Kept, Link, Node, Span, Verbatim
 from .kinds import (
     ATOMS,
     LONG_TEXT,
@@ -36,6 +36,7 @@ from .kinds import (
 )
 from .mirror import key_of
 from .reach import EVERYTHING, reach_of_code
+from .roots import Root, own_name
 from .substitutes import TooLarge
 from .survey import ATOMS_AN_OBJECT, BYTES_AN_OBJECT, FEW, survey
 
@@ -47,13 +48,16 @@ _BUILT_IN = frozenset({dict, list, tuple, set, collections.OrderedDict})
 
 
 class Allowance(NamedTuple):
-    """In objects."""
+    """How many objects a walk may read, for each variable and in all."""
 
     each: int
     total: int
 
     def for_the_next(self, spent: float) -> float:
-        """Once the total is spent, small variables are still read whole, and in the end only tiny ones."""
+        """The allowance of the next variable.
+
+        Once the total is spent, small variables are still read whole, and in the end only tiny ones.
+        """
         return max(min(self.each, self.total - spent), self.each / (2.5 if spent < 1.5 * self.total else 50))
 
 
@@ -122,7 +126,7 @@ class Walk:
         return max(self._left * ATOMS_AN_OBJECT, FEW)
 
     def add(self, names: Iterable[str] = (), may_be_new: bool = True) -> None:
-        """These variables, and those that their code reaches.
+        """Reads these variables, and those that their code reaches.
 
         Unless `may_be_new`, nothing has touched them since the graph was begun, so an equal id means the same object.
         """
@@ -138,7 +142,7 @@ class Walk:
         self.add(values)
 
     def read_again(self, names: list[str], unless: set[Link]) -> None:
-        """These variables as they are now, but for the earlier nodes in `unless`.
+        """Reads these variables as they are now, but for the earlier nodes in `unless`.
 
         An object keeps its node, so whatever else refers to it still does.
         """
@@ -160,7 +164,7 @@ class Walk:
         if type(name) is str and name not in self.graph.modules:
             self.graph.modules.add(name)
             if is_users_module(name):
-                self._names.append(USERS_MODULE + name)
+                self._names.append(Root.MODULE.named(name))
 
     def span_of(self, owner: Owner, device: str = "cpu") -> int:
         graph = self.graph
@@ -183,9 +187,9 @@ class Walk:
         nodes, queue = self.graph.nodes, self._queue
         self.variable, self._place = name, _Place(name, may_be_new=self._may_be_new)
         self._left = given = self._allowance.for_the_next(self._spent)
-        if name.startswith(USERS_MODULE):
-            value: Any = modules.values_on(name.removeprefix(USERS_MODULE))
-            for module in modules.imported_by(name.removeprefix(USERS_MODULE)):
+        if Root.MODULE.has(name):
+            value: Any = modules.values_on(own_name(name))
+            for module in modules.imported_by(own_name(name)):
                 self.meet_module(module)
             self._earlier.pop(id(value), None)  # this dict is new
         else:
@@ -276,7 +280,7 @@ class Walk:
         return self._native(item, kind)
 
     def _enter(self, item: Any, kind: Kind) -> Rank | None:
-        """For a model or an optimizer. Returns the role that it gives to the tensors in it."""
+        """Enters a model or an optimizer, and returns the role that it gives to the tensors in it."""
         if OPTIMIZER in kind.lineage:
             self.saw_training = True
             return Rank.OPTIMIZER
@@ -286,7 +290,10 @@ class Walk:
         return None
 
     def _keep(self, item: Any, kind: Kind, doubt: str | None, size: int | None) -> Node:
-        """`size` is None for what may lead to GPU memory, and so must not be held."""
+        """A node that only refers to the object.
+
+        `size` is None for what may lead to GPU memory, and so must not be held.
+        """
         self.kept.append(kept := Kept.of(item, kind, self.variable, doubt, size))
         return Node(Holds.KEPT, kind, kept)
 
@@ -352,7 +359,10 @@ class Walk:
         self._place = self._place._replace(recipe_steps=3)
 
     def _distrust_parts(self, item: Any) -> None:
-        """A recipe is made of new objects, but for those that its object was holding already."""
+        """Notes which parts of a recipe are not new.
+
+        A recipe is made of new objects, but for those that its object was holding already.
+        """
         held = gc.get_referents(item)
         attributes = gc.get_referents(*(one for one in held if type(one) is dict and len(one) <= FEW))
         self._old.update(map(id, (*held, *attributes)))
@@ -395,7 +405,7 @@ class Walk:
         return Node(Holds.CLASS, kind, cls, self._link_all([*own, *own.values()]))
 
     def _native(self, item: Any, kind: Kind) -> Node:
-        """It is read after the failure. What it refers to is copied now."""
+        """The node of an object that is read only after the failure. What it refers to is copied now."""
         if kind.cls is GeneratorType and item.gi_frame and item.gi_frame.f_globals is self.program.namespace:
             self.meet_code(item.gi_code)
         if self._left > 0:

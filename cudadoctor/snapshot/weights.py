@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .blocks import Block
-from .graph import LOCAL, Graph, Holds, Link, Span
+from .graph import Graph, Holds, Link, Span
 from .kinds import MODEL, OPTIMIZER, class_field, kind_of
 from .mirror import Key
+from .roots import Root, own_name
 
 _PLAIN = (int, float, bool, str, type(None))
 _OWN_WAYS = {"state_dict", "_save_to_state_dict", "get_extra_state"}
@@ -28,6 +29,8 @@ class Stored(NamedTuple):
 
 
 class Weights(NamedTuple):
+    """The `state_dict` of one model or optimizer."""
+
     name: str
     """An expression for the model or optimizer, where the user's code had one."""
     is_model: bool
@@ -98,9 +101,9 @@ def _places(graph: Graph) -> Iterator[tuple[str, Link, bool, bool]]:
     for is_local in (False, True):
         roots = {name: link for name, link in graph.roots.items() if type(link) is tuple}
         waiting = collections.deque(
-            (name.rpartition(":")[2], link, 0)
+            (own_name(name), link, 0)
             for name, link in roots.items()
-            if (name.startswith(LOCAL) if is_local else ":" not in name)
+            if (Root.LOCAL.has(name) if is_local else Root.VARIABLE.has(name))
         )
         while waiting:
             name, link, depth = waiting.popleft()
@@ -177,7 +180,7 @@ class _Reader:
         return bool(has_hooks) or any(_OWN_WAYS & class_field(one, "__dict__").keys() for one in classes)
 
     def _plain(self, link: Any) -> Any:
-        """As types that `torch.load(weights_only=True)` opens. Raises TypeError for any other."""
+        """A value as types that `torch.load(weights_only=True)` opens. Raises TypeError for any other."""
         if type(link) in _PLAIN:
             return link
         if type(link) is not tuple:

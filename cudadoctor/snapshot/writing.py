@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from . import hostdata
 from .blocks import Block
-from .graph import LOCAL, Kept
+from .graph import Kept
 from .holdings import FREED, Holdings
 from .kinds import CONNECTIONS, Form, belongs_to, kind_of
 from .ledger import Ledger
 from .pickler import Pickler
 from .records import Record, combined
+from .roots import Root
 from .state import State
 from .substitutes import Inert, Missing, Sealed
 from .survey import FEW
@@ -25,6 +26,8 @@ _DEEPEST = 2_500  # pickle recurses on the C stack, which a higher limit would n
 
 
 class Written(NamedTuple):
+    """What was pickled."""
+
     names: list[str]
     """Of the pairs. Those with a colon are not variables."""
     records: dict[str, Record]
@@ -37,7 +40,7 @@ class _Unpicklable(Exception):
 
 
 def write_variables(state: State, begin: Callable[[], Any]) -> Written:
-    """`begin` gives an empty file. It is called again after each variable that cannot be pickled."""
+    """Pickles a state. `begin` gives an empty file. It is called again after each variable that cannot be pickled."""
     failed: dict[str, str] = {}
     with _safe_to_pickle():
         while True:
@@ -62,7 +65,7 @@ class _Attempt:
         state, graph = self._state, self._state.graph
         variables: dict[str, Any] = {}
         # A kept object can lead to a function, whose globals are then variables too.
-        while new := [name for name in graph.roots if name not in variables and not name.startswith(LOCAL)]:
+        while new := [name for name in graph.roots if name not in variables and not Root.LOCAL.has(name)]:
             self._twins.build()
             self._pickler.learn_twins()
             while self._large:
@@ -99,9 +102,9 @@ class _Attempt:
         self._names.append(name)
 
     def _dump_large(self, variable: str, container: Any) -> None:
-        """By itself, so that the ledger can learn what it holds without going through it."""
+        """Pickles a container by itself, so that the ledger can learn what it holds without going through it."""
         with self._pickler.writing_large(container):
-            self._dump(f"large:{len(self._names)}", variable, container)
+            self._dump(Root.LARGE.named(len(self._names)), variable, container)
 
     def _twin_of_kept(self, kept: Kept) -> Any:
         (item, doubt), kind = self._holdings.find(kept), kind_of(kept.cls)

@@ -82,7 +82,7 @@ class _Relay:
 
 
 def _start_witness() -> subprocess.Popen[bytes] | None:
-    """It ends by itself when this process does."""
+    """Starts the idle `cat`. It ends by itself when this process does."""
     with contextlib.suppress(OSError):
         if sys.platform != "win32":
             return subprocess.Popen(
@@ -92,7 +92,10 @@ def _start_witness() -> subprocess.Popen[bytes] | None:
 
 
 def _tie_to_this_process() -> Callable[[], object] | None:
-    """`kill -9` cannot be passed on, and must not leave the job holding the GPU."""
+    """What the child must run so that it dies when we do.
+
+    `kill -9` cannot be passed on, and must not leave the job holding the GPU.
+    """
     if sys.platform != "linux":
         return None
     import ctypes

@@ -20,6 +20,8 @@ class Fault(NamedTuple):
 
 
 class Mailbox(NamedTuple):
+    """The folder, and the options of the command, which its processes inherit."""
+
     folder: str
     uses_recorder: bool
     weights_folder: str | None
@@ -35,7 +37,7 @@ class Mailbox(NamedTuple):
         self._post(_USER, rank)
 
     def post_fault(self, fault: Fault) -> None:
-        """It replaces what this process has posted before."""
+        """Posts this process's fault, in the place of what it has posted before."""
         self._post(_FAULT, fault)
 
     def cuda_users(self) -> list[int | None]:

@@ -31,12 +31,14 @@ _SECONDS_AT_EXIT = 2
 
 
 def start() -> None:
-    """Call it once torch is imported. Nothing happens until the process uses CUDA."""
+    """Starts watching this process. Call it once torch is imported. Nothing happens until the process uses CUDA."""
     if mailbox := Mailbox.inherited():
         Watcher(mailbox)
 
 
 class Watcher:
+    """Posts the first bad value or dead context of this process."""
+
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox, self._lock = mailbox, threading.RLock()
         self._is_looking = self._has_posted = False
@@ -66,7 +68,10 @@ class Watcher:
                     self._post(report, fault.time)
 
     def _at_exit(self) -> None:
-        """The wait is short, since work that waits for a rank which has gone never ends."""
+        """Looks for a fault that nothing has noticed.
+
+        The wait is short, since work that waits for a rank which has gone never ends.
+        """
         if not self._has_posted and has_failed_within(_SECONDS_AT_EXIT):
             self._look([frame for frame, _ in traceback_frames(getattr(sys, "last_traceback", None))])
 

@@ -16,7 +16,10 @@ from .mailbox import Fault, Mailbox
 
 @contextlib.contextmanager
 def save_once(mailbox: Mailbox, frames: list[FrameType], fault: Fault) -> Iterator[list[Remark]]:
-    """Only the process that failed first saves. The others wait for it, since their exit would end the whole job."""
+    """Saves the weights, and gives the remarks on that.
+
+    Only the process that failed first saves. The others wait for it, since their exit would end the whole job.
+    """
     assert mailbox.weights_folder
     lock, claim = FileLock(Path(mailbox.folder, "weights.lock")), Path(mailbox.folder, "weights.claimed")
     with lock:

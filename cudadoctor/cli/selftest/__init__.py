@@ -34,6 +34,8 @@ CHECKS = {
 
 
 class CheckResult(NamedTuple):
+    """One row of the table."""
+
     status: str
     details: str
 

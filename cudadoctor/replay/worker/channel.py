@@ -11,6 +11,8 @@ from typing import Any
 
 
 class Channel:
+    """Sends events to the caller. It takes over the process's standard output."""
+
     def __init__(self) -> None:
         self._pipe = os.dup(1)
         os.dup2(2, 1)  # whatever native code prints must not land among the events

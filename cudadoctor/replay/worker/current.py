@@ -101,7 +101,7 @@ class Pass:
         self.end()
 
     def go_on(self, after_batch: Callable[[], None], at_end: Callable[[], None]) -> None:
-        """As a scan, for the census alone. The result has been told."""
+        """Goes on as a scan, for the census alone. The result has been told."""
         self.method, self._after_batch, self._at_end = SCAN, after_batch, at_end
 
     def end(self) -> NoReturn:

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 
 def prepare(channel: Channel) -> None:
-    """Once for each worker, and ahead of the libraries, which keep what they find as they are imported."""
+    """Patches the process, ahead of the libraries, which keep what they find as they are imported."""
     sys.stdout, sys.stderr = Stream(channel, "stdout"), Stream(channel, "stderr")
     faulthandler.enable(2)
     torch.compiler.set_stance("force_eager")
@@ -65,7 +65,7 @@ def prepare(channel: Channel) -> None:
 
 
 def run(job: Job, shell: Shell | None, channel: Channel) -> NoReturn:
-    """A script needs no shell."""
+    """Runs one pass, and exits. A script needs no shell."""
     try:
         _enter(job, channel)
         with _watching():

@@ -30,7 +30,7 @@ _HEAVY = {"accelerate", "lightning", "pytorch_lightning", "sentence_transformers
 
 
 def main(own_path: list[str], first_modules: list[str]) -> None:
-    """The arguments are what this Python had as it started."""
+    """Serves requests until the caller goes. The arguments are what this Python had as it started."""
     requests = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     channel = Channel()
@@ -89,14 +89,14 @@ def _exit_with(kernel_id: int, folder: str) -> None:
 
 
 def _import(modules: list[str]) -> None:
-    """A failure is left for the pass to meet again, and report."""
+    """Imports libraries ahead of a pass. A failure is left for the pass to meet again, and report."""
     for name in modules:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
 
 
 def _run_imports(statements: Iterable[ast.stmt]) -> None:
-    """Those of the heavy libraries, which every pass would otherwise repeat."""
+    """Runs the imports of heavy libraries, which every pass would otherwise repeat."""
     for statement in statements:
         if (packages := _imported_by(statement)) and packages <= _HEAVY:
             with contextlib.suppress(Exception):
@@ -116,7 +116,10 @@ def _imported_by(statement: ast.stmt) -> set[str]:
 
 
 def _changes_nothing(users_modules: set[str], statement: ast.stmt) -> bool:
-    """A script often sets a variable such as `HF_HOME` before it imports the library that reads it."""
+    """Whether a statement leaves later imports as they would be.
+
+    A script often sets a variable such as `HF_HOME` before it imports the library that reads it.
+    """
     is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
     packages = _imported_by(statement)
     return is_docstring or (bool(packages) and packages.isdisjoint(users_modules))

@@ -40,7 +40,7 @@ class Command(NamedTuple):
 
 
 def command_in(text: str) -> Command | None:
-    """None unless it is of the form `[cd FOLDER &&] [NAME=VALUE …] python SCRIPT.py [ARGUMENT …]`, or a launcher's."""
+    """Reads `[cd FOLDER &&] [NAME=VALUE …] python SCRIPT.py [ARGUMENT …]`, or a launcher's form of it."""
     text = _REDIRECTIONS.sub("", text.replace("\\\n", " "))
     try:
         words = shlex.split(text.replace("\\", "/") if os.name == "nt" else text, comments=True)
@@ -65,7 +65,7 @@ def command_in(text: str) -> Command | None:
 
 
 def run(command: Command) -> None:
-    """It returns only if the script has ended well."""
+    """Runs the script. It returns only if that has ended well."""
     with _as_its_own_process(command) as module:
         try:
             with open(module.__file__ or "", "rb") as file:
@@ -81,7 +81,10 @@ def run(command: Command) -> None:
 
 @contextlib.contextmanager
 def _as_its_own_process(command: Command) -> Iterator[types.ModuleType]:
-    """A cell that started the script gets its own modules, path, folder and environment back."""
+    """A context with a new `__main__`.
+
+    A cell that started the script gets its own modules, path, folder and environment back.
+    """
     argv, path, folder, environment = sys.argv, sys.path[:], os.getcwd(), dict(os.environ)
     notebooks = _take_users_modules() | {MAIN: sys.modules[MAIN]}
     os.chdir(command.folder)

@@ -59,7 +59,7 @@ class _Publisher(DisplayPublisher):
         )
 
     def clear_output(self, wait: bool = False) -> None:
-        """It would wipe our own output too."""
+        """Does nothing, since it would wipe our own output too."""
 
 
 class _LastValue(DisplayHook):
@@ -78,6 +78,8 @@ class _Compiler(CachingCompiler):
 
 
 class Shell(InteractiveShell):
+    """IPython, with its errors and its output sent to the caller."""
+
     channel: Channel
     _on_error: Callable[[BaseException], None]
 
@@ -129,7 +131,7 @@ class Shell(InteractiveShell):
         report_error(SystemExit())
 
     def system(self, command: str) -> None:
-        """A script is checked. Nothing else is run."""
+        """Checks a command that starts a script. No other command is run."""
         if script := scripts.command_in(self.var_expand(command, depth=1)):
             scripts.run(script)
         else:

@@ -16,8 +16,8 @@ from ...program import Program
 from ...remarks import Topic
 from ...snapshot import modules, settings
 from ...snapshot.archive import Archive
-from ...snapshot.graph import USERS_MODULE
 from ...snapshot.loader import Loader
+from ...snapshot.roots import Root, own_name
 from ...snapshot.substitutes import Inert, Missing, Unavailable
 from ..job import Job
 from .cuda import marks, randomness
@@ -32,7 +32,7 @@ class _Loader(Loader):
 
     def __init__(self, archive: Archive, program: Program) -> None:
         super().__init__(archive, program)
-        self._whole = UntypedStorage.from_file(str(archive.path), False, archive.path.stat().st_size)
+        self._whole = UntypedStorage.from_file(str(archive.path), shared=False, nbytes=archive.path.stat().st_size)
         self._users = collections.Counter(span[0] for span in self.manifest["spans"])
 
     def new_storage(self, block: int, offset: int, size: int, variable: str) -> UntypedStorage:
@@ -44,7 +44,7 @@ class _Loader(Loader):
         if "missing" in entry:
             storage, unknown = UntypedStorage(size, device="cpu"), frozenset([variable])
         elif "path" in entry:
-            storage = UntypedStorage.from_file(entry["path"], False, size)
+            storage = UntypedStorage.from_file(entry["path"], shared=False, nbytes=size)
         else:
             storage = self._whole[entry["start"] + offset : entry["start"] + offset + size]
             if size < _SMALLEST_MAPPED and self._users[block] == 1:
@@ -61,7 +61,10 @@ class _Loader(Loader):
 
 
 def load(job: Job, program: Program) -> Loader:
-    """The caller must keep the loader: weak references point at objects that only it holds."""
+    """Loads the job's variables into the program.
+
+    The caller must keep the loader: weak references point at objects that only it holds.
+    """
     assert job.archive
     loader, namespace = _Loader(Archive(Path(job.archive)), program), program.namespace
     sys.path[:] = loader.manifest["path"]
@@ -70,12 +73,12 @@ def load(job: Job, program: Program) -> Loader:
     namespace.update({name: Missing("did not exist before the cell, or was not copied", name) for name in job.absent})
     loader.load()
     for name, value in loader.values.items():
-        if name.startswith(USERS_MODULE) and (module := sys.modules.get(name.removeprefix(USERS_MODULE))):
+        if Root.MODULE.has(name) and (module := sys.modules.get(own_name(name))):
             is_used = type(value) is dict and module.__name__ not in job.edited_modules
             for path, member in value.items() if is_used else ():
                 with contextlib.suppress(AttributeError):  # the file has been edited since
                     setattr(*modules.place_of(module, path), member)
-        elif ":" not in name:
+        elif Root.VARIABLE.has(name):
             namespace[name] = value
     _mention_losses(loader)
     around(Missing, "_refuse_use", lambda _, missing: PASS.stop(Topic.OBJECT_NEEDED(why=missing.why_missing)))
@@ -94,6 +97,6 @@ def _call_inert(call: Callable[..., Inert], inert: Inert, /, *_: Any, **__: Any)
 
 def _mention_losses(loader: Loader) -> None:
     for name, value in loader.values.items():
-        if not name.startswith("large:") and (why := loader.what_is_missing(value)):
-            remark = Topic.VARIABLE_INCOMPLETE(name=name.removeprefix(USERS_MODULE), why=why)
+        if not Root.LARGE.has(name) and (why := loader.what_is_missing(value)):
+            remark = Topic.VARIABLE_INCOMPLETE(name=own_name(name), why=why)
             PASS.caveat(remark, may_cause_errors=bool(loader.broken))

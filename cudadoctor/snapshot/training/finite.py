@@ -23,7 +23,10 @@ class Finiteness:
         self._were_finite: set[Key] = set()
 
     def has_diverged(self, weights: list[Tensor], met: list[Any]) -> bool:
-        """`weights` are being trained, and the models that hold them are among the objects `met`."""
+        """Whether training has made NaN or infinite weights.
+
+        `weights` are being trained, and the models that hold them are among the objects `met`.
+        """
         trained, finite = set(map(id, weights)), set()
         tensors = list(filter(_is_measurable, [*weights, *_buffers_beside(trained, met)]))
         for tensor, key, (least, most) in zip(tensors, keys_of(tensors), _ranges(tensors)):

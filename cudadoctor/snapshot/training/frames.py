@@ -10,9 +10,9 @@ from types import FrameType
 from typing import Any
 
 from ...program import Program, is_library
-from ..graph import LOCAL
 from ..kinds import MODEL, OPTIMIZER, kind_of
 from ..referents import reachable
+from ..roots import Root
 from ..survey import FEW
 
 _MOST_SEARCHED = 300
@@ -20,7 +20,7 @@ _FILLS_A_DICT = sys.version_info < (3, 13)
 
 
 def local_models(frames: Iterable[FrameType], program: Program) -> dict[str, Any]:
-    """Each local that is or holds one, named as a graph's root. The frames come innermost first.
+    """Each local that is or holds a model or an optimizer, named as a graph's root. The frames come innermost first.
 
     The outermost name for an object is the one that it was made under. A library's locals come last, and only its
     models: it may be training one that the user has not named.
@@ -40,7 +40,7 @@ def local_models(frames: Iterable[FrameType], program: Program) -> dict[str, Any
 
 def free_name(name: str, taken: dict[str, Any]) -> str:
     """A root for a local. Several functions may each have one of that name."""
-    return next(root for number in itertools.count() if (root := f"{LOCAL}{number}:{name}") not in taken)
+    return next(root for number in itertools.count() if (root := Root.LOCAL.named(f"{number}:{name}")) not in taken)
 
 
 def _holds_a_model(value: Any, program: Program) -> bool:
@@ -49,7 +49,10 @@ def _holds_a_model(value: Any, program: Program) -> bool:
 
 
 def _locals(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13, reading them fills the dict that `locals()` gives, which would keep them all alive."""
+    """A function's locals.
+
+    Before Python 3.13, reading them fills the dict that `locals()` gives, which would keep them all alive.
+    """
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return {}

@@ -12,7 +12,10 @@ _MARGIN = 1.5  # the next one may be slower than expected
 
 
 class Pace:
-    """A checkpoint is paid for in advance, so the share holds whenever the cell ends."""
+    """The timetable of one cell's checkpoints.
+
+    A checkpoint is paid for in advance, so the share holds whenever the cell ends.
+    """
 
     def __init__(self, least: float, clock: Callable[[], float] = time.monotonic) -> None:
         """`least` is the shortest time between two. With 0, cost does not matter."""
@@ -28,7 +31,7 @@ class Pace:
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """All the time within counts, whether or not a checkpoint comes of it."""
+        """A context whose time counts as spent, whether or not a checkpoint comes of it."""
         started, self._refused = self._clock(), 0
         try:
             yield

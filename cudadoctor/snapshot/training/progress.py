@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
 
 class InsideCell:
-    """A draft has a mirror of its own, so one that fails changes nothing."""
+    """The checkpoints inside one cell. A draft has a mirror of its own, so one that fails changes nothing."""
 
     def __init__(self, checkpoints: Checkpoints, reach: Reach, pace: Pace, on_commit: Callable[[Step], None]) -> None:
         self.pace = pace
@@ -55,11 +55,11 @@ class InsideCell:
 
     @property
     def is_in_its_thread(self) -> bool:
-        """From any other, the cell might be halfway through a change."""
+        """Whether this is the cell's own thread. From any other, the cell might be halfway through a change."""
         return self._thread == (os.getpid(), threading.get_ident())
 
     def attempt(self, optimizer: Any, limits: Limits, is_healthy: Callable[[], bool]) -> None:
-        """It may raise if the context dies meanwhile."""
+        """Takes a checkpoint, if that is affordable and worth having. It may raise if the context dies meanwhile."""
         with self.pace.attempt(), undisturbed():
             walk, mirror = self._walk(optimizer), self._mirror.fork()
             sightings, trained = sightings_of(walk), frozenset(keys_of(parameters_of(optimizer)))

@@ -22,6 +22,8 @@ class _Run:
 
 
 class Steps:
+    """The optimizer steps that each weight has had."""
+
     def __init__(self) -> None:
         self.taken = 0
         """By all optimizers."""
@@ -42,16 +44,16 @@ class Steps:
         return run.is_on_gpu
 
     def credit(self, totals: dict[Key, int]) -> None:
-        """For weights that a restore has brought back."""
+        """Adds the steps of weights that a restore has brought back."""
         self._totals = self._totals | totals
 
     def totals(self) -> dict[Key, int]:
-        """For the storage of each weight that has had a step. The dict never changes afterwards."""
+        """The steps by each weight's storage. The dict never changes afterwards."""
         self._settle()
         return self._totals
 
     def recent_optimizers(self) -> list[Any]:
-        """Those that have stepped since the last call."""
+        """The optimizers that have stepped since the last call."""
         self._settle()
         optimizers = list(self._stepped.values())
         self._stepped.clear()

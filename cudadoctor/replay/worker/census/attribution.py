@@ -39,6 +39,8 @@ def harmless() -> Iterator[None]:
 
 
 class Attribution:
+    """One fault, with the batch and the samples that it came from."""
+
     def __init__(self, evidence: Evidence) -> None:
         """It fills in the evidence's finding."""
         values, requirement, finding = evidence.values, evidence.requirement, evidence.finding
@@ -59,7 +61,8 @@ class Attribution:
         if isinstance(self.source, (Field, Length)):
             finding.batch, finding.epoch = self.batch.number, self.batch.epoch.number
         elif not RECENT and PASS.steps:
-            finding.batch = PASS.steps + (torch._C._current_autograd_node() is None)
+            is_in_backward = torch._C._current_autograd_node() is not None  # whose step has been counted
+            finding.batch = PASS.steps if is_in_backward else PASS.steps + 1
         finding.sample = finding.elements[0].get("sample") if finding.elements else None
 
     @property
@@ -82,7 +85,7 @@ class Attribution:
         )
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
-        """For running the dataset's code."""
+        """A context in which to run the dataset's code."""
         return as_in_a_loader(uses_gpu=any(marks.of(one).gpu for one in self.batch.fields.values()))
 
     def bad_samples(self, source: Field | Length, requirement: Requirement) -> list[Bad]:
@@ -101,7 +104,7 @@ class Attribution:
         return None
 
     def row(self, bad: Bad) -> dict[str, Any]:
-        """For the table. It has no position, since that would be in a batch which never ran."""
+        """A row for the table. It has no position, since that would be in a batch which never ran."""
         if isinstance(self.source, Rows):
             names = {"sample": f"{self.source.name}[{bad.index}]"}
         else:
@@ -138,7 +141,7 @@ class Attribution:
         self.shown = set(rows)
 
     def _owners(self, field: Field, requirement: Requirement) -> list[Bad | None]:
-        """For each bad value."""
+        """The sample that holds each bad value."""
         values = map(plain_number, field.tensor.detach().reshape(-1)[field.bad].tolist())
         samples, found = [Sample(index, None) for index in field.batch.indices], dict[Any, Bad]()
         with self.reading():
@@ -153,7 +156,7 @@ class Attribution:
         return [found[owner.index] if owner else None for owner in owners]
 
     def _about_in_table(self, index: int) -> str | None:
-        """For a table that was read by its column. Decoding tokens needs the whole row, so only the first get that."""
+        """The text of a row in a table that was read by its column. Only the first rows get their tokens decoded."""
         if not is_table(self._feed.dataset):
             return None
         about, self._decoded = self.about(Sample(index, None)), self._decoded + 1

@@ -17,7 +17,7 @@ from ....program import Program
 from ....rules.sites import site_of
 from ..current import PASS
 from ..patching import around
-from .feeds import Feed, Path, tensors_of
+from .feeds import Feed, Path, plain_index, tensors_of
 from .lineage import computation_of
 
 
@@ -38,6 +38,8 @@ class Epoch:
 
 
 class Batch(NamedTuple):
+    """One batch that a loader has given."""
+
     number: int
     epoch: Epoch
     indices: list[Any]
@@ -92,8 +94,8 @@ def _begin(dataset: Any, feed: Feed | None, batches: Any) -> Epoch:
 
 
 def _note(epoch: Epoch, number: int, indices: Any, data: Any) -> None:
-    """Its tensors are listed now, since the cell may replace or remove the items of a dict."""
-    indices = [] if epoch.feed is None or indices is None else [_plain(one) for one in indices]
+    """Remembers a batch. Its tensors are listed now, since the cell may replace or remove the items of a dict."""
+    indices = [] if epoch.feed is None or indices is None else [plain_index(one) for one in indices]
     epoch.indices.append(indices)
     epoch.is_finished = number == epoch.length
     fields = tensors_of(data)
@@ -102,10 +104,6 @@ def _note(epoch: Epoch, number: int, indices: Any, data: Any) -> None:
             Batch(number, epoch, indices, fields, {path: computation_of(one) for path, one in fields.items()})
         )
     PASS.count_batch()
-
-
-def _plain(index: Any) -> Any:
-    return index.item() if getattr(index, "shape", None) == () else index
 
 
 def _asked_for(iterator: Any) -> collections.deque[Any]:

@@ -18,6 +18,8 @@ _MOST_VALUES, _UPDATE_SECONDS = 100, 0.5
 
 
 class Counter:
+    """The census so far."""
+
     def __init__(self, census: Census, row_of: Callable[[Bad], dict[str, Any]], shown: set[Any]) -> None:
         """`shown` are the indices of the samples that the finding has rows for already."""
         self.census, self._row_of, self._shown = census, row_of, shown
@@ -51,7 +53,7 @@ class Counter:
             self.send()
 
     def send(self) -> None:
-        """With only the rows that are new."""
+        """Sends the census to the caller, with only the rows that are new."""
         census, self._sent_at = self.census, time.monotonic()
         census.bad = len(self._shown) + census.further  # a random transform may not give a shown one again
         census.bad_values = [
@@ -65,7 +67,7 @@ class Counter:
         self.census = dataclasses.replace(census, rows=[])
 
     def tally(self, requirement: Requirement) -> Tally | None:
-        """Of the whole dataset. A part of one can mislead, since many are sorted by class."""
+        """The values of the whole dataset, if it was all read. A part can mislead, since many are sorted by class."""
         counts = dict(sorted(self._counts.items()))
         if not (counts and self.census.is_complete and self._bad):
             return None
@@ -77,7 +79,7 @@ class Counter:
         return Tally(
             min(counts),
             max(counts),
-            True,
-            legal,
-            {value: count for value, count in counts.items() if value not in legal},
+            is_whole=True,
+            legal=legal,
+            illegal={value: count for value, count in counts.items() if value not in legal},
         )

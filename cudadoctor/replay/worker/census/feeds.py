@@ -24,6 +24,8 @@ _GRAPH = "torch_geometric.data.data.BaseData"
 
 
 class Sample(NamedTuple):
+    """One item of a dataset, and the files that loading it opened."""
+
     index: Any
     """In the loader's dataset."""
     data: Any
@@ -32,6 +34,8 @@ class Sample(NamedTuple):
 
 
 class Feed(NamedTuple):
+    """A dataset, and how its loader fetches and collates samples."""
+
     dataset: Any
     collate: Callable[[list[Any]], Any]
     workers: int = 0
@@ -45,7 +49,7 @@ class Feed(NamedTuple):
         return self.collate is default_collate
 
     def samples(self, indices: Sequence[Any]) -> list[Sample]:
-        """Without those that the loader would skip."""
+        """The samples at these indices, without those that the loader would skip."""
         if not self.fetch and _reads_in_bulk(self.dataset):
             return [Sample(index, data) for index, data in zip(indices, self.dataset.__getitems__(list(indices)))]
         fetch, samples = self.fetch or self.dataset.__getitem__, []
@@ -67,23 +71,27 @@ def _reads_in_bulk(dataset: Any) -> bool:
 
 
 def _is_a(dataset: Any, cls: type[Any]) -> bool:
-    """A subclass that reads its items in its own way is not."""
+    """Whether the dataset is of this class, and reads its items as that does."""
     return getattr(type(dataset), "__getitem__", None) is cls.__getitem__
+
+
+def plain_index(index: Any) -> Any:
+    """An index as a Python number, if it is a tensor or an array with no axes."""
+    return index.item() if getattr(index, "shape", None) == () else index
 
 
 def unwrapped(dataset: Any, index: Any) -> Iterator[tuple[Any, Any]]:
     """The dataset and each one inside it that holds this sample, with the sample's index there."""
     yield dataset, index
     if _is_a(dataset, Subset):
-        inner = dataset.indices[index]
-        yield from unwrapped(dataset.dataset, inner.item() if getattr(inner, "shape", None) == () else inner)
+        yield from unwrapped(dataset.dataset, plain_index(dataset.indices[index]))
     elif _is_a(dataset, ConcatDataset):
         part = int(np.searchsorted(dataset.cumulative_sizes, index, side="right"))
         yield from unwrapped(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
 
 
 def parts_of(dataset: Any, rows: np.ndarray, places: np.ndarray) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
-    """For many samples at once: each innermost dataset, their rows in it, and which of `places` those are."""
+    """Each innermost dataset of many samples, their rows in it, and which of `places` those are."""
     if _is_a(dataset, Subset):
         yield from parts_of(dataset.dataset, np.asarray(dataset.indices)[rows], places)
     elif _is_a(dataset, ConcatDataset):
@@ -128,7 +136,7 @@ def leaf_at(value: Any, path: Path) -> Any:
 
 
 def numbers_of(leaf: Any) -> np.ndarray | None:
-    """None for anything but numbers."""
+    """A leaf as an array, or None if it is not numbers."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         if isinstance(leaf, Tensor):
             with torch._C.DisableTorchFunction():

@@ -29,6 +29,8 @@ class _Copy(NamedTuple):
 
 
 class Ancestor(NamedTuple):
+    """A storage that a tensor's values were in."""
+
     storage: torch.UntypedStorage | None
     """None if it has been freed."""
     addresses: Tensor
@@ -37,7 +39,7 @@ class Ancestor(NamedTuple):
 
 
 def note(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-    """After each op that has really run."""
+    """Records where an op's result came from. Call it after each op that has really run."""
     is_filtered = info.name == "index" and any(one.dtype in MASK_TYPES for one in marks.tensors_in(args[1:2]))
     if info.name in _REARRANGING_OPS and isinstance(result, Tensor) and not is_filtered:
         marks.home(result)["_computation"] = computation_of(args[0])
@@ -69,11 +71,11 @@ def _note_copy(name: str, args: tuple[Any, ...], result: Tensor) -> None:
 
 
 def ancestors(tensor: Tensor) -> Iterator[Ancestor]:
-    """Its own storage first. The values may have been changed since, so the caller must compare them."""
+    """The storages that a tensor's values were in, its own first. They may have changed, so the caller must compare."""
     if not _is_dense(tensor) or tensor.numel() > _LARGEST:
         return
     addresses = _addresses(Layout.of(tensor), torch.arange(tensor.numel(), device="cpu"))
-    yield Ancestor(tensor.untyped_storage(), addresses, False)
+    yield Ancestor(tensor.untyped_storage(), addresses, was_selected_from=False)
     copy = marks.home(tensor).get("_copy")
     while copy:
         if copy.rows is not None:

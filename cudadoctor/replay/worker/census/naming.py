@@ -19,17 +19,19 @@ _LONGEST_TEXT, _FIRST_TOKENS, _MOST_FILES = 60, 24, 2
 
 
 class Namer:
+    """Names the samples of one loader."""
+
     def __init__(self, namespace: dict[str, Any], feed: Feed, path: Path) -> None:
         self._namespace, self._feed, self._path = namespace, feed, path
         self._found: dict[int, tuple[str, Any, Any] | None] = {}
 
     def expression(self, index: Any) -> str | None:
-        """In the innermost dataset that has a name, since a split may be drawn anew."""
+        """The code for a sample, in the innermost dataset that has a name, since a split may be drawn anew."""
         place = self._place(index)
         return place and f"{place[0]}[{place[2]!r}]"
 
     def about(self, sample: Sample) -> str | None:
-        """Its file, or the start of its text."""
+        """The sample's file, or the start of its text."""
         leaves = dict(leaves_of(sample.data))
         files = [*sample.files, *(getattr(leaf, "filename", None) for leaf in leaves.values())]
         if own := [
@@ -57,7 +59,9 @@ class Namer:
         return None
 
     def _find(self, dataset: Any) -> tuple[str, Any, Any] | None:
-        """Also gives the rows of the named dataset that this one has, where those differ."""
+        """A name for the dataset, the dataset that has that name, and the rows of it that this one has, if those
+        differ.
+        """
         own = next((name for name, value in self._variables if value is dataset), None)
         if own and "." not in own:
             return _indexed(own, dataset), dataset, None
@@ -96,7 +100,7 @@ class Namer:
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        """Only if there is no doubt which."""
+        """The user's tokenizer, if there is no doubt which."""
         found = {
             id(value): value for _, value in self._variables if not isinstance(value, Tensor) and is_tokenizer(value)
         }

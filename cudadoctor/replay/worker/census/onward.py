@@ -19,7 +19,7 @@ _FETCHED_AHEAD = 2  # batches, which the model may not have seen yet
 
 
 class Onward:
-    """It covers the epoch in which the first fault came."""
+    """A census that is taken while the scan goes on, to the end of the epoch in which the first fault came."""
 
     def __init__(self, fault: Attribution) -> None:
         self._fault, self._epoch = fault, fault.batch.epoch
@@ -30,7 +30,7 @@ class Onward:
         PASS.go_on(self._after_batch, at_end=self._end)
 
     def note_fault(self, values: Tensor, requirement: Requirement) -> None:
-        """Of the same op."""
+        """Counts a further fault of the same op."""
         with harmless():
             found: Iterable[Field | Length | None]
             found = (

@@ -22,13 +22,15 @@ _VALUES_AT_ONCE, _CHUNK_SECONDS = 1 << 22, 0.005
 
 
 class Bad(NamedTuple):
+    """A sample that holds bad values."""
+
     index: Any
     values: list[Number]
     about: str | None = None
 
 
 class Reading(NamedTuple):
-    """Of some samples."""
+    """What was found in some samples."""
 
     checked: int
     bad: list[Bad]
@@ -50,7 +52,7 @@ def column_of_array(array: np.ndarray, checker: Checker) -> Column:
 
 
 def read_column(column: Column, rows: np.ndarray, indices: np.ndarray, checker: Checker) -> Iterator[Reading]:
-    """`indices` are what the loader's dataset calls those rows."""
+    """Reads some rows of a column. `indices` are what the loader's dataset calls those rows."""
     start, count = 0, 16
     while start < len(rows):
         values, owners = column(part := rows[start : start + count])
@@ -69,7 +71,7 @@ def read_field(field: Field, checker: Checker, about: Callable[[Sample], str | N
 
 
 def _column_of(dataset: Any, field: Field, checker: Checker) -> Column | None:
-    """If the dataset keeps this field in one piece, as the batch that failed has shown."""
+    """The field as a column, if the dataset keeps it in one piece, as the batch that failed has shown."""
     feed = field.batch.epoch.feed
     assert feed
     if type(dataset) is TensorDataset and feed.stacks:
@@ -182,7 +184,7 @@ class _Reader:
             self._feed.start_worker(number)
 
     def _stacked(self, samples: list[Sample]) -> Reading:
-        """Only this field is stacked."""
+        """Reads samples by stacking only this field."""
         if self._axes:
             self._check_range(self._feed.batch_of(samples[:1]))
         leaves = self._feed.collate([leaf_at(sample.data, self._path) for sample in samples])
@@ -200,7 +202,10 @@ class _Reader:
         return Reading(len(samples), bad, _counts(np.concatenate(seen)))
 
     def _holders(self, samples: list[Sample], is_bad: np.ndarray) -> list[Bad]:
-        """Those in the bad rows are tried first, and the rest only while some bad value has no sample."""
+        """The samples that hold the bad values.
+
+        Those in the bad rows are tried first, and the rest only while some bad value has no sample.
+        """
         suspects = set(np.flatnonzero(is_bad.any(1)).tolist())
         found, unexplained = {}, int(is_bad.sum())
         for at in sorted(range(len(samples)), key=lambda at: at not in suspects):

@@ -91,7 +91,7 @@ def field_behind(values: Tensor, requirement: Requirement) -> Field | None:
 
 
 def lengths_behind(values: Tensor, requirement: Requirement) -> Iterator[Length]:
-    """For values that count up along their last axis: each recent batch with a field as long as that."""
+    """Each recent batch with a field as long as these values, if they count up along their last axis."""
     if values.is_floating_point() or not values.dim() or values.max() <= requirement.high:
         return
     rows = values.squeeze(-1) if values.dim() > 1 else values

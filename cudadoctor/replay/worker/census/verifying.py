@@ -65,7 +65,7 @@ def held_by(sample: Sample, feed: Feed, path: Path, checker: Checker) -> Values:
 
 
 def samples_behind(field: Field, samples: list[Sample], checker: Checker) -> list[Sample | None]:
-    """For each of the field's bad values."""
+    """The sample behind each of the field's bad values."""
     feed, tensor = field.batch.epoch.feed, field.tensor
     assert feed
     width, has_rows = tensor.shape[1:].numel(), tensor.shape[:1] == (len(field.batch.indices),)
@@ -91,7 +91,7 @@ def samples_behind(field: Field, samples: list[Sample], checker: Checker) -> lis
 
 
 def length_of(sample: Sample, source: Length) -> int:
-    """Without any padding that the collate function adds."""
+    """A sample's length, without any padding that the collate function adds."""
     assert source.batch.epoch.feed
     alone, stored = source.batch.epoch.feed.batch_of([sample]), _stored(sample, source.path)
     length, mask = alone[source.path].shape[source.axis], alone.get(("attention_mask",))
@@ -127,7 +127,7 @@ def _without_padding(values: np.ndarray, batch: dict[Path, Tensor]) -> np.ndarra
 
 
 def _likeness(alone: dict[Path, Any], batch: dict[Path, Tensor], row: int) -> int:
-    """In how many fields this row begins as the sample does. That tells apart samples with the same bad value."""
+    """The number of fields in which this row begins as the sample does. It tells apart samples with one bad value."""
     pairs = (
         (numbers_of(alone[path]), numbers_of(field))
         for path, field in batch.items()

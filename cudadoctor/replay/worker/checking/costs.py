@@ -18,6 +18,8 @@ _TRIAL = 256
 
 
 class Cost(NamedTuple):
+    """The work of one op."""
+
     flops: int
     dtype: torch.dtype
     elements: int
@@ -36,6 +38,8 @@ def cost_of(info: Operator, args: Any, kwargs: dict[str, Any], result: Any) -> C
 
 
 class Costs:
+    """Adds up the work that a scan has skipped."""
+
     def __init__(self) -> None:
         self._flops: collections.Counter[torch.dtype] = collections.Counter()
         self._elements = self._weights_stepped = 0

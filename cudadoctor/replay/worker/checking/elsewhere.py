@@ -30,7 +30,7 @@ def _start_process(start: Callable[..., None], process: Any) -> None:
 
 
 def wait_for_threads() -> None:
-    """For as long as they keep using tensors."""
+    """Waits for the user's threads, for as long as they keep using tensors."""
     operations, last_work, quiet_polls = PASS.operations, time.monotonic(), 0
     while quiet_polls < 2 and threading.active_count() > 2:  # besides this one, and the one that reports progress
         time.sleep(_POLL_SECONDS)

@@ -91,7 +91,7 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
             report(fault, can_go_on=True)
             return Fault(None)
         return fault
-    PASS.checked[info.rule.name] += checked
+    PASS.checked[info.rule.name] += 1 if checked else 0
     return None
 
 

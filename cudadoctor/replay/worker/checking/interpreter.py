@@ -25,6 +25,8 @@ _NO_STAND_INS: frozenset[str] = frozenset()
 
 
 class Interpreter(TorchDispatchMode):
+    """The dispatch mode under which the user's code runs."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled here, so torch's wrapper around each op would be pure cost

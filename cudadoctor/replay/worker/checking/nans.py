@@ -32,7 +32,10 @@ def install() -> None:
 
 
 def _scale(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-    """A loss that only the scaling has made infinite is one that GradScaler expects, and skips."""
+    """Takes the place of `GradScaler.scale`.
+
+    A loss that only the scaling has made infinite is one that GradScaler expects, and skips.
+    """
     scaled = scale(scaler, outputs)
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         for before, after in zip(marks.tensors_in([outputs]), marks.tensors_in([scaled])):
@@ -42,7 +45,7 @@ def _scale(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
 
 
 def check_loss(root: Tensor) -> None:
-    """Call with torch's modes off."""
+    """Reports a loss that is NaN or infinite. Call it with torch's modes off."""
     loss = marks.home(root).get("_unscaled", root)
     if PASS.nan_loss or loss.numel() != 1 or not (loss.is_floating_point() and is_real(loss)):
         return

@@ -21,6 +21,8 @@ _READS_ONLY_SHAPE = re.compile(r"(zeros|ones|full|rand|randn|randint)_like|new_(
 
 
 class Operator:
+    """One aten op, with the facts about it."""
+
     def __init__(self, op: Any) -> None:
         schema = op._schema
         self.op, self.name = op, op._opname

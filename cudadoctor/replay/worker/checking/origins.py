@@ -34,6 +34,8 @@ _order = itertools.count()
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
+    """Where a NaN or an infinity began."""
+
     kind: str
     """data, weights, float16, division, domain, single, overflow, masked or diverged; "mask" for a deliberate -inf."""
     value: str
@@ -48,7 +50,7 @@ class Origin:
 
 
 def _first_nonfinite(tensor: Tensor) -> tuple[int, float] | None:
-    """Its place and value. NaN and inf come before -inf, which is often deliberate."""
+    """The place and value of the first. NaN and inf come before -inf, which is often deliberate."""
     usable = tensor.is_floating_point() and tensor.is_cpu and tensor.layout is torch.strided and tensor.itemsize > 1
     if not (usable and tensor.numel() and is_real(tensor)) or math.isfinite(tensor.sum(dtype=torch.float64)):
         return None
@@ -61,6 +63,8 @@ def _first_nonfinite(tensor: Tensor) -> tuple[int, float] | None:
 
 
 class Origins:
+    """Knows the origin of each tensor that holds a NaN or an infinity."""
+
     def __init__(self) -> None:
         self._first_size = self._size = 0.0
 
@@ -71,7 +75,10 @@ class Origins:
         self._first_size = self._first_size or self._size
 
     def watch(self, info: Operator, args: Any, inputs: list[Tensor]) -> Callable[[list[Tensor]], None] | None:
-        """Call before the op, since it may overwrite its inputs; and call what this returns on its results."""
+        """Follows one op.
+
+        Call before the op, since it may overwrite its inputs; and call what this returns on its results.
+        """
         if "empty" in info.name:
             return None
         # A random fill or a copy does not read what its target held.
@@ -113,7 +120,8 @@ class Origins:
             kind = "domain"
         else:
             kind = "float16" if result.dtype is torch.float16 else "overflow"
-        step = PASS.steps + (torch._C._current_autograd_node() is None and torch.is_grad_enabled())
+        is_in_forward = torch._C._current_autograd_node() is None and torch.is_grad_enabled()
+        step = PASS.steps + 1 if is_in_forward else PASS.steps
         name = "to" if name == "to_copy" else name
         return Origin(
             kind, number_text(plain_number(value)), name, site_of(sys._getframe(), Program.main()), None, step, growth
@@ -134,7 +142,10 @@ class Origins:
         return home["_origin"]
 
     def origin_of(self, tensor: Tensor, is_of_many: bool = False) -> dict[str, Any] | None:
-        """A value that `is_of_many`, as a loss is of its batch, is blamed on a variable and not on one element."""
+        """A tensor's origin, as a report has it.
+
+        A value that `is_of_many`, as a loss is of its batch, is blamed on a variable and not on one element.
+        """
         origin = self._origin_of(tensor)
         if origin is None or origin.kind == "mask":
             return None

@@ -38,6 +38,8 @@ class _Shape(NamedTuple):
 
 
 class Placeholders:
+    """Runs ops on placeholders, and chooses what Python reads from one."""
+
     def __init__(self) -> None:
         self.opposite = self.saw_nan_data = self._has_warned = False
         self._shapes: dict[Any, Any] = {}
@@ -97,12 +99,12 @@ class Placeholders:
         return expanded
 
     def _give_up(self, inputs: list[Tensor]) -> None:
-        """For an op whose result has a size that depends on values."""
+        """Ends the pass, at an op whose result has a size that depends on values."""
         lacking = {name for tensor in inputs for name in marks.of(tensor).unknown or ()}
         PASS.stop(Topic.VALUES_NEEDED(names=sorted(lacking)))
 
     def look_for_nan(self, inputs: list[Tensor]) -> None:
-        """In the real data that is about to meet the weights, where a scan loses sight of it."""
+        """Notes a NaN in the real data that is about to meet the weights, where a scan loses sight of it."""
         for tensor in inputs:
             is_data = not (isinstance(tensor, torch.nn.Parameter) or "_weight" in marks.home(tensor))
             if is_data and not self.saw_nan_data and tensor.is_floating_point() and tensor.layout is torch.strided:

@@ -17,7 +17,7 @@ _SERIALIZED_SAMPLE = 1 << 16
 
 
 def _reading(then: Handler, most: int | None = None) -> Handler:
-    """These hand values to Python without running an op."""
+    """A handler for a call that hands values to Python without running an op."""
 
     def handler(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensor = args[0]
@@ -54,7 +54,7 @@ def _unscale(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _is_skipped(args: tuple[Any, ...]) -> bool:
-    """On the host, dropout has to draw its numbers."""
+    """Whether this dropout can be left out. On the host, dropout has to draw its numbers."""
     return bool(args) and (own := marks.of(args[0])).unknown is not None and own.gpu is not None
 
 
@@ -63,7 +63,7 @@ def _dropout(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor
 
 
 def _attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """With dropout, the CPU breaks attention into some twenty ops."""
+    """Skips attention on placeholders. With dropout, the CPU breaks attention into some twenty ops."""
     if _is_skipped(args) and "dropout_p" in kwargs:
         kwargs = {**kwargs, "dropout_p": 0.0}
     return redirect(func, args, kwargs)

@@ -67,7 +67,7 @@ def _line_of_node(number: int | None) -> str | None:
 
 
 def backward(run: Callable[[], Any], outputs: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Around the autograd engine, for both `backward()` and `grad()`."""
+    """Runs the autograd engine, or skips it on placeholders, for both `backward()` and `grad()`."""
     accumulates = kwargs.get("accumulate_grad", False)
     is_a_step = accumulates and torch._C._current_autograd_node() is None
     if is_a_step:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..patching import NOT_FOUND
 from . import autocast, marks, randomness
 
 _ANY_CARD = {"name": "CPU replay", "major": 8, "minor": 0, "total_memory": 16 << 30, "multi_processor_count": 1}
@@ -31,6 +32,8 @@ class _Scope(contextlib.nullcontext[None]):
 
 
 class Event:
+    """A CUDA event that reads the CPU's clock."""
+
     def __init__(self, *_: Any, **__: Any) -> None:
         self._time = 0.0
 
@@ -45,7 +48,7 @@ class Event:
 
 
 class Stream(_Scope):
-    """Everything runs in order here, so there is never anything to wait for."""
+    """A CUDA stream. Everything runs in order here, so there is never anything to wait for."""
 
     device, cuda_stream = torch.device("cuda", 0), 0
     query, is_capturing = _giving(True), _giving(False)
@@ -106,7 +109,9 @@ class _LegacyType(type):
 
 
 def install() -> None:
-    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator):
+    modules = torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator
+    NOT_FOUND.extend(f"torch.cuda.{name}" for name in _FUNCTIONS if not any(name in vars(one) for one in modules))
+    for module in modules:
         vars(module).update({name: value for name, value in _FUNCTIONS.items() if name in vars(module)})
     for kind in ("Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16", "Float", "Double", "Bool"):
         name = kind + "Tensor"

@@ -67,7 +67,10 @@ def install() -> None:
 
 
 class _Environment(os._Environ):  # type: ignore[type-arg]
-    """A script that needs a launcher's variable gets them all. One that has a default for it is left alone."""
+    """`os.environ`.
+
+    A script that needs a launcher's variable gets them all. One that has a default for it is left alone.
+    """
 
     def __getitem__(self, name: str) -> str:
         if name in _OF_ONE and name not in self and _is_asked_by_a_script():

@@ -16,5 +16,8 @@ def install() -> None:
 
 
 def _find_spec(find_spec: Callable[..., Any], name: str, package: str | None = None) -> Any:
-    """They can still be imported, since a saved object may be of one of their classes."""
+    """Denies that the hidden packages are installed.
+
+    They can still be imported, since a saved object may be of one of their classes.
+    """
     return None if name in _HIDDEN else find_spec(name, package)

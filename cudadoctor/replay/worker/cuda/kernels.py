@@ -17,7 +17,7 @@ Kernel = Callable[..., Any]
 
 
 def run_widened(op: Any, args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
-    """In float32, rounded once at the end, as a GPU accumulates."""
+    """Runs an op in float32, and rounds once at the end, as a GPU accumulates."""
     args, kwargs = tree_map_only(Tensor, lambda one: one.float() if one.dtype in HALVES else one, (args, kwargs))
     result = op(*args, **kwargs)
     return tree_map_only(Tensor, lambda one: one.to(dtype) if one.dtype is torch.float32 else one, result)

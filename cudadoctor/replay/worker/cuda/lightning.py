@@ -23,7 +23,7 @@ def _skip_native_calls(cuda: Any) -> None:
 
 
 def _accept_any_gpus(parser: Any) -> None:
-    """The job may be meant for a machine that has more."""
+    """Lets the code ask for GPUs that are not there. The job may be meant for a machine that has more."""
     around(parser, "_sanitize_gpu_ids", lambda _, gpus, *more, **options: gpus)
 
 

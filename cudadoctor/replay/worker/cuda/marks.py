@@ -10,6 +10,8 @@ from torch import Tensor
 
 
 class Marks(NamedTuple):
+    """A tensor's pretended device, and whether its values are real and repeatable."""
+
     gpu: torch.device | None = None
     """Where it would have been."""
     unknown: frozenset[str] | None = None
@@ -22,7 +24,7 @@ PLAIN = Marks()
 
 
 def home(tensor: Tensor) -> dict[str, Any]:
-    """Call with torch's function modes off, as they are inside a handler."""
+    """The dict in which a tensor's marks are kept. Call it with torch's function modes off, as inside a handler."""
     try:
         return tensor.untyped_storage().__dict__
     except (RuntimeError, NotImplementedError, ValueError):

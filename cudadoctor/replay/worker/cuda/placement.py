@@ -34,11 +34,11 @@ CALL = _Call()
 
 
 class DeviceMismatch(RuntimeError):
-    pass
+    """The error that CUDA would raise for tensors on different devices."""
 
 
 def ambient_gpu() -> torch.device | None:
-    """For a tensor that torch makes from nothing in the middle of a call: the device of that call."""
+    """The device of the call that is running, for a tensor that torch makes from nothing inside it."""
     return next(filter(None, (marks.of(tensor).gpu for tensor in marks.tensors_in(CALL.args))), None)
 
 

@@ -194,7 +194,7 @@ def _packed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 @handles(torch.nn.functional.one_hot)
 def _one_hot(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """As CUDA does it. The CPU checks the values first, and does not say which one is wrong."""
+    """`one_hot` as CUDA does it. The CPU checks the values first, and does not say which one is wrong."""
     labels = args[0] if args else kwargs["tensor"]
     classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
     if labels.dtype is not torch.int64 or classes < 1:

@@ -52,7 +52,7 @@ def confine(scratch: str, on_command: Callable[[str], None]) -> None:
 
 
 def _has_opener() -> bool:
-    """`open(..., opener=...)` is audited with a name that it does not open. Its `os.open` is audited too."""
+    """Whether this is `open(..., opener=...)`, whose name is not what it opens. Its `os.open` is audited too."""
     frame = sys._getframe(2)
     return frame.f_code.co_name == "_open" and bool(frame.f_locals.get("kwargs", {}).get("opener"))
 

@@ -29,7 +29,7 @@ def install() -> None:
 
 
 def begin_again_if_refused(error: BaseException) -> None:
-    """For a write that no authorizer saw, such as `VACUUM`."""
+    """Has the pass start again after a write that no authorizer saw, such as `VACUUM`."""
     if _read_in_place and "readonly database" in str(error):
         _begin_again(_read_in_place[-1])
 

@@ -25,7 +25,7 @@ def _write(path: Any, _: dict[Any, Any]) -> Any:
 
 
 def _write_folder(path: Any, _: dict[Any, Any]) -> Any:
-    with PLACES.direct(False):
+    with PLACES.direct(direct=False):
         os.makedirs(path, exist_ok=True)
     return PLACES.for_writing(path)
 

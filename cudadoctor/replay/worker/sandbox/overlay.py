@@ -29,7 +29,7 @@ def _anchored(path: Any, folder: int | None) -> Any:
 
 def _open(original: _Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("opener"):  # it calls os.open, and `file` need not be what that opens
-        with PLACES.direct(False):
+        with PLACES.direct(direct=False):
             return original(file, mode, *args, **kwargs)
     writing = bool(set(mode) & set("wax+"))
     PLACES.note_read(file)
@@ -172,7 +172,7 @@ def _replace_in_tables_and_defaults(replacements: dict[int, _Redirected]) -> Non
 
 
 def install() -> None:
-    """It has no effect until the overlay is activated."""
+    """Replaces Python's file functions. It has no effect until the overlay is activated."""
     pairs = [(getattr(os, name), redirected) for name, redirected in _OS.items() if hasattr(os, name)]
     pairs += [(io.open, _open), (shutil.rmtree, _rmtree)]
     replacements = {id(original): _Redirected(original, redirected) for original, redirected in pairs}

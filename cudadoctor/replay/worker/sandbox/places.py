@@ -26,7 +26,7 @@ def _error(code: int, path: Any) -> OSError:
 
 
 class Places:
-    """Its methods take the cell's paths. Call them within `direct()`, where `os` is the real one."""
+    """Where each of the user's paths really leads. Call its methods within `direct()`, where `os` is the real one."""
 
     def __init__(self) -> None:
         self.scratch = ""
@@ -118,7 +118,7 @@ class Places:
         return os.path.lexists(self.for_reading(path, follow=False))
 
     def for_writing(self, path: Any, keep: bool = True, follow: bool = True) -> str:
-        """`keep` brings the present contents along."""
+        """The place in the overlay for a path. `keep` brings the present contents along."""
         own = self._canonical(path, follow)
         shadow, self._is_blank = self._shadow(own), False
         if shadow == own or os.path.lexists(shadow):
@@ -172,12 +172,15 @@ class Places:
     def move(self, source: Any, target: Any) -> None:
         if not self.exists(source):
             raise _error(errno.ENOENT, source)
-        if normcase(self._canonical(source, False)) == normcase(self._canonical(target, False)):
+        if normcase(self._canonical(source, follow=False)) == normcase(self._canonical(target, follow=False)):
             return
         if os.path.isdir(self.for_reading(target, follow=False)) and self.names_in(target):
             raise _error(errno.ENOTEMPTY, target)
         os.replace(self.bring_up(source), self.for_writing(target, keep=False, follow=False))
-        self._hidden |= {normcase(self._canonical(source, False)), normcase(self._canonical(target, False))}
+        self._hidden |= {
+            normcase(self._canonical(source, follow=False)),
+            normcase(self._canonical(target, follow=False)),
+        }
 
     def bring_up(self, path: Any) -> str:
         shadow = self.for_writing(path, follow=False)
