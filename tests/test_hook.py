@@ -58,7 +58,7 @@ def test_the_card_explains_and_later_cells_get_one_line(new_kernel):
     kernel = new_kernel(TABLE)
     result = kernel.run(f"os.write(2, b'from native code\\n')\n{LOOKUP}")
     assert "device-side assert" in result.error
-    for words in ("77 at `[1, 1]` went into `table`", "cell 4, line 2", "corrupted", "innocent", "short of a restart"):
+    for words in ("77 at `[1, 1]` went into `table`", "cell 4, line 2", "corrupted", "wrong line", "must restart"):
         assert words in result.text
     native, folded = result.stderr.splitlines()
     assert native == "from native code" and "an index out of range" in folded
