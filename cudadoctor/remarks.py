@@ -87,7 +87,6 @@ class Topic(enum.Enum):
     EARLIER_CELL_RAISED = enum.auto()
 
     # Notes on a replay.
-    SCAN_AGREED = enum.auto()
     NAN_IN_DATA = enum.auto()
     TRACKERS_OFF = enum.auto()
     CHANGE_NOT_USED = enum.auto()

@@ -12,6 +12,7 @@ from .programs import CLASSIFIER, EVERY_STEP, IS_TRUE, LOOKUP, LOOP, TABLE, TRAI
 
 pytestmark = [pytest.mark.gpu, pytest.mark.browser]
 RESTORE = f"{LOAD}\n%cudadoctor restore"
+BUTTONS = ".jp-OutputArea button:visible"
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,7 @@ def test_from_the_failure_to_the_restore(lab):
         expect(first_row).to_have_text(["[7]", "34", "0 to 9", "ids[7]"])
 
         tab.restart_from(failed)
-        expect(failed.get_by_role("button")).to_have_count(0)  # so no later work can be lost to an old card
+        expect(failed.locator(BUTTONS)).to_have_count(0)  # so no later work can be lost to an old card
         expect(restored := tab.run(3)).to_contain_text("variables came back")
         expect(restored).to_contain_text("%cudadoctor guard on")
         expect(tab.run(4)).to_contain_text("cuda:0 [10, 17, 24]")
@@ -73,7 +74,7 @@ def test_the_buttons_tell_the_truth(lab):
         expect(tab.run(3)).to_contain_text("you still must restart")
 
         tab.restart_from_the_menu()
-        expect(failed.get_by_role("button")).to_have_count(0)
+        expect(failed.locator(BUTTONS)).to_have_count(0)
         expect(tab.run(4)).to_contain_text("Your variables are not lost, and the GPU does not need a restart")
         tab.save_and_reload()
         expect(failed.get_by_text("model not found").first).to_be_attached()

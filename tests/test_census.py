@@ -228,3 +228,9 @@ def test_libraries(kernel, setup, cell, expected):
     assert named(kernel) == expected and finding["census"]["is_complete"]
     if setup is TABLE:
         assert set(kernel.value(f"{FRAME}.about.tolist()")) == {f"review {one[6:-1]}" for one in expected}
+
+
+@pytest.mark.gpu
+def test_advice_on_one_batch_goes_once_the_whole_dataset_is_known(kernel):
+    finding = kernel.finding(f"{CLASSIFIER}labels[[21, 40]] = 7{TRAIN}")
+    assert finding["census"]["is_complete"] and finding["hint"] is None and "Why" not in kernel.shown.text

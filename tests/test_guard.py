@@ -118,7 +118,7 @@ def test_a_bug_in_a_rule_is_mentioned_once_and_the_other_rules_still_protect(gua
 
 def test_a_bug_in_describing_a_bad_value_still_keeps_it_from_the_gpu(guarded):
     guarded.must(TABLE, "from unittest import mock")
-    error = guarded.run(f"with mock.patch('cudadoctor.device.guard.describe', None):\n    {LOOKUP}").error
+    error = guarded.run(f"with mock.patch('cudadoctor.device.guard.finding_in_values', None):\n    {LOOKUP}").error
     assert error.startswith("IndexError: The `indices` given to `embedding`")
 
 

@@ -117,6 +117,12 @@ def test_the_assert_lines_of_a_subprocess_are_not_blamed(new_kernel, is_same_cel
     assert "label" not in result.text and "n_classes" not in result.text
 
 
+def test_the_folded_line_is_not_glued_to_a_progress_bar(kernel):
+    line = b"Loss.cu:9: kernel: block: [0,0,0], thread: [0,0,0] Assertion `t >= 0 && t < n_classes` failed.\n"
+    shown = kernel.must(f"sys.stderr.write('\\r50%|##  |'); os.write(2, {line!r} * 3); time.sleep(1)").stderr
+    assert shown.startswith("\r50%|##  |\ncudadoctor: ") and shown.count("\n") == 2
+
+
 def test_our_own_assert_line_names_the_family_where_the_recorder_saw_nothing(new_kernel):
     # Hardware prints the lines only if a wait is the first call to meet the fault.
     kernel = new_kernel("%cudadoctor recorder off", TABLE, "table(ids[:1]);")

@@ -173,7 +173,9 @@ def test_a_process_that_never_uses_cuda_has_no_hooks(new_kernel):
     assert kernel.value(f"[{is_hooked}, torch.ones(1).cuda().item(), {is_hooked}]") == [False, 1, True]
 
 
-@pytest.mark.parametrize("broken", ["cudadoctor.device.recorder.describe", "cudadoctor.advice.causes.Advice.hint"])
+@pytest.mark.parametrize(
+    "broken", ["cudadoctor.device.recorder.finding_in_values", "cudadoctor.advice.causes.Advice.hint"]
+)
 def test_a_bug_in_the_diagnosis_stops_neither_the_card_nor_the_save(new_kernel, broken):
     kernel = new_kernel(TABLE, "ids[1, 1] = 10", f"__import__('unittest.mock').mock.patch({broken!r}, None).start();")
     text = kernel.run(LOOKUP).text
@@ -227,4 +229,4 @@ def test_it_blames_nothing_that_it_did_not_see_fail(new_kernel):
     # An unseen kernel faults first, so the copy of this bad index never arrives.
     text = kernel.run(f"import gpusim; gpusim.fault()\n{LOOKUP}").text
     assert kernel.report()["findings"] == []
-    assert "The recorder saw no bad value" in text and "`%%cudacheck`" in text
+    assert "cudadoctor saw no bad value" in text and "`%%cudacheck`" in text

@@ -40,7 +40,7 @@ def test_training_ends_with_the_same_weights_as_a_run_that_never_failed(new_kern
     never_failed = kernel.value(WEIGHTS)
 
     kernel.must(IMPORTS, CLASSIFIER, TRAIN, "labels[21] = 3")
-    assert "are saved, from before the failed cell" in kernel.run(TRAIN).text
+    assert "are saved, as they were before the failed cell" in kernel.run(TRAIN).text
     restart_and_restore(kernel)
     kernel.must(fix, TRAIN)
     assert kernel.value(WEIGHTS) == never_failed
@@ -75,7 +75,7 @@ def test_the_whole_namespace_comes_back(new_kernel):
     trained, drawn = kernel.value(WEIGHTS), kernel.value(draws)
     kernel.must("random.seed(1); np.random.seed(1); torch.manual_seed(1)")
     card = kernel.run(f"changed += 1; unfinished = {draws}\n{LOOKUP}").text
-    assert "Not saved: `holder`, `numbers`, `slider`" in card and "guard on" in card
+    assert "Not saved: `holder`, `numbers`, `slider`" in card
     kernel.must("model = 'built again after the failure'; later = 5", "%cudadoctor restart")
     kernel.restart()
     kernel.must(LOAD, "mine = 'new'")
@@ -139,7 +139,7 @@ def test_autosave_can_be_turned_off_and_discard_keeps_nothing(new_kernel):
     kernel.must("%cudadoctor restart")
     [saved] = kernel.state_folder.glob("*.state")
     assert [stat.S_IMODE(path.stat().st_mode) for path in (kernel.state_folder, saved)] == [0o700, 0o600]
-    assert "Restart first" in kernel.run("%cudadoctor restore").error
+    assert "Restart the kernel first" in kernel.run("%cudadoctor restore").error
     status = kernel.must("%cudadoctor").text
     assert str(saved) in status and "%cudadoctor delete" in status
     kernel.must("%cudadoctor delete")

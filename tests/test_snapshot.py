@@ -78,7 +78,7 @@ def test_an_unchanged_model_costs_one_wait(kernel):
 @gpu
 def test_what_does_not_fit_is_named_and_never_passes_for_data(new_kernel):
     kernel = new_kernel("%config CudaDoctor.snapshot_memory_mb = 1", TABLE, "scores = torch.rand(1000, 1000).cuda()")
-    assert "1 tensor left out, since it did not fit" in kernel.must("%cudadoctor").text
+    assert "1 tensor left out, because there was not enough memory" in kernel.must("%cudadoctor").text
     card = kernel.run(f"scores.sum(); {LOOKUP}").text
     assert "Not saved: `scores`" in card
 
@@ -311,7 +311,7 @@ def test_loading_does_not_import_torch_and_one_cell_can_import_it_and_fail(tmp_p
     with started(tmp_path, LOAD, "%cudadoctor", "%cudadoctor guard off", "import sys; ids = [76]") as kernel:
         assert not kernel.value("'torch' in sys.modules or 'numpy' in sys.modules")
         card = kernel.run("import torch\nids[0] += 1\ntorch.ones(3).cuda()[torch.tensor(ids).cuda()].item()").text
-        assert "77 at `[0]`" in card and "from before the failed cell" in card
+        assert "77 at `[0]`" in card and "as they were before the failed cell" in card
         kernel.must("%cudacheck")
         assert kernel.report()["matches_recorder"] and kernel.report()["exact"]
 

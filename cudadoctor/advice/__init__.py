@@ -28,6 +28,8 @@ def explain(evidence: Evidence) -> None:
         except Exception:
             _log.debug("%s failed", step.__name__, exc_info=True)
     finding = evidence.finding
+    finding.hint = finding.explanation = finding.cause = finding.fix = None  # from less evidence, if any
+    finding.guess = False
     for cause in CAUSES:
         try:
             if advice := cause(evidence):

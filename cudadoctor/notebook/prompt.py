@@ -38,14 +38,17 @@ class Prompt:
             return
 
         def restart(_: Any) -> None:
+            """It goes through the kernel, so it saves first, and can never restart a later kernel."""
             panel.note_click()
             restarter.restart(panel.say, self._incident)
 
-        # It goes through the kernel, so it saves first, and can never restart a later kernel.
-        restart_button = button("Restart the kernel" if self._incident.saved else "Save and restart", "primary")
-        restart_button.on_click(restart)
-        replay = prepare and ReplayButton("Replay on the CPU", prepare, Options())
-        if buttons := ([restart_button] if self._front_end.relaunches else []) + (replay.widgets if replay else []):
+        buttons = []
+        if self._front_end.relaunches:
+            buttons.append(button("Restart the kernel" if self._incident.saved else "Save and restart", "primary"))
+            buttons[0].on_click(restart)
+        if replay := prepare and ReplayButton("Replay on the CPU", prepare, Options()):
+            buttons += replay.widgets
+        if buttons:
             panel = Panel(self._notebook, buttons)
             if replay:
                 replay.place(panel)
@@ -78,13 +81,12 @@ class Prompt:
 
     def _how_to_find_it(self) -> str:
         cell = self._incident.cell
-        how = (
-            f"run `%cudacheck`. It runs {cell.name} again on the CPU."
-            if cell
-            else "put `%%cudacheck` at the top of the cell that failed, and run it again."
-        )
-        from_top = " If that cannot tell, `%cudacheck --from-top` runs all your cells again on the CPU."
-        return how + (from_top if self._incident.frozen.is_late else "")
+        how = "put `%%cudacheck` at the top of the cell that failed, and run it again."
+        if cell:
+            how += f" `%cudacheck` alone does that for {cell.name}."
+        if self._incident.frozen.is_late:
+            how += " If that cannot tell, `%cudacheck --from-top` runs all your cells again on the CPU."
+        return how
 
     def _next_step(self) -> Markup:
         incident, restart = self._incident, self._front_end.restart

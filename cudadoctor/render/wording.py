@@ -8,7 +8,6 @@ from ..remarks import Remark, Topic
 from ..report import Report, counted, duration, listed
 
 UNCOMPILED = "Code under `torch.compile` runs uncompiled while the guard is on, so that it can be checked."
-_SCAN_SKIPS = "The fast scan skips the model's calculations"
 _GUARD = "To find it, restart, run `%cudadoctor guard on`, and run the cell on the GPU again."
 
 
@@ -110,8 +109,8 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     Topic.PROCESS_SKIPPED: "The {subject} started another process, and what ran there was not checked.",
     Topic.RANKS_SKIPPED: "The {subject} starts {count} processes. Only the first one, rank 0, was checked.",
     Topic.OBJECT_DID_NOTHING: "{what}",
-    Topic.FOUND_BY_SCAN: f"This value is in your real data. {_SCAN_SKIPS}, so it may have missed an earlier problem "
-    "there. Add `--full` to compute everything.",
+    Topic.FOUND_BY_SCAN: "This value is in your real data. The fast scan skips the model's calculations, so it may "
+    "have missed an earlier problem there. Add `--full` to compute everything.",
     Topic.ONLY_SCANNED: _only_scanned,
     Topic.GPU_FAILED_ALONE: "The GPU run failed and this one did not, so something differed between them.",
     Topic.OTHER_FAULT_ON_GPU: _other_fault,
@@ -133,7 +132,6 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     Topic.STARTED_AFRESH: "The replay ran your cells again, and read your files as they are now. Unless the cells set "
     "a seed, random numbers differ from those in your notebook.",
     Topic.EARLIER_CELL_RAISED: "In the replay, {cell} raised an error, and the next cell went on from there. {error}",
-    Topic.SCAN_AGREED: f"{_SCAN_SKIPS}, and found this without them.",
     Topic.NAN_IN_DATA: "Some data that went into the model has NaN or infinity in it.",
     Topic.TRACKERS_OFF: "Experiment trackers and hub uploads were switched off.",
     Topic.CHANGE_NOT_USED: "A cell after the failure may have changed {names}. The replay starts from before the "

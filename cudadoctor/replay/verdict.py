@@ -83,11 +83,9 @@ def _why_no_verdict(result: Result, circumstances: Circumstances) -> Remark | No
 
 def _found(tell: Teller, result: Result, circumstances: Circumstances) -> None:
     tell.report.verdict, tell.report.findings, expected = "found", result.findings, circumstances.expected
-    if result.method == SCAN and result.skipped_arithmetic:
-        if expected and result.findings[0].same_fault(expected):
-            tell.note(Topic.SCAN_AGREED())
-        else:
-            tell.caveat(Topic.FOUND_BY_SCAN())
+    is_confirmed = expected and result.findings[0].same_fault(expected)
+    if result.method == SCAN and result.skipped_arithmetic and not is_confirmed:
+        tell.caveat(Topic.FOUND_BY_SCAN())
 
 
 def _clean(tell: Teller, result: Result, failure: Failure | None) -> None:

@@ -6,6 +6,7 @@ import ast
 import base64
 import functools
 import json
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -132,7 +133,8 @@ class Shell(InteractiveShell):
 
     def system(self, command: str) -> None:
         """Checks a command that starts a script. No other command is run."""
-        if script := scripts.command_in(self.var_expand(command, depth=1)):
+        script = scripts.command_in(self.var_expand(command, depth=1))
+        if script and os.path.isfile(os.path.join(script.folder, script.arguments[0])):
             scripts.run(script)
         else:
             PASS.skip_command("!" + command)

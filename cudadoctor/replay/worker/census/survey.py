@@ -60,9 +60,7 @@ def _count(fault: Attribution, total: int, readings: Iterator[readers.Reading]) 
     counter.send()
     if population := counter.tally(fault.requirement):
         census = dataclasses.replace(counter.census, rows=counter.first_rows)
-        finding = dataclasses.replace(
-            fault.evidence.finding, census=census, hint=None, cause=None, guess=False, fix=None
-        )
+        finding = dataclasses.replace(fault.evidence.finding, census=census)
         with torch._C.DisableTorchFunction():
             explain(dataclasses.replace(fault.evidence, finding=finding, population=population, column=fault.column))
         PASS.send("advice", finding=dataclasses.asdict(finding))
