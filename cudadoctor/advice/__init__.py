@@ -55,11 +55,12 @@ def _name_variable(evidence: Evidence) -> None:
         code = frame.f_code
         arguments = inspect.getargs(code)
         parameters = [*arguments.args, arguments.varargs, arguments.varkw]
+        is_in_no_batch = evidence.is_replay and not finding.batch  # only a replay follows the batches
         finding.library_variable = {
             "library": str(frame.f_globals.get("__name__")).partition(".")[0],
             "function": getattr(code, "co_qualname", code.co_name),
             "variable": holder.element(finding.elements[0]["position"]),
-            "is_made_there": re.split(r"\W", holder.name)[0] not in parameters and not finding.batch,
+            "is_made_there": re.split(r"\W", holder.name)[0] not in parameters and is_in_no_batch,
         }
         return
     for element in finding.elements:
