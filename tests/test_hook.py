@@ -224,3 +224,14 @@ def test_the_help_names_every_option(kernel):
     for option in ("restart", "--discard", "restore", "--overwrite", "--previous", "delete", "guard", "recorder"):
         assert option in text
     assert "CudaDoctor.snapshot_memory_mb" in kernel.must("%config CudaDoctor").stdout
+
+
+@pytest.mark.ipython
+def test_a_library_may_wrap_the_streams_that_we_read(kernel):
+    kernel.must("""
+        !true
+        for stream in (sys.stdout, sys.stderr):
+            stream.write = lambda text, write=stream.write: write(text)
+    """)
+    shown = kernel.must("!true\nprint('out'); print('err', file=sys.stderr)")
+    assert (shown.stdout, shown.stderr) == ("out\n", "err\n")

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from cudadoctor.notebook import keeping, listing
+from cudadoctor.notebook import save_cards, save_list
 from cudadoctor.snapshot.owners import Owner
 from cudadoctor.snapshot.save import DAY, KEPT_DAYS
 from cudadoctor.snapshot.saving import save_the_present
@@ -34,10 +34,10 @@ def store(tmp_path):
 def test_five_are_kept_and_the_most_trained_stays(store):
     pushed_out = [save(store, TRAIN.format(steps)).pushed_out for steps in (60, 1, 2, 3, 4, 5)]
     assert [one.steps for one in store.saves()] == [5, 4, 3, 2, 60] and not any(pushed_out[:-1])
-    assert "after 1 optimizer step" in listing.removed(pushed_out[-1]).text
-    assert "`%cudadoctor restore 5`" in listing.waiting(store).text
+    assert "after 1 optimizer step" in save_list.removed(pushed_out[-1]).text
+    assert "`%cudadoctor restore 5`" in save_list.waiting(store).text
     store.saves()[1].relabel(store.owner, is_restored=True)
-    assert not listing.removed(save(store).pushed_out).text
+    assert not save_list.removed(save(store).pushed_out).text
     assert [one.steps for one in store.saves()] == [0, 5, 3, 2, 60]
 
 
@@ -89,7 +89,7 @@ def test_a_save_in_another_folder_is_found_once_the_setting_is_forgotten(store, 
 def test_a_damaged_save_is_not_announced_as_waiting(store, damage):
     path = save(store, "zeros = torch.zeros(100_000)").file.path
     path.write_bytes(damage(path.read_bytes()))
-    assert "cannot be used" in listing.waiting(store).text and "waiting" not in listing.waiting(store).text
+    assert "cannot be used" in save_list.waiting(store).text and "waiting" not in save_list.waiting(store).text
 
 
 @pytest.mark.parametrize(
@@ -115,4 +115,4 @@ def test_whose_a_save_is_after_its_kernel_was_shut_down(tmp_path, files, name, c
 
 def test_only_a_full_disk_is_told_to_free_space():
     errors = OSError(errno.ENOSPC, "No space"), OSError(errno.EACCES, "Denied"), KeyboardInterrupt()
-    assert ["Free some" in keeping.why_not_saved(error) for error in errors] == [True, False, False]
+    assert ["Free some" in save_cards.why_not_saved(error) for error in errors] == [True, False, False]

@@ -20,7 +20,7 @@ from ..render import markup
 from ..snapshot import environment
 from ..snapshot.reach import Reach, reach_of
 from ..torch_version import UnsupportedTorch, check_torch
-from . import listing
+from . import save_list
 from .notebook import Notebook
 from .outlets import Outlet
 from .shell_commands import ShellCommands
@@ -82,9 +82,9 @@ class Doctor:
 
     def _announce_saves(self) -> None:
         store = self.notebook.store
-        if (removed := listing.removed(store.tidy())).text:
+        if (removed := save_list.removed(store.tidy())).text:
             Outlet(markup.box(markup.UNSURE, removed, slim=True))
-        if not (self.watch and self.watch.incident) and (waiting := listing.waiting(store)).text:
+        if not (self.watch and self.watch.incident) and (waiting := save_list.waiting(store)).text:
             Outlet(waiting)
 
     def _callbacks(self) -> dict[str, Any]:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from typing import Any
 
 from ..device import assert_text
 from ..device.probe import is_alive
+from .tap import Tap
 
 _QUIET_SECONDS, _LONGEST_WAIT = 0.1, 2
 
 
 class AssertFilter:
-    """ipykernel hands native stderr to `sys.stderr.write`, in chunks, from a thread of its own."""
+    """A filter on stderr. ipykernel hands native stderr to `sys.stderr.write`, in chunks, from a thread of its own."""
 
     def __init__(self) -> None:
-        self._stream: Any = None
+        self._tap: Tap | None = None
         self._held: dict[int, str] = {}
         self._families: set[str] = set()
         self._last_write = 0.0
@@ -35,13 +35,11 @@ class AssertFilter:
         self._families.clear()
         self._is_mid_line = False
         self._foreign = self._newest[0] if self._newest else -1
-        self._stream, self._write = sys.stderr, sys.stderr.write
-        self._stream.write = self._filter
+        self._tap = Tap(sys.stderr, self._filter)
 
     def stop(self) -> None:
-        stream, self._stream = self._stream, None
-        if stream is not None and stream.write == self._filter:
-            stream.write = self._write
+        if self._tap:
+            self._tap.remove()
         while self._held:
             self._write(self._held.popitem()[1])
 
@@ -52,10 +50,14 @@ class AssertFilter:
             time.sleep(_QUIET_SECONDS / 4)  # the text can lag behind the error
         return self._newest[1] if self._newest and self._newest[0] > self._foreign else None
 
+    def _write(self, text: str) -> int:
+        assert self._tap
+        return self._tap.pass_on(text)
+
     def _filter(self, text: str) -> int:
         thread = threading.get_ident()
-        if self._stream is None or thread == threading.main_thread().ident or not isinstance(text, str):
-            if text and isinstance(text, str):
+        if thread == threading.main_thread().ident:
+            if text:
                 self._is_mid_line = not text.endswith("\n")
             return self._write(text)
         self._last_write = time.monotonic()

@@ -12,7 +12,7 @@ from ..render.markup import Markup
 from ..snapshot.frozen import Frozen
 from ..snapshot.reach import edited_by, reach_of
 from ..snapshot.saving import Saved, save_the_failure
-from . import keeping
+from . import save_cards
 from .notebook import Notebook
 
 
@@ -89,8 +89,8 @@ class Incident:
 
     def what_is_safe(self) -> Markup:
         assert self.saved
-        moment = keeping.TOO_LATE if self.frozen.is_late else keeping.BEFORE_THE_CELL
-        return keeping.what_is_safe(self.saved, self._notebook.store, moment)
+        moment = save_cards.TOO_LATE if self.frozen.is_late else save_cards.BEFORE_THE_CELL
+        return save_cards.what_is_safe(self.saved, self._notebook.store, moment)
 
     def reminder(self) -> Markup:
         """The line for each later cell.

@@ -16,7 +16,7 @@ from ..render import markup
 from ..render.wording import UNCOMPILED
 from ..report import counted, seconds
 from ..snapshot.memory import size_text
-from . import listing, recovery
+from . import save_commands, save_list
 from .doctor import Doctor
 from .outlets import Outlet
 
@@ -119,11 +119,13 @@ class DoctorMagics(Magics):
                 watch = doctor.with_torch()
                 watch.restarter.restart(Outlet, watch.notice_earlier_failure(), discard="--discard" in flags)
             case ["restore", *which] if len(which) < 2:
-                recovery.restore(doctor, "".join(which), latest="--latest" in flags, overwrite="--overwrite" in flags)
+                save_commands.restore(
+                    doctor, "".join(which), latest="--latest" in flags, overwrite="--overwrite" in flags
+                )
             case ["export", folder, *which] if len(which) < 2:
-                recovery.export(doctor, folder, "".join(which), latest="--latest" in flags)
+                save_commands.export(doctor, folder, "".join(which), latest="--latest" in flags)
             case ["delete", *which] if len(which) < 2:
-                recovery.delete(doctor, "".join(which))
+                save_commands.delete(doctor, "".join(which))
             case _:
                 raise UsageError(f"%cudadoctor does not take `{line.strip()}`\nusage: {_CUDADOCTOR_USAGE}")
 
@@ -156,4 +158,4 @@ class DoctorMagics(Magics):
             "Copied from the GPU:": copied if config.snapshots else "nothing: `CudaDoctor.snapshots` is off",
         }
         sentences = [markup.sentence(text, lead) for lead, text in facts.items()]
-        Outlet(markup.box(markup.PLAIN, *sentences, listing.stored(notebook.store)))
+        Outlet(markup.box(markup.PLAIN, *sentences, save_list.stored(notebook.store)))

@@ -8,7 +8,7 @@ from ..render import cards, markup
 from ..render.markup import NOTHING, Markup
 from ..render.wording import caveats_of
 from ..replay.session import Options
-from . import keeping
+from . import save_cards
 from .incident import Incident
 from .notebook import Notebook
 from .outlets import Outlet
@@ -91,10 +91,10 @@ class Prompt:
     def _next_step(self) -> Markup:
         incident, restart = self._incident, self._front_end.restart
         if incident.save_error:
-            return markup.sentence(keeping.why_not_saved(incident.save_error), lead="Your variables are not saved.")
+            return markup.sentence(save_cards.why_not_saved(incident.save_error), lead="Your variables are not saved.")
         if not incident.saved:
             return markup.sentence("`%cudadoctor restart` saves them first.", lead="Your variables are not saved yet.")
-        then = keeping.after_restart(incident.saved, self._notebook.saves_need_a_path)
+        then = save_cards.after_restart(incident.saved, self._notebook.saves_need_a_path)
         return markup.join(
             incident.what_is_safe(),
             markup.sentence(f"{restart}, then {then}." if then else f"{restart}.", lead="Next:"),

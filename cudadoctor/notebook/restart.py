@@ -9,7 +9,7 @@ from ..render import markup
 from ..render.markup import Markup
 from ..report import listed
 from ..snapshot.saving import Saved, save_the_present
-from . import front_ends, keeping
+from . import front_ends, save_cards
 from .incident import Incident
 from .notebook import Notebook
 
@@ -55,7 +55,7 @@ class Restarter:
         front_ends.exit_kernel(notebook.shell)
 
     def _then(self, saved: Saved | None) -> str | None:
-        return keeping.after_restart(saved, self._notebook.saves_need_a_path)
+        return save_cards.after_restart(saved, self._notebook.saves_need_a_path)
 
     def _refuses(self, saved: Saved) -> bool:
         """The GPU still works, so the user can yet rescue what a save cannot hold. They are told once."""
@@ -68,7 +68,7 @@ class Restarter:
         try:
             return self._save_the_failure(incident) if incident else self._save_the_present()
         except (Exception, KeyboardInterrupt) as error:
-            show(markup.box(markup.BAD, markup.sentence(keeping.why_not_saved(error), lead=lead)))
+            show(markup.box(markup.BAD, markup.sentence(save_cards.why_not_saved(error), lead=lead)))
             return None
 
     def _save_the_failure(self, incident: Incident) -> tuple[Saved, Markup]:
@@ -84,4 +84,4 @@ class Restarter:
         replacing = self._refusal[0].file if self._refusal and is_repeat else None
         saved = save_the_present(notebook.copying.checkpoints, notebook.store, replacing)
         notebook.copying.note_saved(saved)
-        return saved, keeping.what_is_safe(saved, notebook.store, keeping.AS_THEY_ARE)
+        return saved, save_cards.what_is_safe(saved, notebook.store, save_cards.AS_THEY_ARE)

@@ -9,12 +9,12 @@ import re
 import shlex
 import shutil
 import sys
-from typing import Any
 
 from ..device import assert_text
 from ..program import Program, stack
 from ..render import markup
 from ..render.markup import Markup
+from .tap import Tap
 
 _ERROR = "device-side assert triggered"
 _LONGEST_LINE = 2000
@@ -27,17 +27,16 @@ class ShellCommands:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._stream: Any = None
+        self._tap: Tap | None = None
         self._line = ""
         self._failed: str | None = None
 
     def before_cell(self, python: str) -> None:
-        """IPython copies a command's output, errors included, to `sys.stdout`."""
+        """Starts reading. IPython copies a command's output, errors included, to `sys.stdout`."""
         self._stop()
         self._line, self._failed = "", None
         if "get_ipython().system(" in python:
-            self._stream, self._write = sys.stdout, sys.stdout.write
-            self._stream.write = self._read
+            self._tap = Tap(sys.stdout, self._read)
 
     def after_cell(self) -> Markup | None:
         """The hint, if a command has failed in this way."""
@@ -50,17 +49,17 @@ class ShellCommands:
         return markup.notice(f"To see the bad value and its line, run `!{program} run {watched}`", markup.BAD)
 
     def _stop(self) -> None:
-        stream, self._stream = self._stream, None
-        if stream is not None and stream.write == self._read:
-            stream.write = self._write
+        if self._tap:
+            self._tap.remove()
 
     def _read(self, text: str) -> int:
-        if self._stream is not None and not self._failed and isinstance(text, str):
+        assert self._tap
+        if not self._failed:
             seen = self._line + text
             if _ERROR in seen or assert_text.split(seen)[1]:
                 self._failed, seen = self._running_command(), ""
             self._line = seen.rpartition("\n")[2][-_LONGEST_LINE:]
-        return self._write(text)
+        return self._tap.pass_on(text)
 
     def _running_command(self) -> str | None:
         """The command as it was typed, or None if the cell's own code is printing."""

@@ -22,7 +22,7 @@ from ..replay.progress import Listener
 from ..replay.session import Options, Request
 from ..report import Report, publish
 from ..snapshot.frozen import keep_alive
-from . import cells, requests
+from . import cells, replay_requests
 from .folding import AssertFilter
 from .incident import Incident
 from .notebook import Notebook
@@ -85,11 +85,11 @@ class Watch:
         self.notice_earlier_failure()
         body = None if source is None else Cell(source, "this cell", lines_above=1)
         if from_top:
-            if not (replayed := requests.cells_so_far(self._notebook, self.incident, instead=body)):
+            if not (replayed := replay_requests.cells_so_far(self._notebook, self.incident, instead=body)):
                 raise UsageError("No cell has run yet, so there is nothing to replay.")
-            prepare = self._preparer(functools.partial(requests.from_top, self._notebook, replayed))
+            prepare = self._preparer(functools.partial(replay_requests.from_top, self._notebook, replayed))
         elif cell := body or self.failed_cell:
-            prepare = self._preparer(functools.partial(requests.for_cell, self._notebook, cell))
+            prepare = self._preparer(functools.partial(replay_requests.for_cell, self._notebook, cell))
         else:
             raise UsageError(
                 "No failed cell is known. Put %%cudacheck on the first line of the cell to check, "
@@ -168,7 +168,9 @@ class Watch:
                 incident.save()
         if autosave:
             prompt.redraw()
-        prompt.offer(cell and self._preparer(functools.partial(requests.for_cell, notebook, cell)), self.restarter)
+        prompt.offer(
+            cell and self._preparer(functools.partial(replay_requests.for_cell, notebook, cell)), self.restarter
+        )
         self.replays.warm_up(incident.frozen.checkpoint.graph.modules)
 
 

@@ -1,4 +1,4 @@
-"""Adds up what the census has read, and tells the kernel as it goes."""
+"""Adds up what the census has read, and tells the caller as it goes."""
 
 from __future__ import annotations
 

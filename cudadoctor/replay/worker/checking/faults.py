@@ -96,7 +96,7 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
 
 
 def report(fault: Fault, can_go_on: bool) -> None:
-    """Tells the kernel, and takes the census. It returns only if that needs the cell to go on."""
+    """Tells the caller, and takes the census. It returns only if that needs the cell to go on."""
     assert fault.evidence
     attribution = Attribution(fault.evidence)
     explain(fault.evidence)

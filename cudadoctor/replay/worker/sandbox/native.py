@@ -11,7 +11,8 @@ from ....imports import when_imported
 from ..patching import around
 from .places import PLACES
 
-_TABLE_FORMATS = ("csv", "parquet", "ipc", "json", "ndjson")
+_STREAMED_FORMATS = ("csv", "parquet", "ipc", "ndjson")
+_TABLE_FORMATS = (*_STREAMED_FORMATS, "json")
 _Access = Callable[[Any, dict[Any, Any]], Any]
 
 
@@ -76,9 +77,10 @@ _FUNCTIONS: dict[str, list[tuple[str, int, str, _Access]]] = {
     "torchvision.io.image": [("read_file", 0, "path", _read), ("write_file", 0, "filename", _write)],
     "torchvision.io": [("read_file", 0, "path", _read), ("write_file", 0, "filename", _write)],
     "polars": [
-        *((f"{verb}_{kind}", 0, "source", _read) for verb in ("read", "scan") for kind in _TABLE_FORMATS),
+        *((f"read_{kind}", 0, "source", _read) for kind in _TABLE_FORMATS),
+        *((f"scan_{kind}", 0, "source", _read) for kind in _STREAMED_FORMATS),
         *((f"DataFrame.write_{kind}", 1, "file", _write) for kind in _TABLE_FORMATS),
-        *((f"LazyFrame.sink_{kind}", 1, "path", _write) for kind in _TABLE_FORMATS),
+        *((f"LazyFrame.sink_{kind}", 1, "path", _write) for kind in _STREAMED_FORMATS),
     ],
     "h5py": [("File.__init__", 1, "name", _by_mode(2))],
     "cv2": [("imwrite", 0, "filename", _write), ("imread", 0, "filename", _read)],

@@ -10,7 +10,7 @@ from ..report import counted
 from ..snapshot.archive import Archive
 from ..snapshot.contents import Best, contents_of
 from ..snapshot.memory import size_text
-from . import listing
+from . import save_list
 
 if TYPE_CHECKING:
     from ..snapshot.exporting import Exported
@@ -51,7 +51,7 @@ def restored_card(
 
 def _on_the_moment(archive: Archive, which: str) -> list[str]:
     contents, sentences = contents_of(archive), []
-    work, save = listing.latest_work(contents), f" {which}".rstrip()
+    work, save = save_list.latest_work(contents), f" {which}".rstrip()
     if archive.is_latest:
         gpu = "as it was before the failed cell" if contents.step is None else work.removeprefix("weights ")
         sentences += [

@@ -13,7 +13,7 @@ from ..snapshot.records import Status
 from ..snapshot.save import KEPT_DAYS
 from ..snapshot.saving import Saved
 from ..snapshot.store import Store
-from . import listing
+from . import save_list
 
 _GROUPS = {
     "Not saved": [Status.LOST],
@@ -40,7 +40,7 @@ def what_is_safe(saved: Saved, store: Store, moment: str) -> Markup:
         blocks.append(
             markup.sentence(f"{text}`%cudadoctor export FOLDER --latest` can write its weights to another disk.")
         )
-    return markup.join(*blocks, listing.removed(saved.pushed_out), listing.more_training(store, saved.file))
+    return markup.join(*blocks, save_list.removed(saved.pushed_out), save_list.more_training(store, saved.file))
 
 
 def _summary(saved: Saved, moment: str) -> Markup:
@@ -51,7 +51,7 @@ def _summary(saved: Saved, moment: str) -> Markup:
     if isinstance(contents, str):
         return markup.sentence(f"{contents}. The file is `{saved.file.path}`.", lead="The save cannot be opened:")
     lead = f"{counted(contents.variables, 'variable')} ({size}) {'is' if contents.variables == 1 else 'are'} saved,"
-    work = listing.latest_work(contents)
+    work = save_list.latest_work(contents)
     if contents.best is Best.EXPORT:
         moment = f"and so are the {work}. The model was made inside a function, so it comes back as a file."
     elif contents.best is Best.RESTORE_LATEST:
@@ -68,8 +68,8 @@ def after_restart(saved: Saved | None, needs_path: bool) -> str | None:
     """What to run then. `needs_path` is for a save that the next kernel might not find by itself."""
     if not (saved and saved.file):
         return None
-    which = listing.quoted(saved.file.path) if needs_path else ""
-    return f"run `%load_ext cudadoctor` and `{listing.command_for(saved.file, which)}`"
+    which = save_list.quoted(saved.file.path) if needs_path else ""
+    return f"run `%load_ext cudadoctor` and `{save_list.command_for(saved.file, which)}`"
 
 
 def why_not_saved(error: BaseException) -> str:

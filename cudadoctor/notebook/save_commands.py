@@ -18,7 +18,7 @@ from ..snapshot.save import Save
 from ..snapshot.saving import the_present, weights_of
 from ..snapshot.store import Store
 from ..snapshot.weights import Weights
-from . import listing, recovered
+from . import restore_cards, save_list
 from .doctor import Doctor
 from .outlets import Outlet
 
@@ -31,7 +31,7 @@ def restore(doctor: Doctor, which: str, *, latest: bool, overwrite: bool) -> Non
     if not save:
         raise UsageError("No variables are saved for this notebook.")
     if save.holds_only_weights:
-        raise UsageError(f"Only weights survived, and no variables. Run `{listing.command_for(save, which)}`.")
+        raise UsageError(f"Only weights survived, and no variables. Run `{save_list.command_for(save, which)}`.")
     try:
         archive = save.open().at_latest() if latest else save.open()
         archive.require_this_python()
@@ -46,12 +46,12 @@ def restore(doctor: Doctor, which: str, *, latest: bool, overwrite: bool) -> Non
         raise UsageError(f"Nothing was restored from {save.path}: {error}. The file is still there.") from None
     if result.exhausted:
         _mark_if_used_up(save, Best.RESTORE_LATEST if archive.is_latest else Best.RESTORE)
-    about = [markup.aside(f"From the save of {listing.when(save)}."), listing.more_training(store, save)]
+    about = [markup.aside(f"From the save of {save_list.when(save)}."), save_list.more_training(store, save)]
     if latest and not archive.is_latest:
         about.append(markup.sentence("This save has only one moment, so `--latest` changes nothing."))
     suggests_guard = archive.manifest.get("is_after_a_failure", False) and not doctor.notebook.config.guard
-    name = listing.quoted(Path(which)) if which else ""
-    Outlet(recovered.restored_card(result, archive, name, about, suggests_guard=suggests_guard))
+    name = save_list.quoted(Path(which)) if which else ""
+    Outlet(restore_cards.restored_card(result, archive, name, about, suggests_guard=suggests_guard))
     doctor.notebook.copying.adopt_restored_variables(result.steps)
 
 
@@ -82,9 +82,9 @@ def export(doctor: Doctor, folder: str, which: str, *, latest: bool) -> None:
     if save := source.save:
         if source.is_latest or save.holds_only_weights:
             _mark_if_used_up(save, Best.EXPORT if source.is_latest else Best.RESTORE)
-        about.append(listing.more_training(doctor.notebook.store, save))
+        about.append(save_list.more_training(doctor.notebook.store, save))
     about.append(_newer_weights(doctor, source, max(one.steps for one in weights)))
-    Outlet(recovered.exported_card(files, [one for one in weights if not one.state], *about))
+    Outlet(restore_cards.exported_card(files, [one for one in weights if not one.state], *about))
 
 
 def _sources(doctor: Doctor, which: str, latest: bool) -> list[_Source]:
@@ -108,7 +108,9 @@ def _sources(doctor: Doctor, which: str, latest: bool) -> list[_Source]:
 
 
 def _moments_of(save: Save) -> list[_Source]:
-    words = f"that survived on {listing.when(save)}" if save.holds_only_weights else f"saved on {listing.when(save)}"
+    words = (
+        f"that survived on {save_list.when(save)}" if save.holds_only_weights else f"saved on {save_list.when(save)}"
+    )
     verify, contents = not save.holds_only_weights, save.contents
     if isinstance(contents, str) or not contents.has_latest:
         return [_Source(words, lambda: save.open().weights(verify), save=save)]
@@ -140,7 +142,7 @@ def delete(doctor: Doctor, which: str) -> None:
     if which and not which.isdecimal():
         raise UsageError("%cudadoctor delete takes the number of a save, or nothing to delete them all.")
     saves = [_named(store, which)] if which else [*store.saves(), *store.survivors()]
-    text = f"Deleted: {'; '.join(map(listing.described, saves))}." if saves else "Nothing is saved for this notebook."
+    text = f"Deleted: {'; '.join(map(save_list.described, saves))}." if saves else "Nothing is saved for this notebook."
     for save in saves:
         save.delete()
     Outlet(markup.notice(text))
