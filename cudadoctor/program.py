@@ -21,6 +21,10 @@ _LIBRARY_FOLDERS = (
     *(path + os.sep for path in (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), *site.getsitepackages())),
     "<frozen",
 )
+# Files that libraries write or download: `torch.compile`'s, a hub's models, and PyG's message passing.
+_MADE_BY_A_LIBRARY = re.compile(
+    r"torchinductor_|huggingface[/\\]modules|torch[/\\]hub[/\\]|_(propagate|edge_updater)_\w{8}\.py$"
+)
 _SHELLS_OWN = re.compile(r"In|Out|get_ipython|exit|quit|_+|_i+|_i?\d+|_[iod]h|__\w+__|_exit_code")
 
 
@@ -119,7 +123,7 @@ def is_library(filename: str) -> bool:
 @functools.lru_cache(maxsize=8192)
 def is_users_file(filename: str) -> bool:
     """Whether it is one of the user's own `.py` files."""
-    return not is_library(filename) and os.path.isfile(filename)
+    return not (is_library(filename) or _MADE_BY_A_LIBRARY.search(filename)) and os.path.isfile(filename)
 
 
 def short_path(file: str) -> str:

@@ -161,19 +161,23 @@ class History:
     def of_script(cls, file: str, code: str, calls: Sequence[Call]) -> History:
         """The body of each running function, such as `main`, follows the statement that called it."""
         history, source = cls(), Source(short_path(file), code.split("\n"), file)
-        body, is_nested = _parsed(code), False
-        functions = {_first_line(node): node for top in body for node in ast.walk(top) if isinstance(node, _FUNCTIONS)}
+        top_level = _parsed(code)
+        nodes = (node for statement in top_level for node in ast.walk(statement))
+        functions = {_first_line(node): node for node in nodes if isinstance(node, _FUNCTIONS)}
         entered = [functions.get(call.first_line) for call in calls[1:]]
-        for call, function in zip(calls, [None, *entered]):
-            if call is not calls[0]:
-                if function is None:
-                    break
-                is_once = call.is_direct and history.failing and not history.failing.is_nested
-                body, is_nested = function.body, not is_once
+
+        def add(body: list[ast.stmt], as_far_as: int, is_nested: bool) -> None:
             for node, nested in _flattened(body, is_nested):
-                if node.lineno <= call.line and node not in entered:
+                if node.lineno <= as_far_as and node not in entered:
                     history.statements.append(one := Statement(node, source, len(history.statements), nested))
-                    history.running += [one] if call.line in one.span and not one.is_definition else []
+                    history.running += [one] if as_far_as in one.span and not one.is_definition else []
+
+        add(top_level, calls[0].line, is_nested=False)
+        for call, function in zip(calls[1:], entered):
+            if function is None:  # such as a lambda
+                break
+            runs_once = call.is_direct and history.failing and not history.failing.is_nested
+            add(function.body, call.line, is_nested=not runs_once)
         return history
 
     @property

@@ -103,7 +103,7 @@ def _finding(
         explain(Evidence(finding, site, list(stack(caller)), requirement, Layout.of(tensor), values))
     except Exception:
         # The value is bad all the same, and must not reach the GPU.
-        _log.debug("could not finding_in_values a bad value", exc_info=True)
+        _log.debug("could not describe a bad value", exc_info=True)
         message = f"The `{requirement.argument}` given to `{rule.name}` holds a value that it cannot use"
         kind = "range" if tensor.is_floating_point() else "index"
         return Finding(kind, rule.name, argument=requirement.argument, message=message)
