@@ -47,7 +47,7 @@ def main() -> int:
     if machine.status != PASSED:
         return _NO_GPU if machine.status == LIMIT else 1
     statuses = []
-    _heading("Check", "CheckResult", "Details")
+    _heading("Check", "Result", "Details")
     for name, title in CHECKS.items():
         result = _run(name, deadline)
         _row(title, *result)
