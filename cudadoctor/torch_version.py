@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 
 _OLDEST = (2, 10)
@@ -15,8 +16,23 @@ def check_torch() -> None:
     """Imports torch. Call it before importing any module of ours that uses torch."""
     import torch
 
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST:
+    _require(torch.__version__)
+
+
+def check_installed_torch() -> None:
+    """The same check without the import, for a process that leaves torch to a worker."""
+    import importlib.metadata
+    import importlib.util
+
+    if not importlib.util.find_spec("torch"):
+        raise UnsupportedTorch("cudadoctor needs torch, and this Python does not have it.")
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # as in a build from source
+        _require(importlib.metadata.version("torch"))
+
+
+def _require(version: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
         raise UnsupportedTorch(
-            f"cudadoctor needs torch {_OLDEST[0]}.{_OLDEST[1]} or newer, and you have {torch.__version__}. "
+            f"cudadoctor needs torch {_OLDEST[0]}.{_OLDEST[1]} or newer, and you have {version}. "
             "To use cudadoctor, upgrade torch together with torchvision and torchaudio, and then restart Python."
         )

@@ -147,8 +147,13 @@ def test_a_healthy_gpu_run_is_silent_and_light(terminal, mode, runs_compiled):
         ("    pass", 0),
         ("    try: rows.sum().item()\n    except RuntimeError: pass", 0),
         ("    try: rows.sum().item()\n    finally: os.abort()", -signal.SIGABRT),
+        pytest.param(
+            "    try:\n        while True: rows @ rows\n    finally: os.abort()",
+            -signal.SIGABRT,
+            marks=pytest.mark.skipif(sys.version_info < (3, 12), reason="only then is cuBLAS's error seen in time"),
+        ),
     ],
-    ids=["silent", "swallowed", "aborted"],
+    ids=["silent", "swallowed", "aborted", "aborted at cuBLAS"],
 )
 def test_the_recorder_reports_however_the_script_ends(terminal, ending, status):
     code = "import os, resource, torch\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\ndef main():\n"

@@ -163,3 +163,10 @@ def test_after_a_late_load_from_top_is_offered_and_finds_the_value(new_kernel):
     kernel.must("%cudacheck --from-top")
     assert facts(kernel.report()["findings"][0], "value variable where") == [77, "ids[1, 1]", "cell 5, line 1"]
     assert (kernel.folder / "runs").read_text() == "x"
+
+
+def test_an_old_torch_is_refused(terminal):
+    terminal.write({"old/torch-2.4.0.dist-info/METADATA": "Name: torch\nVersion: 2.4.0"})
+    path = os.pathsep.join([str(terminal.folder / "old"), os.environ.get("PYTHONPATH", "")])
+    done = terminal.run("check", "train.py", PYTHONPATH=path)
+    assert done.returncode == 2 and "you have 2.4.0" in done.stderr

@@ -19,6 +19,7 @@ from ..replay.session import Options, Request, Session
 from ..replay.verdict import Circumstances
 from ..report import Report
 from ..snapshot.memory import memory_for_a_replay
+from ..torch_version import UnsupportedTorch, check_installed_torch
 from .usage import BadUsage, require_a_place_for_the_report, write_report
 
 _EXIT_CODES = {"clean": 0, "found": 1, "inconclusive": 3}
@@ -32,6 +33,10 @@ def is_notebook(file: str) -> bool:
 def main(file: str, arguments: list[str], options: Options, report_file: str | None) -> int:
     require_a_place_for_the_report(report_file)
     job = _notebook(file, arguments) if is_notebook(file) else _script(file, arguments)
+    try:
+        check_installed_torch()
+    except UnsupportedTorch as error:
+        raise BadUsage(str(error)) from None
     subject = "notebook" if job.cells else "script"
     circumstances = Circumstances("absent", f"the top of {file}", subject=subject)
     workers, console = Workers(CELLS if job.cells else SCRIPTS), _Console()
