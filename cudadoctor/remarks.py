@@ -87,6 +87,7 @@ class Topic(enum.Enum):
     EARLIER_CELL_RAISED = enum.auto()
 
     # Notes on a replay.
+    ROWS_MAY_DIFFER = enum.auto()
     NAN_IN_DATA = enum.auto()
     TRACKERS_OFF = enum.auto()
     CHANGE_NOT_USED = enum.auto()

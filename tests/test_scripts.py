@@ -27,6 +27,7 @@ def test_a_script_gets_its_bad_samples_and_its_files_are_left_alone(terminal):
     [finding] = terminal.report["findings"]
     assert facts(finding, "value sample where variable") == [7, "train_set[21]", "engine.py, line 5", "y[5]"]
     assert terminal.report["method"] == "scan" and "train_set[300]" in terminal.done.stderr
+    assert "rows_may_differ" in remarks(terminal.report)
     assert sorted(os.listdir(terminal.folder)) == ["engine.py", "report.json", "train.py"]
 
 
@@ -155,13 +156,18 @@ def test_a_shell_command_gets_a_hint_that_works_and_can_be_checked(kernel):
 @pytest.mark.ipython
 def test_after_a_late_load_from_top_is_offered_and_finds_the_value(new_kernel):
     kernel = new_kernel(TABLE, "open('runs', 'a').write('x')", load=False)
-    assert kernel.run("a_typo").error and kernel.run(f"\n{LOOKUP}").error and kernel.run("torch.ones(1).cuda()").error
+    assert (
+        kernel.run("a_typo").error
+        and kernel.run("if 1:\n    a\n  b").error
+        and kernel.run(f"\n{LOOKUP}").error
+        and kernel.run("torch.ones(1).cuda()").error
+    )
     assert "--from-top" in kernel.must(LOAD).text
     kernel.must("%cudacheck")
     assert kernel.report()["verdict"] == "inconclusive" and "try_from_top" in remarks(kernel.report())
 
     kernel.must("%cudacheck --from-top")
-    assert facts(kernel.report()["findings"][0], "value variable where") == [77, "ids[1, 1]", "cell 5, line 1"]
+    assert facts(kernel.report()["findings"][0], "value variable where") == [77, "ids[1, 1]", "cell 6, line 1"]
     assert (kernel.folder / "runs").read_text() == "x"
 
 

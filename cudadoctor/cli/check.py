@@ -38,7 +38,7 @@ def main(file: str, arguments: list[str], options: Options, report_file: str | N
     except UnsupportedTorch as error:
         raise BadUsage(str(error)) from None
     subject = "notebook" if job.cells else "script"
-    circumstances = Circumstances("absent", f"the top of {file}", subject=subject)
+    circumstances = Circumstances("absent", f"the top of {file}", subject=subject, makes_its_own_data=True)
     workers, console = Workers(CELLS if job.cells else SCRIPTS), _Console()
     try:
         report = Session(workers, Request(job, circumstances, options, memory_for_a_replay())).run(console)

@@ -54,7 +54,10 @@ class Notebook:
         return bool(self.config.state_folder) or not self.identity.lasts
 
     def python_of(self, source: str) -> str:
-        return self.shell.input_transformer_manager.transform_cell(source)
+        try:
+            return self.shell.input_transformer_manager.transform_cell(source)
+        except SyntaxError:  # IPython is about to report it
+            return ""
 
     def reach_of(self, source: str) -> Reach:
         return reach_of(self.python_of(source))

@@ -63,7 +63,14 @@ def from_top(notebook: Notebook, cells: list[Cell], incident: Incident | None, o
         # The recorder's value is no guide, since the data may be drawn anew.
         failure = Failure(None, other_error, is_rerun=is_rerun, is_late=False, may_be_fixed=True)
     context = "corrupted" if incident else "healthy" if gpus else "absent"
-    circumstances = Circumstances(context, "the first cell", [Topic.STARTED_AFRESH()], [], failure, "notebook")
+    circumstances = Circumstances(
+        context,
+        "the first cell",
+        [Topic.STARTED_AFRESH()],
+        failure=failure,
+        subject="notebook",
+        makes_its_own_data=True,
+    )
     job = Job(
         cells,
         gpus=gpus,

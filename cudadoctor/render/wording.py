@@ -132,6 +132,8 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     Topic.STARTED_AFRESH: "The replay ran your cells again, and read your files as they are now. Unless the cells set "
     "a seed, random numbers differ from those in your notebook.",
     Topic.EARLIER_CELL_RAISED: "In the replay, {cell} raised an error, and the next cell went on from there. {error}",
+    Topic.ROWS_MAY_DIFFER: "These row numbers are from the replay. If your code shuffles or splits the data with no "
+    "seed, yours are different. So look at a row's value before you delete it.",
     Topic.NAN_IN_DATA: "Some data that went into the model has NaN or infinity in it.",
     Topic.TRACKERS_OFF: "Experiment trackers and hub uploads were switched off.",
     Topic.CHANGE_NOT_USED: "A cell after the failure may have changed {names}. The replay starts from before the "

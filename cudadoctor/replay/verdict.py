@@ -36,6 +36,8 @@ class Circumstances(NamedTuple):
     failure: Failure | None = None
     subject: str = "cell"
     """What the user calls the code that is replayed."""
+    makes_its_own_data: bool = False
+    """Whether it runs from the top, and so does not have the user's very own variables."""
 
     @property
     def is_rerun(self) -> bool:
@@ -86,6 +88,10 @@ def _found(tell: Teller, result: Result, circumstances: Circumstances) -> None:
     is_confirmed = expected and result.findings[0].same_fault(expected)
     if result.method == SCAN and result.skipped_arithmetic and not is_confirmed:
         tell.caveat(Topic.FOUND_BY_SCAN())
+    first = result.findings[0]
+    names_a_row = first.sample or (first.variable and not first.batch)
+    if circumstances.makes_its_own_data and names_a_row:
+        tell.note(Topic.ROWS_MAY_DIFFER())
 
 
 def _clean(tell: Teller, result: Result, failure: Failure | None) -> None:

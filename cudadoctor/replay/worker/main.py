@@ -56,7 +56,7 @@ def main(own_path: list[str], first_modules: list[str]) -> None:
         script = job.script and os.path.realpath(os.path.join(job.folder or "", job.script[0]))
         _import(job.modules)
         if shell and job.archive:
-            _run_imports(_statements(shell.transform_cell(job.cells[0].source)))
+            _run_imports(_statements(shell.python_of(job.cells[0])))
         elif script and not fresh.hides_a_library(folder := os.path.dirname(script)):
             own = fresh.modules_in(folder)
             with open(script, "rb") as file:

@@ -102,11 +102,17 @@ class Shell(InteractiveShell):
                 self._require_valid(cell)
         program, history = Program(self.user_ns), job.history or [""]  # cells count from 1
         for cell in job.cells:
-            program.set_cells(history := [*history, self.transform_cell(cell.source)])
+            program.set_cells(history := [*history, self.python_of(cell)])
             is_forgiven = job.went_on_after_errors and cell is not job.cells[-1]
             self._on_error = functools.partial(_go_on, cell, job) if is_forgiven else _stop
             self.compile.file = cell.file
             self.run_cell(cell.source)
+
+    def python_of(self, cell: Cell) -> str:
+        try:
+            return self.transform_cell(cell.source)
+        except SyntaxError:  # running the cell reports it
+            return ""
 
     def _require_valid(self, cell: Cell) -> None:
         """A mistake in the last cell should not have to wait for all the others."""
