@@ -10,7 +10,7 @@ Remark = dict[str, Any]
 
 
 class Topic(enum.Enum):
-    """Calling one makes a remark, as in `Topic.COMMAND_SKIPPED(command="!ls")`."""
+    """What a remark is about. Calling one makes a remark, as in `Topic.COMMAND_SKIPPED(command="!ls")`."""
 
     # On the GPU.
     CONTEXT_DIED = enum.auto()

@@ -20,7 +20,7 @@ Number = int | float | str
 
 
 def plain_number(value: float) -> Number:
-    """Strict JSON has no NaN or infinity, so those become "nan", "inf" and "-inf"."""
+    """A number for a report. Strict JSON has no NaN or infinity, so those become "nan", "inf" and "-inf"."""
     return value if math.isfinite(value) else str(value)
 
 

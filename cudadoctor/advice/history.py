@@ -142,7 +142,7 @@ class History:
 
     @classmethod
     def of_cells(cls, cells: list[str], failing_line: str | None) -> History:
-        """The last cell has run only as far as the statement that holds `failing_line`."""
+        """A notebook's history. The last cell has run only as far as the statement that holds `failing_line`."""
         history = cls()
         for number, code in enumerate(cells):
             is_last = number == len(cells) - 1

@@ -86,7 +86,10 @@ def padding_as_index(evidence: Evidence) -> Advice | None:
 
 
 def _is_own_table(evidence: Evidence) -> bool:
-    """The rows of a transformers model's tables are tokens or positions."""
+    """Whether the table is one that the user built.
+
+    The rows of a transformers model's tables are tokens or positions.
+    """
     return evidence.is_lookup and evidence.bad[0] >= evidence.size and not is_in_model(evidence)
 
 

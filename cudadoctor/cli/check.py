@@ -115,7 +115,7 @@ class _Console:
             self._is_at_line_start = text.endswith("\n")
 
     def so_far(self, report: Report) -> None:
-        """The whole diagnosis comes once, at the end."""
+        """Shows nothing, since the whole diagnosis comes once, at the end."""
 
     def clear(self) -> None:
         if self._width:

@@ -29,7 +29,7 @@ def may_have_gpu() -> bool:
 
 @functools.cache
 def _has_driver() -> bool:
-    """Loading NVIDIA's library does not start it."""
+    """Whether a GPU's driver is installed. Loading NVIDIA's library does not start it."""
     try:
         ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
@@ -51,7 +51,10 @@ def visible_gpus() -> list[dict[str, Any]]:
 
 @functools.cache
 def _seen_by_another_process(visible: str | None) -> list[dict[str, Any]]:
-    """Even `is_available()` would fix CUDA_VISIBLE_DEVICES here, and break forking."""
+    """The GPUs, as a child process finds them.
+
+    Even `is_available()` would fix CUDA_VISIBLE_DEVICES here, and break forking.
+    """
     try:
         answer = subprocess.run(
             [sys.executable, "-c", _ASK], capture_output=True, timeout=120, stdin=subprocess.DEVNULL

@@ -125,7 +125,10 @@ def _new_route(keys: Any) -> tuple[Any, bool]:
 
 
 def must_stand_aside() -> bool:
-    """A graph capture would replay our copies and cannot wait; a trace would keep our ops."""
+    """Whether no op may be watched now.
+
+    A graph capture would replay our copies and cannot wait; a trace would keep our ops.
+    """
     return torch.cuda.is_current_stream_capturing() or torch._C._is_tracing()
 
 

@@ -34,7 +34,10 @@ def release() -> None:
 
 @functools.cache
 def _wait_for_the_compiler() -> None:
-    """Importing it takes seconds, and a process that never uses CUDA should stay compiled."""
+    """Has `_meet` called once CUDA and the compiler are both in use.
+
+    Importing it takes seconds, and a process that never uses CUDA should stay compiled.
+    """
     when_cuda_starts(lambda: when_imported("torch._dynamo", _meet))
 
 

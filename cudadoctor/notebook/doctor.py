@@ -108,7 +108,7 @@ class Doctor:
 
     @contextlib.contextmanager
     def _harmless(self, task: str) -> Iterator[None]:
-        """No fault of ours may fail the user's cell. Each is mentioned once."""
+        """A context in which no fault of ours fails the user's cell. Each is mentioned once."""
         try:
             yield
         except Exception as error:
@@ -118,7 +118,7 @@ class Doctor:
                 Outlet(markup.notice(f"Could not {task} ({error!r}). Your cell was not affected.", markup.UNSURE))
 
     def _count_execution(self) -> None:
-        """IPython announces a cell in this way, and also a hidden request or a widget's callback."""
+        """Counts each cell, and also each hidden request and each widget's callback."""
         self._executions += 1
 
     def _is_cell(self, info: Any) -> bool:
@@ -170,7 +170,10 @@ class Doctor:
 
 
 def _may_import_torch(reach: Reach) -> bool:
-    """One cell can import torch, train and fail. Any library that is not loaded yet may bring torch with it."""
+    """Whether a cell may import torch.
+
+    One cell can import torch, train and fail. Any library that is not loaded yet may bring torch with it.
+    """
     return any(name not in sys.modules and name not in sys.stdlib_module_names for name in reach.imports)
 
 

@@ -38,7 +38,7 @@ class Prompt:
             return
 
         def restart(_: Any) -> None:
-            """It goes through the kernel, so it saves first, and can never restart a later kernel."""
+            """Restarts through the kernel, so it saves first, and can never restart a later kernel."""
             panel.note_click()
             restarter.restart(panel.say, self._incident)
 

@@ -26,7 +26,7 @@ class Replays:
         self._workers.warm_up(names | {type(namespace[name]).__module__ for name in witnesses(namespace)})
 
     def dismiss_worker(self) -> None:
-        """A healthy notebook has no idle worker."""
+        """Ends the worker. A healthy notebook has no idle worker."""
         self._workers.stop()
 
     def prepare(

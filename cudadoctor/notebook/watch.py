@@ -111,7 +111,7 @@ class Watch:
             self.notice_earlier_failure()
 
     def notice_earlier_failure(self) -> Incident | None:
-        """A thread or a widget's callback can kill the context between cells."""
+        """The incident, if the context is dead. A thread or a widget's callback can kill the context between cells."""
         if not self.incident and (death := probe()):
             self._open_incident(death, self._unexamined, None)
         return self.incident

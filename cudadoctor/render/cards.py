@@ -108,7 +108,7 @@ def replay_card(report: Report) -> Markup:
 
 
 def _about_the_replay(report: Report) -> Markup:
-    """Caveats are folded only under a finding that nothing contradicts."""
+    """The foot of the card. Caveats are folded only under a finding that nothing contradicts."""
     start, caveats = f"Replayed on the CPU, from {report.started_from}.", caveats_of(report)
     if report.matches_recorder:
         start += " The GPU failed on this same value."

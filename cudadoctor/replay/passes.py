@@ -140,7 +140,7 @@ class Passes:
             self._running = None
 
     def _events(self, has_limits: bool = True) -> Iterator[dict[str, Any]]:
-        """Up to the running pass's end."""
+        """The worker's events, up to the running pass's end."""
         worker, last_check = self._workers.current, 0.0
         while self._running and worker:
             if has_limits and time.monotonic() - last_check > _POLL_SECONDS:

@@ -60,7 +60,7 @@ class Site(NamedTuple):
 
 
 def traceback_frames(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:
-    """Innermost first, each with the line that it was on."""
+    """A traceback's frames, innermost first, each with the line that it was on."""
     frames = []
     while traceback is not None:
         frames.append((traceback.tb_frame, traceback.tb_lineno))

@@ -80,7 +80,7 @@ class Writer:
         file.write(_HEADER.pack(_MAGIC, FORMAT))
 
     def state(self, state: State) -> dict[str, Any]:
-        """Returns its keys of the manifest."""
+        """Writes a state, and returns its keys of the manifest."""
         from .writing import write_variables  # here, since cloudpickle is not needed to load the extension
 
         pickles = _Section(self._file, is_checked=not self._names_files)
@@ -122,7 +122,7 @@ class Writer:
         self._file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
 
     def _tagged(self, value: Any) -> Any:
-        """JSON has no tuples, and its keys are all texts."""
+        """A value as JSON data. JSON has no tuples, and its keys are all texts."""
         if type(value) is Stored:
             return {"tensor": [self._number(value.block), *value[1:]]}
         if type(value) is dict:
@@ -158,7 +158,7 @@ class Writer:
 
 
 def write_for_replay(state: State, file: IO[bytes]) -> dict[str, Record]:
-    """Returns each variable's record."""
+    """Writes a state for the worker, and returns each variable's record."""
     writer = Writer(file, names_files=True)
     writer.finish(manifest := writer.state(state))
     return manifest["records"]
@@ -227,7 +227,7 @@ class Archive:
         return [Weights(**one | {"state": untagged(one["state"])}) for one in self.manifest["weights"]]
 
     def verify(self, most_bytes: int) -> None:
-        """Raises Damaged. It reads the pickles first, and then as many tensors as it may."""
+        """Raises Damaged if a checksum is wrong. It reads the pickles first, and then as many tensors as it may."""
         manifests = [self.manifest, self.at_latest().manifest]
         pickles = [section for one in manifests for section in (*one["layers"], one["settings"])]
         sections = {

@@ -31,7 +31,10 @@ def address_of(owner: Owner) -> tuple[int, int]:
 
 
 def bytes_of(owner: Owner) -> memoryview:
-    """Valid while `owner` lives. `Tensor.numpy()` would leave the user's storage unresizable."""
+    """A view of an owner's bytes.
+
+    Valid while `owner` lives. `Tensor.numpy()` would leave the user's storage unresizable.
+    """
     address, size = address_of(owner)
     return memoryview((ctypes.c_char * size).from_address(address) if size else b"").cast("B")
 

@@ -64,11 +64,14 @@ class Checkpoints:
         self._reached: list[Sighting] = []
 
     def note_unseen_code(self) -> None:
-        """Code has run that was not a cell, such as a widget's callback."""
+        """Notes that code has run which was not a cell, such as a widget's callback."""
         self.is_behind = True
 
     def before_cell(self, reach: Reach, limits: Limits) -> Checkpoint:
-        """Raises if the context is dead. The mirror then keeps the copies that it had."""
+        """Takes the checkpoint for a cell.
+
+        Raises if the context is dead. The mirror then keeps the copies that it had.
+        """
         is_behind = self.is_behind or _allocations() != self._allocations
         doubt = _THREAD if is_behind and is_training_in_a_thread() else None
         self.is_behind = True  # until `after_cell` has finished

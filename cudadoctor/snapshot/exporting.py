@@ -65,7 +65,7 @@ def _free_paths(names: list[str], folder: Path) -> list[Path]:
 
 
 def _tensor(stored: Stored, storages: dict[Any, torch.UntypedStorage]) -> torch.Tensor:
-    """Tied weights stay tied, through `storages`."""
+    """A stored tensor, on the CPU. Tied weights stay tied, through `storages`."""
     key = stored.block, stored.offset, stored.size, stored.dtype
     if key not in storages:
         data = _bytes(stored.block)[stored.offset : stored.offset + stored.size]
@@ -74,7 +74,7 @@ def _tensor(stored: Stored, storages: dict[Any, torch.UntypedStorage]) -> torch.
 
 
 def _bytes(block: Block) -> np.ndarray:
-    """A large file is mapped, since the model may not fit in memory."""
+    """A block's bytes. A large file is mapped, since the model may not fit in memory."""
     if block.path and block.size > 1 << 20:
         return np.memmap(block.path, np.uint8, "c", block.start, (block.size,))
     return np.frombuffer(bytearray().join(map(bytes, block.chunks())), np.uint8)

@@ -46,7 +46,7 @@ class Loader:
         raise NotImplementedError
 
     def adopt(self, tensor: Tensor, like: Tensor) -> Tensor:
-        """A sparse tensor has been built from `like` and its other parts."""
+        """Takes note of a sparse tensor that has been built from `like` and its other parts."""
         return tensor
 
     def storage(self, span: int) -> torch.UntypedStorage:
@@ -55,7 +55,7 @@ class Loader:
         return self._storages[span]
 
     def bulk(self, number: int) -> Any:
-        """Format 1 wrote large containers ahead of the rest."""
+        """A large container of format 1, which wrote those ahead of the rest."""
         name = Root.BULK.named(number)
         return self.values[name] if name in self.values else Missing("a large container cannot be copied")
 
@@ -176,7 +176,10 @@ _STEPS: dict[int, _Step] = pickle._Unpickler.dispatch  # type: ignore[assignment
 
 
 class _TolerantUnpickler(pickle._Unpickler):
-    """Much slower, so it runs only after the usual one has failed."""
+    """An unpickler that goes on past an object that fails.
+
+    Much slower, so it runs only after the usual one has failed.
+    """
 
     stack: list[Any]
     metastack: list[list[Any]]

@@ -89,7 +89,7 @@ def edited_by(python: str) -> set[str]:
 
 
 def _nodes_of(python: str) -> Iterator[ast.AST]:
-    """Empty for code that is not valid."""
+    """The syntax nodes of some code, or none if it is not valid."""
     try:
         # Without its escapes, or Python would warn twice about a bad one.
         return ast.walk(ast.parse(_ESCAPE.sub(lambda match: match[1] or " ", python)))

@@ -152,7 +152,7 @@ def script(saved: bytes, tensors: dict[str, Tensor], training: bool) -> Any:
 
 
 def function(code: types.CodeType, module: str, closure: tuple[types.CellType, ...] | None) -> Any:
-    """Bound to its module's live globals, so that `global` and rebinding work as they did."""
+    """A function that uses its module's live globals, so that `global` and new values work as they did."""
     namespace = TARGET.get().program.namespace if module == MAIN else vars(importlib.import_module(module))
     return types.FunctionType(code, namespace, closure=closure)
 

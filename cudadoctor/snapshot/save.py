@@ -67,7 +67,10 @@ class Save:
         return 0 if isinstance(self.contents, str) else self.contents.steps
 
     def look_for_damage(self) -> None:
-        """A large file is read only in part, since the user is waiting. A restore finds the rest."""
+        """Marks the save if it is damaged.
+
+        A large file is read only in part, since the user is waiting. A restore finds the rest.
+        """
         try:
             self.open().verify(_MOST_VERIFIED)
         except Damaged:

@@ -48,7 +48,7 @@ class Store:
         return self._own(folder / scratch.SURVIVING_WEIGHTS for folder in scratch.abandoned())
 
     def add(self, write: Callable[[IO[bytes]], bool]) -> Save | None:
-        """Atomically. `write` returns whether what it has written is worth keeping."""
+        """Adds a save, whole or not at all. `write` returns whether what it has written is worth keeping."""
         _make_private(self.folder)
         path = self.folder / f"{self.owner.stem}-{time.time_ns()}.state"
         with contextlib.suppress(_NotWorthKeeping), scratch.replacing(path) as file:

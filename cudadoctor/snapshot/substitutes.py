@@ -18,7 +18,7 @@ class Unavailable(Exception):
 
 
 class _Unusable:
-    """Any use of it is refused, so that it can never pass for the real thing."""
+    """A substitute that refuses any use, so that it can never pass for the real thing."""
 
     def _refuse_use(self) -> NoReturn:
         raise NotImplementedError
@@ -67,7 +67,7 @@ class Sealed(_Unusable):
         return self
 
     def close(self) -> None:
-        """Datasets close their handle before they drop it."""
+        """Does nothing. Datasets close their handle before they drop it."""
 
     def _refuse_use(self) -> NoReturn:
         raise Unavailable("a sealed object was used")

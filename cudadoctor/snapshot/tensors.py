@@ -109,7 +109,7 @@ _saved_scripts: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionar
 
 
 def _script(script: Any, _: Reader) -> Any:
-    """TorchScript's code is saved once, and its tensors travel like any others."""
+    """The recipe for a TorchScript module. TorchScript's code is saved once, and its tensors travel like any others."""
     is_module = isinstance(script, torch.nn.Module)
     tensors = {**dict(script.named_parameters()), **dict(script.named_buffers())} if is_module else {}
     if script not in _saved_scripts:

@@ -95,7 +95,7 @@ class Twins:
         return Sealed() if node.holds in (Holds.RECIPE, Holds.SPAN) else node.contents
 
     def _build_tuple(self, number: int) -> None:
-        """A tuple needs its items first. No cycle is made of tuples alone."""
+        """Builds a tuple's twin. A tuple needs its items first. No cycle is made of tuples alone."""
         objects, waiting = self.objects, [number]
         while waiting:
             node = self._graph.nodes[waiting[-1]]
@@ -107,7 +107,7 @@ class Twins:
                 objects[waiting.pop()] = self._new(node.kind, self.of_all(node.contents))
 
     def _fill(self, twin: Any, node: Node) -> bool:
-        """Returns whether its items are still to be put in, because other twins are among its keys."""
+        """Fills a twin. Returns whether its items are still to be put in, because other twins are among its keys."""
         kind = node.kind
         if node.holds is Holds.RECIPE:
             twin.seal(tuple(self.of_all(node.contents)))

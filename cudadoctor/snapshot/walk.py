@@ -416,7 +416,10 @@ class Walk:
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """No torch mode or subclass sees what happens within. The collector, which so many nodes would set off, waits."""
+    """A context for reading the user's objects.
+
+    No torch mode or subclass sees what happens within. The collector, which so many nodes would set off, waits.
+    """
     torch, was_collecting = sys.modules.get("torch"), gc.isenabled()
     gc.disable()
     try:

@@ -38,7 +38,7 @@ def main(command: list[str], *, uses_recorder: bool, save: str | None, report: s
 
 
 def _require_a_place_for_weights(folder: str) -> None:
-    """The folder itself is made only when it is needed."""
+    """Raises unless the weights could be written there. The folder itself is made only when it is needed."""
     nearest = os.path.abspath(folder)
     while not os.path.lexists(nearest) and os.path.dirname(nearest) != nearest:
         nearest = os.path.dirname(nearest)

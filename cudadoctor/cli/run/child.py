@@ -18,7 +18,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def run(command: list[str], environment: dict[str, str]) -> int:
-    """Returns its exit code, or minus the signal that killed it."""
+    """Runs the command, and returns its exit code, or minus the signal that killed it."""
     relay = _Relay()
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_tie_to_this_process())

@@ -45,7 +45,7 @@ class Mailbox(NamedTuple):
         return self._read(_USER)
 
     def faults(self) -> list[Fault]:
-        """Oldest first."""
+        """The fault of each process that had one, oldest first."""
         return sorted((Fault(*one) for one in self._read(_FAULT)), key=lambda fault: fault.time)
 
     def _post(self, kind: str, data: Any) -> None:

@@ -108,7 +108,7 @@ class _PostingGuard(Guard):
 
 
 def _running_frames() -> list[FrameType]:
-    """Innermost first. An autograd thread has only ours, so the main thread's follow."""
+    """The frames, innermost first. An autograd thread has only ours, so the main thread's follow."""
     own, main = sys._getframe(1), threading.main_thread()
     is_main = threading.current_thread() is main
     return [*stack(own), *([] if is_main else stack(sys._current_frames().get(main.ident or 0)))]

@@ -112,7 +112,7 @@ def large_tensor_is_summarized() -> Iterator[CheckResult]:
 
 
 def assert_text_arrives() -> Iterator[CheckResult]:
-    """Under CUDA_LAUNCH_BLOCKING=1, with stderr a pipe that a Python thread drains, as in a notebook."""
+    """Reads the assert lines under CUDA_LAUNCH_BLOCKING=1, from a pipe that a thread drains, as in a notebook."""
     _recording()
     table, ids = torch.zeros(_ROWS, 8, device="cuda"), torch.full((4096,), _BAD, device="cuda")
     received: list[bytes] = []

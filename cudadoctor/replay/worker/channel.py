@@ -52,7 +52,7 @@ class Stream(io.TextIOBase):
         )
 
     def reconfigure(self, **_: Any) -> None:
-        """Scripts ask for line buffering or UTF-8, which they have already."""
+        """Does nothing. Scripts ask for line buffering or UTF-8, which they have already."""
 
     def writable(self) -> bool:
         return True

@@ -66,7 +66,7 @@ class Pass:
             self.caveats.append(remark)
 
     def skip(self, remark: Remark) -> None:
-        """Some of the cell's work did not run."""
+        """Notes that some of the work did not run."""
         self.errors_are_doubtful = True
         if remark not in self.skipped:
             self.skipped.append(remark)
@@ -79,7 +79,7 @@ class Pass:
             self.notes.append(remark)
 
     def saw_nan_loss(self, finding: Finding, drawn_by: str | None) -> None:
-        """The GPU would go on, and so does the pass, unless it was only to trace this."""
+        """Notes a NaN loss. The GPU would go on, and so does the pass, unless it was only to trace this."""
         self.nan_loss, self._nan_draws = finding, self.steering_draws | ({drawn_by} if drawn_by else set())
         self._tell("result" if self.job.ends_at_nan_loss else "so_far")
         if self.job.ends_at_nan_loss:

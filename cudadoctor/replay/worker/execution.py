@@ -118,7 +118,7 @@ def _watching() -> Iterator[None]:
 
 
 def _stop_watching() -> None:
-    """A DataLoader's worker has no GPU, and should run at full speed."""
+    """Turns our modes off in a forked child. A DataLoader's worker has no GPU, and should run at full speed."""
     global _passing
     _passing = False
     _guards.extend([torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()])
@@ -127,7 +127,7 @@ def _stop_watching() -> None:
 
 
 def _run_thread(bootstrap: Callable[..., None], thread: threading.Thread) -> None:
-    """torch's modes are per thread."""
+    """Runs a new thread under our modes, since torch keeps those for each thread."""
     with _watching() if _passing else contextlib.nullcontext():
         bootstrap(thread)
 

@@ -36,7 +36,7 @@ def start(job: Job) -> None:
 
 
 def import_first_from(folder: str, keeps_path: bool = False) -> None:
-    """Files there also take the place of modules that only the worker has imported."""
+    """Puts a folder first for imports. Files there also take the place of modules that only the worker has imported."""
     if not keeps_path:
         sys.path[:] = [folder, *_from_the_environment(), *_standard_path]
     own = modules_in(folder) - _first_modules - {"torch", __name__.partition(".")[0]}

@@ -115,7 +115,7 @@ class Shell(InteractiveShell):
             return ""
 
     def _require_valid(self, cell: Cell) -> None:
-        """A mistake in the last cell should not have to wait for all the others."""
+        """Ends the pass at a syntax error. A mistake in the last cell should not have to wait for all the others."""
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # running the cell gives them
@@ -124,7 +124,7 @@ class Shell(InteractiveShell):
             PASS.stop(Topic.SYNTAX_ERROR(cell=cell.name, error=error.msg, line=(error.text or "").strip()))
 
     def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
-        """Every uncaught error comes here, also one that a magic such as `%time` would swallow."""
+        """Receives every uncaught error, also one that a magic such as `%time` would swallow."""
         error = (exc_tuple or sys.exc_info())[1]
         assert error
         self._on_error(error)

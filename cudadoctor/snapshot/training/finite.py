@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 
 
 class Finiteness:
-    """Some models hold infinities on purpose, as masks. So what counts is a weight that no mask would have, or a
-    tensor that was finite at the last good checkpoint.
+    """Looks for NaN and infinity in weights.
+
+    Some models hold infinities on purpose, as masks. So what counts is a weight that no mask would have, or a tensor
+    that was finite at the last good checkpoint.
     """
 
     def __init__(self) -> None:

@@ -32,7 +32,7 @@ class Steps:
         self._stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def count(self, optimizer: Any) -> bool:
-        """Returns whether its weights are on a GPU."""
+        """Counts one step, and returns whether the optimizer's weights are on a GPU."""
         run = self._runs.get(id(optimizer))
         if run is None or run.optimizer() is not optimizer:
             self._settle()

@@ -61,7 +61,7 @@ class Feed(NamedTuple):
         return samples
 
     def batch_of(self, samples: Sequence[Sample]) -> dict[Path, Tensor]:
-        """A collate function may sort its list, or take keys out of a sample."""
+        """The fields of these samples, collated. A collate function may sort its list, or take keys out of a sample."""
         rows = [one.data for one in samples]
         return tensors_of(self.collate(list(map(copy.copy, rows)) if isinstance(rows[0], (Mapping, list)) else rows))
 
@@ -103,7 +103,7 @@ def parts_of(dataset: Any, rows: np.ndarray, places: np.ndarray) -> Iterator[tup
 
 
 def leaves_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """A list of numbers is one leaf."""
+    """The leaves of a sample or a batch, each with its path. A list of numbers is one leaf."""
     items: Any
     if isinstance(value, Tensor):
         items = None

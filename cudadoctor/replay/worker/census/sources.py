@@ -23,7 +23,7 @@ _FEWEST_TO_RECOGNISE, _LONGEST_SEARCHED = 4, 50_000_000
 
 
 class Field(NamedTuple):
-    """The op was given these very values."""
+    """A field of a batch, whose very values the op was given."""
 
     batch: Batch
     path: Path
@@ -40,7 +40,7 @@ class Field(NamedTuple):
 
 
 class Length(NamedTuple):
-    """The op was given the positions along one axis of this field."""
+    """An axis of a field, whose positions the op was given."""
 
     batch: Batch
     path: Path
@@ -50,7 +50,7 @@ class Length(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The op was given some rows of a variable, as in a loop that slices its own batches."""
+    """Some rows of a variable that the op was given, as in a loop that slices its own batches."""
 
     name: str
     values: np.ndarray
@@ -130,7 +130,10 @@ def rows_behind(evidence: Evidence, values: Tensor, requirement: Requirement) ->
 
 
 def _run_of_an_array(evidence: Evidence, values: Tensor, is_bad: Tensor) -> Rows | None:
-    """No op shows where a NumPy slice came from. It is known if just one array that the code names has those rows."""
+    """The rows of a NumPy array that these values are.
+
+    No op shows where a NumPy slice came from. It is known if just one array that the code names has those rows.
+    """
     wanted, found = numbers_of(values), dict[int, Rows]()
     if wanted is None or wanted.size < _FEWEST_TO_RECOGNISE or evidence.site.line is None:
         return None

@@ -52,7 +52,7 @@ class Costs:
         self._weights_stepped += weights
 
     def full_seconds(self, scan_seconds: float, has_backward: bool) -> float:
-        """Backward is about twice the work of forward."""
+        """How long a full replay should take. Backward is about twice the work of forward."""
         forward = sum(flops / _flops_a_second(dtype) for dtype, flops in self._flops.items() if flops)
         forward += self._elements * _SECONDS_AN_ELEMENT
         if not has_backward:

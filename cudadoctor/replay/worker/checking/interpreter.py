@@ -106,7 +106,7 @@ def _merge(info: Operator, inputs: list[Tensor], args: tuple[Any, ...]) -> Marks
 
 
 def _is_arithmetic_on_weights(info: Operator, inputs: list[Tensor]) -> bool:
-    """Initializing or moving a weight is left alone. Using it is what the scan skips."""
+    """Whether the op uses a weight, which is what the scan skips. Initializing or moving one does not count."""
     heavy = info.is_heavy or (info.name == "_to_copy" and torch.is_autocast_enabled("cpu"))
     return heavy and any(
         one.is_floating_point() and (isinstance(one, torch.nn.Parameter) or "_weight" in marks.home(one))

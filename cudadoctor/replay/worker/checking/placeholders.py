@@ -82,7 +82,7 @@ class Placeholders:
         return shapes, cost_of(info, args, kwargs, result)
 
     def _on_blanks(self, info: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Really run it, on zeros. A placeholder's own bytes could be a wild index."""
+        """Really runs the op, on zeros. A placeholder's own bytes could be a wild index."""
         with torch.random.fork_rng(devices=[]):
             blanks = tree_map_only(Tensor, lambda one: one if is_real(one) else torch.zeros_like(one), args)
             return info.run(*blanks, **kwargs)
@@ -122,11 +122,10 @@ class Placeholders:
             self.expose(tensor)  # a NumPy array may share its memory
 
     def expose(self, tensor: Tensor, most: int | None = None) -> None:
-        """Python is about to read this tensor, so give it finite values.
+        """Gives finite values to a placeholder that Python is about to read.
 
-        From there they can steer anything. The two readings lie far apart and on both sides of 0, so a
-        fault that both reach does not depend on them. The first ends most loops that wait for a small
-        loss or a high count.
+        From there they can steer anything. The two readings lie far apart and on both sides of 0, so a fault that both
+        reach does not depend on them. The first ends most loops that wait for a small loss or a high count.
         """
         own = marks.of(tensor)
         if own.unknown is None or tensor.layout is not torch.strided:

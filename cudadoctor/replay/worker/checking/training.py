@@ -33,7 +33,7 @@ def install() -> None:
 
 
 def note_line(innermost: FrameType) -> None:
-    """Called for each op. Autograd has made the op's node by then."""
+    """Notes the user's line for an op's autograd node, which has been made by then."""
     newest = torch.autograd._get_sequence_nr() - 1
     if (newest != _lines[-1][0] or _lines[-1][1] is None) and torch._C._current_autograd_node() is None:
         frames = list(stack(innermost))

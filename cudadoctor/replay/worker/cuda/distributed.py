@@ -150,7 +150,7 @@ def _sample_everything(
     *more: Any,
     **options: Any,
 ) -> None:
-    """A bad sample may be in any rank's share."""
+    """Makes a sampler that has all the data. A bad sample may be in any rank's share."""
     if num_replicas != 1:
         PASS.caveat(Topic.WORLD_OF_ONE())
     initialize(sampler, dataset, 1, 0, *more, **options)

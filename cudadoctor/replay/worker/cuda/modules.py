@@ -49,7 +49,10 @@ def _unpinned(initialize: Callable[..., None], iterator: Any, loader: Any) -> No
 
 
 def _with_forked_workers(get_iterator: Callable[..., Any], loader: Any) -> Any:
-    """Their number stays as it is, which keeps the shuffle. A spawned one would escape the file overlay."""
+    """A loader's iterator, with forked workers.
+
+    Their number stays as it is, which keeps the shuffle. A spawned one would escape the file overlay.
+    """
     if loader.num_workers and not system.IS_LINUX:
         PASS.caveat(Topic.NO_LOADER_WORKERS())
         vars(loader).update(num_workers=0, timeout=0)

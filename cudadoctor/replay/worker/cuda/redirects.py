@@ -21,7 +21,10 @@ _FACTORIES = torch.utils._device._device_constructors()
 
 
 class Redirects(TorchFunctionMode):
-    """torch sets this mode aside while a handler runs, so torch's own code sees plain CPU tensors."""
+    """The function mode that does the redirecting.
+
+    torch sets this mode aside while a handler runs, so torch's own code sees plain CPU tensors.
+    """
 
     def __init__(self, first: dict[Any, Handler]) -> None:
         self._handlers = _HANDLERS | first
@@ -68,7 +71,10 @@ def _create(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], gpu: torch
 
 
 def move(tensor: Tensor, gpu: torch.device | None, *args: Any, **kwargs: Any) -> Tensor:
-    """Crossing between devices always copies, or a write to the result would reach the original."""
+    """A tensor on another device.
+
+    Crossing between devices always copies, or a write to the result would reach the original.
+    """
     kwargs["copy"] = kwargs.get("copy", False) or marks.of(tensor).gpu != gpu
     return call(Tensor.to, (tensor, _CPU, *args), kwargs, gpu)
 
@@ -155,7 +161,10 @@ def _pin_memory(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ten
 
 @handles(Tensor.grad.__get__)  # type: ignore[union-attr]
 def _grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """Backward through `.cuda()` moves nothing here, so a gradient learns its device from its owner."""
+    """A tensor's gradient.
+
+    Backward through `.cuda()` moves nothing here, so a gradient learns its device from its owner.
+    """
     grad = func(*args)
     if grad is not None and (own := marks.of(grad)).gpu != (gpu := marks.of(args[0]).gpu):
         marks.put(grad, own._replace(gpu=gpu))

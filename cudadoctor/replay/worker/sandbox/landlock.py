@@ -18,7 +18,7 @@ def _call(*arguments: int | bytes | None) -> int:
 
 
 def version() -> int:
-    """0 where there is no Landlock."""
+    """The version of Landlock's interface, or 0 where there is none."""
     return max(_call(_CREATE_RULESET, None, 0, 1), 0) if system.IS_LINUX else 0
 
 

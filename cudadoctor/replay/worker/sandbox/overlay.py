@@ -71,7 +71,7 @@ def _rmtree(_: _Function, path: Any, ignore_errors: bool = False, *__: Any, **__
 
 
 def _link(original: _Function, src: Any, dst: Any, *_: Any, **__: Any) -> None:
-    """A link to a real file would let a write through, so it points at a copy."""
+    """Makes a link. A link to a real file would let a write through, so it points at a copy."""
     if PLACES.exists(dst):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), dst)
     source = (
@@ -155,7 +155,10 @@ class _Redirected:
 
 
 def _replace_in_tables_and_defaults(replacements: dict[int, _Redirected]) -> None:
-    """NumPy keeps `open` in a dict, and `tempfile` has `unlink` as a default argument."""
+    """Replaces the file functions that were looked up before we came.
+
+    NumPy keeps `open` in a dict, and `tempfile` has `unlink` as a default argument.
+    """
     builtin = [vars(module) for name, module in sys.modules.items() if name in sys.builtin_module_names]
     spared = set(map(id, [*builtin, *map(vars, replacements.values())]))
     for holder in gc.get_objects():
