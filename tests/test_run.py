@@ -34,9 +34,14 @@ def terminal(tmp_path):
     return Terminal(tmp_path, {"engine.py": ENGINE, "train.py": TRAINING})
 
 
-def started(*command, **options):
+def started(*command, on_interrupt=signal.SIG_DFL):
+    """The tests themselves may have been started with interrupts ignored."""
     process = subprocess.Popen(
-        [*CUDADOCTOR, "run", *command], stdout=subprocess.PIPE, text=True, start_new_session=True, **options
+        [*CUDADOCTOR, "run", *command],
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, on_interrupt),
     )
     assert process.stdout.readline() == "ready\n"
     return process
@@ -62,7 +67,7 @@ def test_an_existing_sitecustomize_still_runs(terminal):
 def test_a_signal_reaches_the_command_exactly_once(send, number):
     process = started(PYTHON, "-c", WAITS)
     send(process.pid, number)
-    assert (process.communicate()[0], process.returncode) == (f"[{number:d}]\n", 9)
+    assert (process.communicate(timeout=60)[0], process.returncode) == (f"[{number:d}]\n", 9)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -70,8 +75,15 @@ def test_a_signal_that_kills_the_command_kills_us_and_leaves_nothing(number):
     process = started(PYTHON, "-c", "import time; time.sleep(0.2); print('ready', flush=True); time.sleep(60)")
     children = psutil.Process(process.pid).children()
     process.send_signal(number)
-    assert process.wait() == -number
+    assert process.wait(60) == -number
     assert eventually(lambda: all(not one.is_running() or one.status() == "zombie" for one in children))
+
+
+def test_an_ignored_signal_stays_ignored_until_the_command_handles_it():
+    check = "import signal; assert signal.getsignal(signal.SIGINT) == signal.SIG_IGN"
+    process = started(PYTHON, "-c", check + WAITS, on_interrupt=signal.SIG_IGN)
+    process.send_signal(signal.SIGINT)
+    assert process.communicate(timeout=60)[0] == "[2]\n"
 
 
 def test_ctrl_c_on_a_terminal():

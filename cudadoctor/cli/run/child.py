@@ -21,7 +21,7 @@ def run(command: list[str], environment: dict[str, str]) -> int:
     """Runs the command, and returns its exit code, or minus the signal that killed it."""
     relay = _Relay()
     try:
-        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_tie_to_this_process())
+        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_preparer(relay.ignored))
     except OSError as error:
         raise _cannot_start(command, error) from None
     relay.pass_on_to(child)
@@ -50,9 +50,10 @@ class _Relay:
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         self._early: list[int] = []
-        for number in filter(None, (getattr(signal, name, None) for name in _PASSED_ON)):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under `nohup`, which the command must inherit
-                signal.signal(number, self._on_signal)
+        numbers = filter(None, (getattr(signal, name, None) for name in _PASSED_ON))
+        handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
+        self.ignored = [number for number, handler in handlers.items() if handler == signal.SIG_IGN]
+        """Those that we were started with ignored, as under `nohup`. The command may set its own handlers for them."""
 
     def pass_on_to(self, child: subprocess.Popen[bytes]) -> None:
         self._witness = _start_witness()
@@ -91,17 +92,21 @@ def _start_witness() -> subprocess.Popen[bytes] | None:
     return None
 
 
-def _tie_to_this_process() -> Callable[[], object] | None:
-    """What the child must run so that it dies when we do.
-
-    `kill -9` cannot be passed on, and must not leave the job holding the GPU.
-    """
-    if sys.platform != "linux":
+def _preparer(ignored: list[int]) -> Callable[[], None] | None:
+    """What the child runs before it becomes the command."""
+    if sys.platform == "win32":
         return None
     import ctypes
 
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+    def prepare() -> None:
+        for number in ignored:
+            signal.signal(number, signal.SIG_IGN)
+        if prctl:  # `kill -9` cannot be passed on, and must not leave the job holding the GPU
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    return prepare
 
 
 def _cannot_start(command: list[str], error: OSError) -> BadUsage:
