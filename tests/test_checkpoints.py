@@ -243,7 +243,7 @@ def test_values_on_the_users_modules_come_back_unless_the_file_was_edited(start,
     (tmp_path / "config.py").write_text(source.replace("0.1", "0.25") if is_edited else source)
     after = Notebook(tmp_path).restored()
     assert after["config.lr, CFG.epochs, config.is_unset()"] == ((0.25, 1, True) if is_edited else (0.005, 30, True))
-    assert ("`config` has been edited" in after.notes and "`config.lr`" in after.notes) == is_edited
+    assert ("`config` was edited" in after.notes and "`config.lr`" in after.notes) == is_edited
 
 
 def test_the_environment_comes_back_twice_but_never_a_secret(start, monkeypatch):

@@ -5,6 +5,8 @@ import functools
 import inspect
 import pkgutil
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -27,18 +29,26 @@ def words_in(cls):
     return set(re.findall(r"\w+", "".join(inspect.getsource(base) for base in cls.__mro__ if base is not object)))
 
 
-def marked(owner, name):
-    return pytest.param(owner, name, marks=[pytest.mark.libraries] if owner.startswith(LIBRARIES) else [])
+def exists(owner, name):
+    found = pkgutil.resolve_name(owner)
+    return hasattr(found, name) or name in words_in(found)
 
 
-@pytest.mark.parametrize(("owner", "name"), [marked(*entry) for entry in NAMED])
+@pytest.mark.libraries
+def test_those_of_other_libraries_still_exist():
+    """In a process of their own, since importing fastai changes torch."""
+    entries = [entry for entry in NAMED if entry[0].startswith(LIBRARIES)]
+    code = f"from tests.test_private_apis import exists; print([one for one in {entries} if not exists(*one)])"
+    assert entries and subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(("owner", "name"), [entry for entry in NAMED if not entry[0].startswith(LIBRARIES)])
 def test_it_still_exists(owner, name):
     if "AllocatorSettings" in name and torch.__version__ < "2.12":
         pytest.skip("it is used only from torch 2.12 on")
     if "_cuda_" in name and not torch.backends.cuda.is_built():
         pytest.skip("only a CUDA build of torch has it")
-    found = pkgutil.resolve_name(owner)
-    assert hasattr(found, name) or name in words_in(found)
+    assert exists(owner, name)
 
 
 def test_the_list_is_complete():

@@ -100,7 +100,7 @@ def test_the_whole_namespace_comes_back(new_kernel):
     """)
     assert "generator" in row(text, "holder") and "--overwrite" in row(text, "mine")
     assert "now does nothing" in row(text, "panel")
-    assert "newer" in row(text, "later") and "--latest" in row(text, "unfinished")
+    assert row(text, "later").endswith("It was created after the failure.") and "--latest" in row(text, "unfinished")
     kernel.must("%cudadoctor restore --overwrite")
     assert kernel.value("mine") == "old"
 
@@ -115,7 +115,7 @@ def test_what_cannot_be_loaded_or_was_not_copied_costs_only_its_variables(new_ke
     kernel.run(LOOKUP)
     (kernel.folder / "gone.py").unlink()
     text = restart_and_restore(kernel)
-    assert "No module named 'gone'" in row(text, "both") and "did not fit" in row(text, "part")
+    assert "No module named 'gone'" in row(text, "both") and "not enough memory" in row(text, "part")
     assert kernel.value("[name for name in ('thing', 'both', 'large', 'part', 'ids') if name in globals()]") == ["ids"]
 
 

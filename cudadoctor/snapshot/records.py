@@ -35,5 +35,5 @@ def combined(records: Iterable[Record]) -> Record:
     ordered = sorted(dict.fromkeys(records), key=lambda record: -list(Status).index(record.status))
     if not ordered or not ordered[0].comes_back:
         return ordered[0] if ordered else Record(Status.WHOLE)
-    reasons = {record.status: record.why for record in ordered}
+    reasons = {record.status: record.why for record in ordered if record.why}
     return Record(ordered[0].status, ". It also ".join(reasons.values()))
