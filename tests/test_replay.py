@@ -117,7 +117,7 @@ def test_it_starts_from_before_the_failed_cell(new_kernel):
     on_gpu = kernel.run(cell).stdout
     kernel.run(cell)
     report = kernel.check(cell)
-    assert kernel.shown.stdout in ("", on_gpu) and report["exact"] and report["matches_recorder"]
+    assert kernel.shown.stdout in ("", on_gpu) and report["caveats"] == [] and report["matches_recorder"]
     assert report["findings"][0]["value"] == 10 and "before cell 5" in report["started_from"]
     assert kernel.check(cell, "--full") and kernel.shown.stdout == on_gpu
 

@@ -164,7 +164,7 @@ def test_after_a_late_load_from_top_is_offered_and_finds_the_value(new_kernel):
     )
     assert "--from-top" in kernel.must(LOAD).text
     kernel.must("%cudacheck")
-    assert kernel.report()["verdict"] == "inconclusive" and "try_from_top" in remarks(kernel.report())
+    assert not kernel.report()["findings"] and "try_from_top" in remarks(kernel.report())
 
     kernel.must("%cudacheck --from-top")
     assert facts(kernel.report()["findings"][0], "value variable where") == [77, "ids[1, 1]", "cell 6, line 1"]

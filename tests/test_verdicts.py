@@ -17,7 +17,7 @@ RECORDED = Finding("index", value=9, position=[1], valid=[0, 2])
 
 
 def after_failure(**changes):
-    failure = Failure(RECORDED, None, is_rerun=True, is_late=False, may_be_fixed=False)
+    failure = Failure(RECORDED, None, is_rerun=True, is_late=False, may_differ=False)
     return Circumstances("corrupted", "before", [], [], failure._replace(**changes))
 
 
@@ -35,7 +35,7 @@ def test_a_finding_that_is_not_the_recorders_is_never_exact():
     [
         ({}, "full", True),
         ({}, "scan", False),
-        ({"may_be_fixed": True}, "full", False),
+        ({"may_differ": True}, "full", False),
         ({"is_rerun": False}, "full", False),
     ],
 )
@@ -174,7 +174,7 @@ def test_a_late_load_replays_the_first_failure_and_marks_made_up_numbers(new_ker
         assert kernel.report()["findings"][0]["sample"] == "train_set[21]"
         assert shown.stdout.index("made up") < shown.stdout.index("-50")
     else:
-        assert "the last to fail" in shown.text
+        assert "may_not_be_first" in remarks(kernel.report())
 
 
 @gpu

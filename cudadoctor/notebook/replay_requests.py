@@ -61,7 +61,7 @@ def from_top(notebook: Notebook, cells: list[Cell], incident: Incident | None, o
         other_error = None if incident.death.code == ASSERT else incident.death.message
         is_rerun = not incident.cell or incident.is_its_cell(cells[-1].source)
         # The recorder's value is no guide, since the data may be drawn anew.
-        failure = Failure(None, other_error, is_rerun=is_rerun, is_late=False, may_be_fixed=True)
+        failure = Failure(None, other_error, is_rerun=is_rerun, is_late=False, may_differ=True)
     context = "corrupted" if incident else "healthy" if gpus else "absent"
     circumstances = Circumstances(
         context,
@@ -97,7 +97,7 @@ def _after(
         other_error=None if incident.death.code == ASSERT else incident.death.message,
         is_rerun=incident.is_its_cell(cell.source) and not (rebound or has_new_code),
         is_late=frozen.is_late,
-        may_be_fixed=bool(changed),
+        may_differ=bool(changed) or cell.may_not_be_first,
     )
     notes = [Topic.CHANGE_NOT_USED(names=sorted(changed))] if changed and not frozen.is_late else []
     if cell.may_not_be_first:

@@ -22,8 +22,8 @@ class Failure(NamedTuple):
     """Whether this is the very cell that failed, with none of the user's later changes."""
     is_late: bool
     """Whether no checkpoint was taken before it."""
-    may_be_fixed: bool
-    """Whether a later cell may have changed something in a way that cannot be traced."""
+    may_differ: bool
+    """Whether the replay may differ in a way that cannot be traced, so that a clean one cannot blame the GPU."""
 
 
 class Circumstances(NamedTuple):
@@ -97,7 +97,7 @@ def _found(tell: Teller, result: Result, circumstances: Circumstances) -> None:
 def _clean(tell: Teller, result: Result, failure: Failure | None) -> None:
     tell.report.verdict = "clean"
     is_thorough = result.method != SCAN and not result.skipped
-    is_mystery = failure is not None and failure.is_rerun and is_thorough and not failure.may_be_fixed
+    is_mystery = failure is not None and failure.is_rerun and is_thorough and not failure.may_differ
     if result.skipped:
         tell.summary(Topic.CLEAN_IN_PART())
     elif result.method == SCAN:
