@@ -81,7 +81,7 @@ def replay(kernel, cell, verdict="found", method="scan"):
                     sizes.append(process.memory_info().rss)
 
     threading.Thread(target=watch, daemon=True).start()
-    seconds = seconds_of(kernel, f"%%cudacheck\n{cell}")
+    seconds = seconds_of(kernel, f"%%cudacheck {'--full' if method == 'full' else ''}\n{cell}")
     done.set()
     report = kernel.report()
     assert (report["verdict"], report["method"]) == (verdict, method), report
@@ -124,7 +124,7 @@ def nothing_to_find():
     with notebook("device = 'cuda'", BERT, TEXT) as kernel:
         whole, _ = replay(kernel, cell, "clean", "full")
     row(
-        "20 steps that find nothing",
+        "20 steps with `--full`, which find nothing",
         f"{plain:.0f} s",
         f"{whole:.0f} s",
         f"{whole / plain:.2f}× the time",
