@@ -22,7 +22,7 @@ def one_round():
     times = [
         seconds(lambda: save_the_failure(frozen, store)),
         seconds(lambda: torch.save(tensors, "plain.pt")),
-        seconds(lambda: restore(store.saves()[0].open(), doctor.program, overwrite=False)),
+        seconds(lambda: restore(store.saves()[0].open(), doctor.notebook.program, overwrite=False)),
         seconds(lambda: torch.load("plain.pt")),
     ]
     assert store.saves()[0].size > 1e9

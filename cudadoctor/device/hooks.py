@@ -34,7 +34,7 @@ OnError = Callable[[Exception], None]
 _guards: list[Watcher] = []
 _recorders: list[Watcher] = []
 _watcher: Watcher | None = None
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 _KEY = torch.DispatchKey.BackendSelect
 _BELOW = torch._C._dispatch_keyset_full_after(_KEY)

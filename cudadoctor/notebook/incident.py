@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from ..device.diagnosis import report_of
-from ..device.probe import Sticky
+from ..device.probe import ASSERT, Sticky
 from ..places import Cell
 from ..render import markup
 from ..render.markup import Markup
@@ -30,6 +30,11 @@ class Incident:
         """The variables that those cells may have changed in place."""
         self.assert_line: str | None = None
         self._names_at_save: set[str] = set()
+
+    @property
+    def other_error(self) -> str | None:
+        """CUDA's message, if that was not an assert."""
+        return None if self.death.code == ASSERT else self.death.message
 
     def note_cell(self, source: str, python: str) -> None:
         """Takes note of a cell that is about to run, after the failure."""

@@ -7,7 +7,6 @@ import sys
 
 from ..advice import witnesses
 from ..device.gpus import visible_gpus
-from ..device.probe import ASSERT
 from ..places import Cell
 from ..remarks import Remark, Topic
 from ..replay.job import Job
@@ -58,10 +57,9 @@ def cells_so_far(notebook: Notebook, incident: Incident | None, instead: Cell | 
 def from_top(notebook: Notebook, cells: list[Cell], incident: Incident | None, options: Options) -> Request:
     gpus, failure = visible_gpus(), None
     if incident:
-        other_error = None if incident.death.code == ASSERT else incident.death.message
         is_rerun = not incident.cell or incident.is_its_cell(cells[-1].source)
         # The recorder's value is no guide, since the data may be drawn anew.
-        failure = Failure(None, other_error, is_rerun=is_rerun, is_late=False, may_differ=True)
+        failure = Failure(None, incident.other_error, is_rerun=is_rerun, is_late=False, may_differ=True)
     context = "corrupted" if incident else "healthy" if gpus else "absent"
     circumstances = Circumstances(
         context,
@@ -94,7 +92,7 @@ def _after(
     }
     failure = Failure(
         recorded=next(iter(incident.report.findings), None),
-        other_error=None if incident.death.code == ASSERT else incident.death.message,
+        other_error=incident.other_error,
         is_rerun=incident.is_its_cell(cell.source) and not (rebound or has_new_code),
         is_late=frozen.is_late,
         may_differ=bool(changed) or cell.may_not_be_first,

@@ -86,7 +86,9 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     Topic.NOT_REPRODUCED: "The GPU's failure was not reproduced",
     Topic.INTERRUPTED: _cut_short("You interrupted the replay."),
     Topic.TIMED_OUT: _cut_short("The replay reached its timeout of {seconds:g} seconds."),
-    Topic.OUT_OF_MEMORY: _cut_short("The replay needed more than its memory limit of {limit}."),
+    Topic.OUT_OF_MEMORY: _cut_short(
+        "The replay needed more than its memory limit of {limit}. In a notebook, `CudaDoctor.worker_memory_mb` sets it."
+    ),
     Topic.WORKER_DIED: "The replay's process {how} before the {subject} had finished. Nothing of yours was changed.",
     Topic.OUR_OWN_ERROR: "cudadoctor itself failed: {error}",
     Topic.DOUBTFUL_ERROR: lambda remark: (
