@@ -9,7 +9,7 @@ from .kernels import ROOT
 
 
 def test_the_page_of_checks_is_current():
-    assert (ROOT / "docs/checks.md").read_text() == runpy.run_path(ROOT / "docs/generate.py")["page"]()
+    assert (ROOT / "docs/checks.md").read_text() == runpy.run_path(str(ROOT / "docs/generate.py"))["page"]()
 
 
 def test_every_setting_and_report_key_is_documented():
