@@ -154,6 +154,20 @@ def test_a_shell_command_gets_a_hint_that_works_and_can_be_checked(kernel):
 
 @gpu
 @pytest.mark.ipython
+def test_a_timed_command_and_a_bash_cell_get_the_hint_too(kernel):
+    for name, text in FILES.items():
+        (kernel.folder / name).write_text(text)
+    (kernel.folder / "old.sh").write_text("echo 'CUDA error: device-side assert triggered' >&2")
+    assert kernel.must("%%time\n!echo start && sh old.sh").text.endswith("run bash -c 'echo start && sh old.sh'`")
+    assert not kernel.must("%%bash\n# an old log\ncd .\ncat old.sh").text
+
+    first_line = kernel.must("%%bash -s 5\necho start\nsh old.sh").text.split("`")[1]
+    watched = kernel.run(f"{first_line}\n{sys.executable} train.py $1")
+    assert "engine.py:6" in watched.stderr and not watched.text
+
+
+@gpu
+@pytest.mark.ipython
 def test_after_a_late_load_from_top_is_offered_and_finds_the_value(new_kernel):
     kernel = new_kernel(TABLE, "open('runs', 'a').write('x')", load=False)
     assert (

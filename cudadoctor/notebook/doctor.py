@@ -38,7 +38,7 @@ class Doctor:
         self.notebook, self._shell, self._copying = notebook, notebook.shell, notebook.copying
         self.watch: Watch | None = None
         """All that needs torch, from when that has been imported."""
-        self._commands = ShellCommands(notebook.program)
+        self._commands = ShellCommands(notebook.shell)
         self._executions = 0
         self._complaints: set[str] = set()
         environment.at_start()
@@ -140,12 +140,12 @@ class Doctor:
 
     def _prepare_for(self, source: str) -> None:
         watch, is_replay = self.watch, source.lstrip().startswith("%%cudacheck")
-        python = self.notebook.python_of(source)
-        self._commands.before_cell(python)
         if watch:
             watch.before_cell()
+        self._commands.before_cell(source)
         if is_replay or not may_have_gpu() or not (watch or "import" in source):
             return
+        python = self.notebook.python_of(source)
         reach = reach_of(python)
         if watch and watch.incident:
             watch.incident.note_cell(source, python)

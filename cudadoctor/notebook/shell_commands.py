@@ -1,71 +1,98 @@
-"""Notices the GPU's error in the output of a `!command`, whose process this kernel cannot watch."""
+"""Notices the GPU's error in the output of a `!command` or a `%%bash` cell, whose process this kernel cannot watch."""
 
 from __future__ import annotations
 
-import ast
-import contextlib
-import linecache
+import inspect
 import re
 import shlex
 import shutil
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from ..device import assert_text
-from ..program import Program, stack
+from ..program import stack
 from ..render import markup
 from ..render.markup import Markup
 from .tap import Tap
 
 _ERROR = "device-side assert triggered"
 _LONGEST_LINE = 2000
-_NEEDS_NO_HINT = re.compile(r"\s*(cat|head|tail|grep|less|echo)\b|.*\bcudadoctor (run|check)\b")
+_SHELL_CELL = re.compile(r"\s*%%(?P<shell>(bash|sh)\b.*)\n(?P<body>(?s:.*))")
+_BETWEEN_COMMANDS = re.compile(r"&&|\|\||[;\n]")
+_USES_NO_GPU = re.compile(r"\s*($|#|(cd|cat|head|tail|grep|less|echo)\b)")
+_IS_WATCHED = re.compile(r"\bcudadoctor (run|check)\b")
 _NEEDS_A_SHELL = re.compile(r"&&|\|\||;|^\s*(\w+=|\(|(time|for|source)\b)")
 
 
 class ShellCommands:
     """Reads the output of a cell's shell commands as it passes."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._tap: Tap | None = None
-        self._line = ""
-        self._failed: str | None = None
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._readers: list[_Reader] = []
+        self._hint: str | None = None
 
-    def before_cell(self, python: str) -> None:
-        """Starts reading. IPython copies a command's output, errors included, to `sys.stdout`."""
+    def before_cell(self, source: str) -> None:
         self._stop()
-        self._line, self._failed = "", None
-        if "get_ipython().system(" in python:
-            self._tap = Tap(sys.stdout, self._read)
+        self._hint = None
+        if cell := _SHELL_CELL.match(source):
+            self._readers = [_Reader(stream, lambda: self._on_cell_error(cell)) for stream in (sys.stdout, sys.stderr)]
+        elif re.search(r"^\s*!", source, re.MULTILINE):  # IPython copies a command's errors to `sys.stdout` too
+            self._readers = [_Reader(sys.stdout, self._on_command_error)]
 
     def after_cell(self) -> Markup | None:
         """The hint, if a command has failed in this way."""
         self._stop()
-        command, self._failed = self._failed, None
-        if not command or _NEEDS_NO_HINT.match(command):
-            return None
-        program = "cudadoctor" if shutil.which("cudadoctor") else f"{shlex.quote(sys.executable)} -m cudadoctor"
-        watched = f"bash -c {shlex.quote(command)}" if _NEEDS_A_SHELL.search(command) else command.strip()
-        return markup.notice(f"To see the bad value and its line, run `!{program} run {watched}`", markup.BAD)
+        hint, self._hint = self._hint, None
+        return markup.notice(f"To see the bad value and its line, {hint}", markup.BAD) if hint else None
 
     def _stop(self) -> None:
-        if self._tap:
-            self._tap.remove()
+        while self._readers:
+            self._readers.pop().stop()
 
-    def _read(self, text: str) -> int:
-        assert self._tap
-        if not self._failed:
-            seen = self._line + text
-            if _ERROR in seen or assert_text.split(seen)[1]:
-                self._failed, seen = self._running_command(), ""
-            self._line = seen.rpartition("\n")[2][-_LONGEST_LINE:]
-        return self._tap.pass_on(text)
+    def _on_cell_error(self, cell: re.Match[str]) -> None:
+        if not self._hint and _is_worth_watching(cell["body"]):
+            self._hint = f"change this cell's first line to `%%script {_program()} run {cell['shell'].strip()}`"
+
+    def _on_command_error(self) -> None:
+        if not self._hint and (command := self._running_command()) and _is_worth_watching(command):
+            watched = f"bash -c {shlex.quote(command)}" if _NEEDS_A_SHELL.search(command) else command.strip()
+            self._hint = f"run `!{_program()} run {watched}`"
 
     def _running_command(self) -> str | None:
         """The command as it was typed, or None if the cell's own code is printing."""
-        frame = next(filter(self._program.runs_in, stack(sys._getframe())), None)
-        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip() if frame else ""
-        if call := re.fullmatch(r"get_ipython\(\)\.system\((.*)\)", line):
-            with contextlib.suppress(ValueError, SyntaxError):
-                return str(ast.literal_eval(call[1]))
-        return None
+        system = getattr(self._shell.system, "__code__", None)
+        if not (frame := next((frame for frame in stack(sys._getframe()) if frame.f_code is system), None)):
+            return None
+        names, rest, _, values = inspect.getargvalues(frame)  # Colab's takes `*args`
+        arguments = [*map(values.get, names), *(values[rest] if rest else ())]
+        return next((argument for argument in arguments if isinstance(argument, str)), None)
+
+
+class _Reader:
+    """Calls `on_error` whenever the GPU's error is written to a stream, even in pieces."""
+
+    def __init__(self, stream: Any, on_error: Callable[[], None]) -> None:
+        self._on_error, self._line = on_error, ""
+        self._tap = Tap(stream, self._read)
+
+    def stop(self) -> None:
+        self._tap.remove()
+
+    def _read(self, text: str) -> int:
+        seen = self._line + text
+        if _ERROR in seen or assert_text.split(seen)[1]:
+            self._on_error()
+            seen = ""
+        self._line = seen.rpartition("\n")[2][-_LONGEST_LINE:]
+        return self._tap.pass_on(text)
+
+
+def _is_worth_watching(commands: str) -> bool:
+    """Whether `cudadoctor run` would help. A command may only have printed an old log."""
+    return not (_IS_WATCHED.search(commands) or all(map(_USES_NO_GPU.match, _BETWEEN_COMMANDS.split(commands))))
+
+
+def _program() -> str:
+    return "cudadoctor" if shutil.which("cudadoctor") else f"{shlex.quote(sys.executable)} -m cudadoctor"
