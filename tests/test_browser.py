@@ -82,6 +82,22 @@ def test_the_buttons_tell_the_truth(lab):
         expect(visible.filter(has_text="went into cross_entropy")).to_have_count(1)
 
 
+def test_a_slow_dataset_is_read_to_its_end_on_request(lab):
+    setup = f"""{IMPORTS}{CLASSIFIER}labels[:] = torch.arange(64) % 2 * 7
+import cudadoctor.replay.session as session; session.CENSUS_SECONDS = 0.3
+class Slow(Dataset):
+    def __len__(self): return 64
+    def __getitem__(self, at): time.sleep(0.03); return train_set[at]
+slow = Slow(); loader = DataLoader(slow, 8)"""
+    with lab.open(notebook_of(LOAD, setup, f"%%cudacheck{TRAIN}")) as tab:
+        expect(checked := tab.run(0, 1, 2)).to_contain_text("samples that were read")
+        checked.get_by_role("button", name="Find all bad samples").click()
+        expect(checked).to_contain_text("32 of 64 samples")
+        expect(checked.locator(".cudadoctor-table")).to_contain_text("Rows 1 to 10 of 32")
+        expect(checked).not_to_contain_text("samples that were read")
+        expect(checked.get_by_role("button", name="Find all bad samples")).to_be_hidden()
+
+
 def test_a_renamed_notebook_gets_its_latest_weights_back(lab):
     truth = f"{IS_TRUE.format('model.state_dict()')}; print('the same')"
     with lab.open(notebook_of("pass")) as tab:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,9 +35,7 @@ class Requirement(NamedTuple):
     def violations(self, values: Tensor) -> Tensor:
         """A mask of the illegal values. It never waits for the device."""
         if values.is_floating_point():
-            above_low = values > self.low if self.positive else values >= self.low
-            below_high = values < math.inf if self.finite else values <= self.high
-            return ~(above_low & below_high)  # NaN fails both comparisons
+            return ~self.allows(values)
         values = values if values.dtype in _INDEX_TYPES else values.long()
         limits = torch.iinfo(values.dtype)  # a bound may not fit a narrow type
         lowest = int(self.low) + 1 if self.positive else int(self.low)
@@ -49,6 +47,12 @@ class Requirement(NamedTuple):
         if self.ascending:
             bad[1:] |= values[1:] < values[:-1]
         return bad
+
+    def allows(self, values: Any) -> Any:
+        """Whether a number is legal, or each number of an array, whatever their order. NaN fails both comparisons."""
+        above_low = values > self.low if self.positive else values >= self.low
+        below_high = values < math.inf if self.finite else values <= self.high
+        return above_low & below_high if self.ignore is None else (above_low & below_high) | (values == self.ignore)
 
     def violations_by_piece(self, values: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each piece of a large tensor, with its place in row-major order before it and its violations after it."""

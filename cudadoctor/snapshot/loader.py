@@ -108,16 +108,22 @@ class Loader:
             self._memos[entry["key"]] = unpickler.memo.copy()
 
 
-class _Unpickler(pickle.Unpickler):
+class _OurReferences:
+    """What both unpicklers add to pickle's own: the loader's references, and the names of older formats."""
+
     def __init__(self, data: bytearray, loader: Loader) -> None:
-        super().__init__(io.BytesIO(data))
-        self._resolve = loader.resolve
+        super().__init__(io.BytesIO(data))  # type: ignore[call-arg]
+        self.loader = loader
 
     def persistent_load(self, reference: Any) -> Any:
-        return self._resolve(reference)
+        return self.loader.resolve(reference)
 
     def find_class(self, module: str, name: str) -> Any:
-        return revive.named_in_format_1(module, name) or super().find_class(module, name)
+        return revive.named_in_format_1(module, name) or super().find_class(module, name)  # type: ignore[misc]
+
+
+class _Unpickler(_OurReferences, pickle.Unpickler):
+    """The usual, fast unpickler."""
 
 
 def _reason(error: Exception) -> str:
@@ -175,7 +181,7 @@ def _build(self: _TolerantUnpickler) -> None:
 _STEPS: dict[int, _Step] = pickle._Unpickler.dispatch  # type: ignore[assignment]
 
 
-class _TolerantUnpickler(pickle._Unpickler):
+class _TolerantUnpickler(_OurReferences, pickle._Unpickler):
     """An unpickler that goes on past an object that fails.
 
     Much slower, so it runs only after the usual one has failed.
@@ -191,13 +197,3 @@ class _TolerantUnpickler(pickle._Unpickler):
         pickle.SETITEM[0]: _filling(_STEPS[pickle.SETITEM[0]], 2),
         pickle.BUILD[0]: _filling(_build, 1),
     }
-
-    def __init__(self, data: bytearray, loader: Loader) -> None:
-        super().__init__(io.BytesIO(data))
-        self.loader = loader
-
-    def persistent_load(self, reference: Any) -> Any:
-        return self.loader.resolve(reference)
-
-    def find_class(self, module: str, name: str) -> Any:
-        return revive.named_in_format_1(module, name) or super().find_class(module, name)

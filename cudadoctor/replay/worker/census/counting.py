@@ -71,11 +71,7 @@ class Counter:
         counts = dict(sorted(self._counts.items()))
         if not (counts and self.census.is_complete and self._bad):
             return None
-        legal = {
-            value: count
-            for value, count in counts.items()
-            if requirement.low <= value <= requirement.high or value == requirement.ignore
-        }
+        legal = {value: count for value, count in counts.items() if requirement.allows(value)}
         return Tally(
             min(counts),
             max(counts),

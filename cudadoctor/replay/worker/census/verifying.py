@@ -36,11 +36,7 @@ class Checker:
         return rows[:, self._columns]
 
     def is_bad(self, values: np.ndarray) -> np.ndarray:
-        low, high, ignore = self.requirement.low, self.requirement.high, self.requirement.ignore
-        values = values if values.dtype.kind == "f" else values.astype(np.int64, copy=False)
-        is_legal = (values > low if self.requirement.positive else values >= low) & (values <= high)
-        is_legal &= np.isfinite(values) if self.requirement.finite else True
-        return ~is_legal if ignore is None else ~is_legal & (values != ignore)
+        return ~self.requirement.allows(values if values.dtype.kind == "f" else values.astype(np.int64, copy=False))
 
     def bad_values(self, values: np.ndarray) -> Values:
         distinct, counts = np.unique(values[self.is_bad(values)], return_counts=True)
