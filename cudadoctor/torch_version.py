@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 
-_OLDEST = (2, 10)
+_OLDEST = (2, 6)
 
 
 class UnsupportedTorch(RuntimeError):

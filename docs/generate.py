@@ -13,10 +13,10 @@ PAGE = """\
 ## Rules
 
 `n` is the size of the indexed dimension. In-place and `out=` forms are covered too. Where CUDA does not assert, a
-bad value corrupts memory or the result instead. Sparse and nested tensors, `segment_reduce` and `_grouped_mm` are
-not checked. To stay within 16 MB of GPU memory, the recorder and the guard leave out three checks that need a new
-tensor, once that would have over 250,000 elements: `multilabel_margin_loss`, padded `ctc_loss` targets, and the
-all-zero rows of `multinomial`.
+bad value corrupts memory or the result instead. Sparse and nested tensors are not checked, nor is the alignment of
+`_grouped_mm`'s groups. To stay within 16 MB of GPU memory, the recorder and the guard leave out three checks that
+need a new tensor, once that would have over 250,000 elements: `multilabel_margin_loss`, padded `ctc_loss` targets,
+and the all-zero rows of `multinomial`.
 
 | Rule | aten ops | Requirement | CUDA asserts |
 | --- | --- | --- | --- |

@@ -57,6 +57,7 @@ class Terminal:
         )
 
     def check(self, *arguments, **variables):
+        (self.folder / "report.json").unlink(missing_ok=True)
         self.done = self.run("check", "--report", "report.json", *arguments, **variables)
         assert (self.folder / "report.json").exists(), self.done.stderr
         return self.done.returncode

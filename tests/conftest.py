@@ -4,6 +4,8 @@ import pytest
 
 from .kernels import LOAD, Kernel, has_hardware, started, why_no_simulator
 
+os.environ.setdefault("CUDADOCTOR_STRICT", "1")
+
 IMPORTS = """
 import os, sys, random, time, numpy as np, torch, torch.nn as nn, torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -46,3 +48,11 @@ def kernel(_healthy_kernel):
     """Shared by the tests of a file, which must leave its context alive."""
     _healthy_kernel.must("%reset -f", "%reset -f in", IMPORTS)
     return _healthy_kernel
+
+
+@pytest.fixture
+def lenient(kernel):
+    """Has the shared kernel hide our own errors, as a user's does."""
+    kernel.must("os.environ['CUDADOCTOR_STRICT'] = '0'")
+    yield
+    kernel.must("os.environ['CUDADOCTOR_STRICT'] = '1'")

@@ -1,5 +1,8 @@
 """Small notebook cells that several test files use."""
 
+from pathlib import Path
+
+IMPORT_TRANSFORMS = f"sys.path.append({str(Path(__file__).parent)!r}); from transforms import results_of; sys.path.pop();"
 CLASSIFIER = """
 model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3)).cuda()
 optimizer = torch.optim.Adam(model.parameters())
@@ -45,6 +48,9 @@ FAULTS = [
     ("x.masked_scatter(x >= 0, x[0])", "masked_scatter", 20, [], [0, 4]),
     ("F.max_unpool2d(x[None, :1, :2], bad[None, None], 2)", "max_unpool", 77, [0, 0, 1], [0, 7]),
     ("x[:2].repeat_interleave(bad, 0, output_size=3)", "repeat_interleave", 77, [], [3, 3]),
+    ("torch.segment_reduce(x, 'sum', lengths=on_gpu(6, -1), unsafe=True)", "segment_reduce", -1, [1], [0, "inf"]),
+    ("torch.segment_reduce(x, 'sum', offsets=on_gpu(0, 4, 2))", "segment_reduce", 2, [2], [4, 5]),
+    ("torch._grouped_mm(x, x[:4].repeat(2, 1, 1), bad.int())", "grouped_mm", 77, [1], [0, 5]),
     ("F.cross_entropy(x[:2], bad)", "nll_loss", 77, [1], [0, 3]),
     ("F.cross_entropy(x[None, :, :2], bad[None])", "nll_loss", 77, [0, 1], [0, 4]),
     ("F.cross_entropy(x[:2], on_gpu(0, -100), ignore_index=255)", "nll_loss", -100, [1], [0, 3]),

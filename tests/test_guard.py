@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from .kernels import environment, on_gpu
-from .programs import CLASSIFIER, FAULT_SETUP, FAULTS, LOOKUP, TABLE, TRAIN, facts
+from .programs import CLASSIFIER, FAULT_SETUP, FAULTS, IMPORT_TRANSFORMS, LOOKUP, TABLE, TRAIN, facts
+from .transforms import TRANSFORMS
 
 pytestmark = pytest.mark.gpu
 
@@ -90,6 +91,39 @@ def test_compiled_code_runs_eagerly_and_the_user_is_told(kernel):
     assert kernel.value("len(graphs)") == 1
 
 
+def test_the_user_is_told_when_a_library_sets_the_stance_again(guarded):
+    guarded.must(TABLE, "table = torch.compile(table, backend='eager')")
+    shown = guarded.must("with torch.compiler.set_stance('default'):\n    table(ids[:1]), table(ids[:1])")
+    assert shown.text.count("compiled code is no longer guarded") == 1
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_outputs_and_gradients_are_those_of_plain_torch(kernel, name):
+    kernel.must(IMPORT_TRANSFORMS, "%cudadoctor recorder off", f"plain = results_of({name!r})")
+    kernel.must("%cudadoctor recorder on", f"recorded = results_of({name!r})")
+    kernel.must(f"import cudadoctor\nwith cudadoctor.guard(): guarded = results_of({name!r})")
+    plain, recorded, guarded = kernel.value("[plain, recorded, guarded]")
+    assert plain == recorded == guarded != []
+
+
+def test_compiled_code_keeps_the_gradient_of_what_a_higher_order_op_closes_over(guarded):
+    guarded.must("""
+        weight, x = torch.ones(2).cuda().requires_grad_(), torch.tensor([2.0, 3.0]).cuda().requires_grad_()
+        choose = torch.compile(lambda x: torch.cond(x.sum() > 0, lambda x: x * weight, lambda x: x - weight, (x,)))
+        choose(x).sum().backward()
+    """)
+    assert guarded.value("weight.grad.tolist()") == [2, 3]
+
+
+@pytest.mark.ipython
+def test_a_bad_value_is_shown_once_even_if_its_error_goes_nowhere(guarded):
+    guarded.must(TABLE, "class Rows:\n    def __getitem__(self, at): return table(ids[at])")
+    shown = guarded.must("for _ in range(3):\n    rows = list(Rows())")
+    assert shown.text.count("The guard stopped") == 1 and "77" in shown.text and guarded.value("len(rows)") == 1
+    uncaught = guarded.run(LOOKUP)
+    assert "77" in uncaught.error and "The guard stopped" not in uncaught.text
+
+
 def test_the_context_manager_works_in_a_script_without_ipython(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(
@@ -106,7 +140,7 @@ def test_the_context_manager_works_in_a_script_without_ipython(tmp_path):
     assert done.stdout == "True rows[torch.tensor([5]).cuda()]\n0.0 False\n", done.stderr
 
 
-def test_a_bug_in_a_rule_is_mentioned_once_and_the_other_rules_still_protect(guarded):
+def test_a_bug_in_a_rule_is_mentioned_once_and_the_other_rules_still_protect(guarded, lenient):
     guarded.must(TABLE, "from unittest import mock")
     result = guarded.must("""
         with mock.patch("cudadoctor.rules.indexing._rows", side_effect=KeyError("broken")):
@@ -116,7 +150,7 @@ def test_a_bug_in_a_rule_is_mentioned_once_and_the_other_rules_still_protect(gua
     assert guarded.run("table.weight[ids]").error.startswith("IndexError: 77")
 
 
-def test_a_bug_in_describing_a_bad_value_still_keeps_it_from_the_gpu(guarded):
+def test_a_bug_in_describing_a_bad_value_still_keeps_it_from_the_gpu(guarded, lenient):
     guarded.must(TABLE, "from unittest import mock")
     error = guarded.run(f"with mock.patch('cudadoctor.device.guard.finding_in_values', None):\n    {LOOKUP}").error
     assert error.startswith("IndexError: The `indices` given to `embedding`")

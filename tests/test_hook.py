@@ -34,7 +34,8 @@ def test_out_of_memory_needs_no_restart(kernel):
 
 @pytest.mark.ipython
 def test_a_fault_of_ours_does_not_fail_the_cell(new_kernel):
-    kernel = new_kernel("import cudadoctor.snapshot.checkpoint as checkpoint; checkpoint.Checkpoint = None")
+    sabotage = "import cudadoctor.snapshot.checkpoint as checkpoint; checkpoint.Checkpoint = None"
+    kernel = new_kernel(sabotage, CUDADOCTOR_STRICT="0")
     first, second = kernel.must("print(1)"), kernel.must("print(2)")
     assert (first.stdout, second.stdout) == ("1\n", "2\n")
     assert "Your cell was not affected" in first.text and not second.text
@@ -55,10 +56,12 @@ def test_loading_starts_no_context_and_unloading_turns_everything_off(new_kernel
 
 @pytest.mark.ipython
 def test_the_card_explains_and_later_cells_get_one_line(new_kernel):
-    kernel = new_kernel(TABLE)
-    result = kernel.run(f"os.write(2, b'from native code\\n')\n{LOOKUP}")
+    # Hardware prints the assert lines only if a wait is the first call to meet the fault.
+    kernel = new_kernel(TABLE, "table(ids[:1]);")
+    lookup = "torch.cuda._sleep(500_000_000); table(ids); torch.cuda.synchronize()"
+    result = kernel.run(f"os.write(2, b'from native code\\n')\n{lookup}")
     assert "device-side assert" in result.error
-    for words in ("77 at `[1, 1]` went into `table`", "cell 4, line 2", "corrupted", "wrong line", "must restart"):
+    for words in ("77 at `[1, 1]` went into `table`", "cell 5, line 2", "corrupted", "wrong line", "must restart"):
         assert words in result.text
     native, folded = result.stderr.splitlines()
     assert native == "from native code" and "an index out of range" in folded

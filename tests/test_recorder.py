@@ -94,7 +94,7 @@ def test_it_stands_aside_during_a_graph_capture(kernel):
     assert kernel.value("[during, after]") == [0, 1]
 
 
-def test_its_own_fault_turns_it_off_with_one_notice(kernel):
+def test_its_own_fault_turns_it_off_with_one_notice(kernel, lenient):
     kernel.must(TABLE)
     result = kernel.must("""
         from unittest import mock
@@ -177,7 +177,8 @@ def test_a_process_that_never_uses_cuda_has_no_hooks(new_kernel):
     "broken", ["cudadoctor.device.recorder.finding_in_values", "cudadoctor.advice.causes.Advice.hint"]
 )
 def test_a_bug_in_the_diagnosis_stops_neither_the_card_nor_the_save(new_kernel, broken):
-    kernel = new_kernel(TABLE, "ids[1, 1] = 10", f"__import__('unittest.mock').mock.patch({broken!r}, None).start();")
+    patch = f"__import__('unittest.mock').mock.patch({broken!r}, None).start();"
+    kernel = new_kernel(TABLE, "ids[1, 1] = 10", patch, CUDADOCTOR_STRICT="0")
     text = kernel.run(LOOKUP).text
     assert "The CUDA context is corrupted" in text and "are saved" in text
     assert ("10 at `[1, 1]`" if "advice" in broken else "an error of its own") in text

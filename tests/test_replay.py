@@ -45,7 +45,7 @@ def same_output(kernel, code):
         "print(torch.compile(lambda t: t * 2, backend='aot_eager', fullgraph=True)(x))",
         "print(nn.DataParallel(nn.Identity())(x.cpu()).device)",
         "from torch.utils.checkpoint import checkpoint; x.requires_grad_()\n"
-        "for flag in (True, False): checkpoint(torch.exp, x, use_reentrant=flag).sum().backward(); print(x.grad)",
+        "for flag in (True, False): checkpoint(torch.square, x, use_reentrant=flag).sum().backward(); print(x.grad)",
         "import copy; print(copy.deepcopy(x).device, f'{x.sum():.1f}', x.tolist())",
         "w = torch.ones(2, requires_grad=True); (w.cuda() * x).sum().backward(); print(w.grad)",
         "rnn = nn.LSTM(2, 2).cuda(); packed = nn.utils.rnn.pack_padded_sequence(x[None, None], [1]); "

@@ -93,6 +93,36 @@ def repeat_interleave(rng):
     return aten.repeat_interleave.Tensor, (torch.tensor(repeats),), expected, {"output_size": size}
 
 
+def ends_of_groups(rng, size):
+    """Three ends, and which of them are illegal."""
+    ends = sorted(rng.choices(range(size + 1), k=3))
+    if rng.random() < 0.5:
+        ends[rng.randrange(3)] = rng.randint(-2, size + 2)
+    return ends, [not 0 <= one <= size or one < before for before, one in zip([0, *ends], ends)]
+
+
+@case
+def segment_reduce(rng):
+    if rng.random() < 0.5:
+        lengths = integers(rng, 3, 0, 2)
+        keywords, wrong = {"lengths": torch.tensor(lengths), "unsafe": True}, outside(lengths, 0, math.inf)
+    else:
+        ends, wrong = ends_of_groups(rng, 6)
+        keywords = {"offsets": torch.tensor(ends)}
+    return aten.segment_reduce.default, (table(6), "sum"), [wrong], keywords
+
+
+@case
+def grouped_mm(rng):
+    ends, wrong = ends_of_groups(rng, 6)
+    shapes = rng.choice([[(6, 8), (3, 8, 4)], [(3, 4, 8), (8, 6)], [(4, 6), (6, 8)]])
+    return aten._grouped_mm.default, (*map(torch.zeros, shapes), torch.tensor(ends).int()), [wrong]
+
+
+if not hasattr(aten, "_grouped_mm"):  # torch 2.6
+    del CASES["grouped_mm"]
+
+
 @case
 def nll_loss(rng):
     ignore = rng.choice([-100, -1, 255])
@@ -121,8 +151,7 @@ def binary_cross_entropy(rng):
 @case
 def multilabel_margin_loss(rng):
     values = integers(rng, 4, -1, 3)
-    read = [all(earlier >= 0 for earlier in values[:at]) for at in range(4)]
-    wrong = [is_read and bad for is_read, bad in zip(read, outside(values, -1, 3))]
+    wrong = [min(values[: at + 1]) >= 0 and value > 3 for at, value in enumerate(values)]
     return aten.multilabel_margin_loss_forward.default, (table(1, 4), torch.tensor([values]), 1), [wrong]
 
 
@@ -162,7 +191,7 @@ def assert_async(rng):
 
 
 def test_every_op_that_a_rule_names_exists():
-    assert UNKNOWN_OPS == []
+    assert set(UNKNOWN_OPS) == {"_grouped_mm"} - set(dir(torch))
 
 
 def test_every_rule_has_an_oracle():
@@ -199,13 +228,24 @@ def test_a_call_that_cuda_never_checks_has_no_checks(op, arguments):
     assert RULES[op].checks(arguments, {}) == []
 
 
-def test_deterministic_algorithms_allow_negative_rows():
+@pytest.mark.parametrize(
+    ("op", "index", "rest", "low"),
+    [
+        (aten.index_add.default, [-1], [table(1)], -3),
+        (aten.scatter.src, [[-1]], [table(1)], -3),
+        (aten.scatter_add_.default, [[-1]], [table(1)], -3),
+        (aten.scatter_reduce.two, [[-1]], [table(1), "sum"], -3),
+        (aten.scatter_reduce.two, [[-1]], [table(1), "amax"], 0),
+        (aten.scatter.value, [[-1]], [1.0], 0),
+    ],
+)
+def test_deterministic_algorithms_allow_negative_rows_where_cuda_uses_index_put(op, index, rest, low):
     torch.use_deterministic_algorithms(True)
     try:
-        [(_, requirement)] = RULES[aten.index_add.default].checks((table(3), 0, torch.tensor([-1]), table(1)), {})
+        [(_, requirement)] = RULES[op].checks((table(3), 0, torch.tensor(index), *rest), {})
     finally:
         torch.use_deterministic_algorithms(False)
-    assert (requirement.low, requirement.high) == (-3, 2)
+    assert (requirement.low, requirement.high) == (low, 2)
 
 
 def test_a_finding_keeps_the_first_elements_and_the_true_count():

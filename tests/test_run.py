@@ -12,8 +12,10 @@ import psutil
 import pytest
 import torch
 
+from cudadoctor.device.probe import is_cuda_error
+
 from .commands import CUDADOCTOR, ENGINE, TRAINING, Terminal
-from .kernels import eventually, has_hardware
+from .kernels import eventually, has_hardware, on_gpu
 from .programs import facts, remarks
 
 gpu = pytest.mark.gpu
@@ -110,10 +112,16 @@ def test_ctrl_c_on_a_terminal():
         ("check broken.py", 2, "broken.py, line 2, has a syntax error"),
         ("check broken.ipynb", 2, "not a Jupyter notebook"),
         ("check broken.ipynb extra", 2, "takes no arguments"),
+        ("check deep.ipynb", 2, "not a Jupyter notebook"),
+        ("check \x1b[2J.py", 2, "?[2J.py cannot be read"),
+        ("check python", 2, "Give it a command such as"),
+        ("check torchrun --standalone", 2, "Give it a command such as"),
+        ("check -m missing.module", 2, "there is no module missing.module"),
+        ("check python -m __main__", 2, "there is no module __main__"),
     ],
 )
 def test_bad_usage_gets_a_clear_message(terminal, arguments, status, words):
-    terminal.write({"broken.py": "x = 1\nx = = 2", "broken.ipynb": "[]"})
+    terminal.write({"broken.py": "x = 1\nx = = 2", "broken.ipynb": "[]", "deep.ipynb": "[" * 200_000})
     done = terminal.run(*arguments.split())
     assert done.returncode == status and words in done.stderr and "Traceback" not in done.stderr
 
@@ -140,7 +148,8 @@ def test_the_guard_names_the_line_and_saves_the_weights(terminal):
 @pytest.mark.parametrize(("mode", "runs_compiled"), [([], False), (["--recorder"], True)])
 def test_a_healthy_gpu_run_is_silent_and_light(terminal, mode, runs_compiled):
     code = """
-        import sys, torch
+        import sys, torch, warnings
+        warnings.simplefilter("error", UserWarning)
         graphs, table = [], torch.nn.Embedding(5, 2).cuda()
         torch.compile(lambda: table.weight + 1, backend=lambda graph, _: graphs.append(graph) or graph)()
         table(torch.tensor([4]).cuda())
@@ -149,7 +158,7 @@ def test_a_healthy_gpu_run_is_silent_and_light(terminal, mode, runs_compiled):
     terminal.write({"fine.py": code})
     done = terminal.run("run", *mode, "--report", "report.json", PYTHON, "fine.py", gpu=True)
     assert (done.returncode, done.stdout, terminal.report["verdict"]) == (0, f"{runs_compiled} set()\n", "clean")
-    assert "cudadoctor" not in done.stderr
+    assert done.stderr.count("cudadoctor") == done.stderr.count("runs uncompiled") == int(not runs_compiled)
 
 
 @gpu
@@ -175,6 +184,47 @@ def test_the_recorder_reports_however_the_script_ends(terminal, ending, status):
     assert done.returncode == status and done.stderr.rpartition("\n\n")[2].startswith("cudadoctor: error: 9 at `[1]`")
     assert facts(terminal.report["findings"][0], "line lineno") == ["rows = table(ids)", 5]
     assert ("error_went_unnoticed" in remarks(terminal.report)) == (status == 0)
+
+
+LOOKUP = "import sys, torch\ntable, tokens = torch.nn.Embedding(5, 2).cuda(), torch.tensor([1, 917]).cuda()\n"
+
+
+@gpu
+@pytest.mark.parametrize("mode", [[], ["--recorder"]], ids=["guard", "recorder"])
+def test_the_value_is_printed_while_the_command_hangs(terminal, mode):
+    terminal.write({"hangs.py": f"{LOOKUP}try: table(tokens)\nfinally: sys.stdin.read()"})
+    command, log = on_gpu(*CUDADOCTOR, "run", *mode, PYTHON, "hangs.py"), terminal.folder / "log"
+    options = {"cwd": terminal.folder, "env": terminal.environment | {"GPUSIM_LAG": "0"}, "stdin": subprocess.PIPE}
+    with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr, **options):
+        assert eventually(lambda: re.search(r"Found .*917.*hangs\.py", log.read_text()), seconds=120)
+    assert log.read_text().count("cudadoctor: error: 917") == 1
+
+
+@gpu
+def test_a_process_on_another_node_prints_its_own_diagnosis(terminal):
+    launcher = """
+        import json, os, subprocess, sys
+        _, *options = json.loads(os.environ["CUDADOCTOR_RUN"])
+        os.environ["CUDADOCTOR_RUN"] = json.dumps([os.path.abspath("not-on-this-node"), *options])
+        sys.exit(subprocess.call([sys.executable, "node.py"]))
+    """
+    terminal.write({"srun.py": launcher, "node.py": f"{LOOKUP}table(tokens)"})
+    done = terminal.run("run", PYTHON, "srun.py", gpu=True)
+    assert done.returncode == 1 and done.stderr.count("cudadoctor: error: 917") == 1 and "tokens[1]" in done.stderr
+
+
+@pytest.mark.parametrize(("theirs", "expected"), [({}, "0"), ({"TORCH_NCCL_RETHROW_CUDA_ERRORS": "1"}, "1")])
+def test_nccls_watchdog_is_told_not_to_abort_unless_the_user_has_chosen(terminal, theirs, expected):
+    assert terminal.run("run", "printenv", "TORCH_NCCL_RETHROW_CUDA_ERRORS", **theirs).stdout.strip() == expected
+
+
+@gpu
+@pytest.mark.simulated
+def test_tritons_error_is_taken_for_cudas(terminal):
+    error = "RuntimeError('Triton Error [CUDA]: device-side assert triggered')"
+    terminal.write({"fused.py": f"{LOOKUP}table(tokens)\nraise {error}"})
+    terminal.run("run", "--recorder", "--report", "report.json", PYTHON, "fused.py", gpu=True)
+    assert terminal.report["findings"][0]["value"] == 917 and is_cuda_error(eval(error))
 
 
 RANKS = """

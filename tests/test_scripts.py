@@ -7,7 +7,7 @@ import sys
 import nbformat
 import pytest
 
-from cudadoctor.replay.worker.scripts import Command, command_in
+from cudadoctor.replay.commands import Command, command_in
 
 from .commands import ENGINE, TRAINING, Terminal
 from .kernels import LOAD
@@ -35,6 +35,30 @@ def test_a_fix_names_a_line_inside_main(terminal):
     assert terminal.check("train.py", "5") == 1
     fix = terminal.report["findings"][0]["fix"]
     assert facts(fix, "code where") == ["model = nn.Linear(4, 5).cuda()", "train.py, line 12"]
+
+
+@pytest.mark.parametrize(
+    ("command", "is_launched"),
+    [
+        (["python", "-u", "train.py"], False),
+        (["python", "-m", "job", "5"], False),
+        (["-m", "job.__main__"], False),
+        (["torchrun", "--nproc-per-node", "2", "train.py"], True),
+        (["accelerate", "launch", "--num_processes=2", "-m", "job"], True),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_check_takes_the_command_that_people_type(terminal, command, is_launched):
+    main = "import sys, train\nfrom . import NAME\ntrain.main(*sys.argv[1:])"
+    terminal.write({"job/__init__.py": "NAME = 1", "job/__main__.py": main})
+    assert terminal.check(*command) == 1
+    assert facts(terminal.report["findings"][0], "value where") == [3 if "5" in command else 7, "engine.py, line 5"]
+    assert ("world_of_one" in remarks(terminal.report)) == is_launched
+
+
+@gpu
+def test_a_cell_that_starts_a_tool_as_a_module_is_skipped(kernel):
+    assert "command_skipped" in remarks(kernel.check("!python -m pytest t.py"))
 
 
 def test_a_script_sees_what_python_would_show_it(terminal):
@@ -126,9 +150,16 @@ def test_a_notebook_is_checked_cell_by_cell(terminal):
         ("cd src && A=1 /usr/bin/python3.12 t.py 2>&1 | tee log", Command(["t.py"], "src", ("A=1",))),
         ("cudadoctor run python t.py > log.txt", Command(["t.py"])),
         ("torchrun --nproc_per_node 2 t.py a.py", Command(["t.py", "a.py"], is_distributed=True)),
+        ("torchrun --standalone -m src.t --lr 1", Command(["src.t", "--lr", "1"], ".", (), True, True)),
+        ("python -W ignore -m src.t a", Command(["src.t", "a"], is_module=True)),
+        ("python -m torch.distributed.launch t.py", Command(["t.py", "--local-rank=0"], is_distributed=True)),
+        (
+            "accelerate launch --multi_gpu --mixed_precision=bf16 --config_file a.yaml t.py -m",
+            Command(["t.py", "-m"], ".", ("ACCELERATE_MIXED_PRECISION=bf16",), True),
+        ),
         *[
             (text, None)
-            for text in ("cat t.py", "python t.py; rm x", "python t.py *.csv", "python -m pytest t.py", "python 't")
+            for text in ("cat t.py", "python t.py; rm x", "python t.py *.csv", "python -c pass", "python 't", "torchrun")
         ],
     ],
 )

@@ -57,13 +57,13 @@ def test_installing_never_replaces_torch():
 
 
 def test_an_old_torch_gets_a_clear_message(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.6.0+cu124")
-    with pytest.raises(RuntimeError, match=r"needs torch 2\.10 or newer, and you have 2\.6\.0"):
+    monkeypatch.setattr(torch, "__version__", "2.5.1+cu124")
+    with pytest.raises(RuntimeError, match=r"needs torch 2\.6 or newer, and you have 2\.5\.1"):
         cudadoctor.guard()
 
 
 def test_a_notebook_is_told_so_as_it_imports_an_old_torch_and_goes_on(tmp_path):
     with started(tmp_path, LOAD, gpu=False) as kernel:
-        (kernel.folder / "torch.py").write_text("__version__ = '2.6.0'")
-        assert "needs torch 2.10 or newer" in kernel.must("import sys; sys.path.insert(0, '.'); import torch").text
-        assert not kernel.must("pass").outputs and "needs torch 2.10" in kernel.run("%%cudacheck\npass").error
+        (kernel.folder / "torch.py").write_text("__version__ = '2.5.1'")
+        assert "needs torch 2.6 or newer" in kernel.must("import sys; sys.path.insert(0, '.'); import torch").text
+        assert not kernel.must("pass").outputs and "needs torch 2.6" in kernel.run("%%cudacheck\npass").error

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import re
 
+from ..own_errors import harmless
 from ..report import MAX_BAD_VALUES, MAX_HINT
 
 # Causes are tried in the order of their registration: the most specific evidence first.
@@ -17,27 +17,23 @@ from .names import Layout
 
 __all__ = ["Evidence", "Layout", "explain", "witnesses"]
 
-_log = logging.getLogger("cudadoctor")
-
 
 def explain(evidence: Evidence) -> None:
     """Fill in the finding. These steps read the user's objects, and one that fails costs only itself."""
     for step in (_name_module, _name_variable, _list_bad_values, _name_values):
-        try:
+        with harmless():
             step(evidence)
-        except Exception:
-            _log.debug("%s failed", step.__name__, exc_info=True)
     finding = evidence.finding
     finding.hint = finding.explanation = finding.cause = finding.fix = None  # from less evidence, if any
     finding.guess = False
+    if evidence.is_about_lengths:
+        return
     for cause in CAUSES:
-        try:
+        with harmless():
             if advice := cause(evidence):
                 finding.hint, finding.explanation = advice.hint(MAX_HINT), advice.text
                 finding.cause, finding.guess, finding.fix = cause.__name__, advice.guess, advice.fix
                 return
-        except Exception:
-            _log.debug("%s failed", cause.__name__, exc_info=True)
 
 
 def _name_module(evidence: Evidence) -> None:

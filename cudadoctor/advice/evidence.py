@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -170,6 +171,12 @@ class Evidence:
     def name(self) -> str:
         """The tensor, for use in a sentence."""
         return f"`{self.holder.name}`" if self.holder else f"the {self.finding.argument}"
+
+    @property
+    def is_about_lengths(self) -> bool:
+        """Whether the values say how long groups are, or where they end. No cause that speaks of rows fits those."""
+        rule = self.requirement
+        return rule is not None and self.finding.kind == "index" and (rule.ascending or rule.high == math.inf)
 
     @property
     def size(self) -> int:

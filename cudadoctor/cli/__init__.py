@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import argparse
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 from .usage import BadUsage
 
 _REPORT = "write the result to this file, as JSON"
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        from ..render.markup import printable
+
+        super().error(printable(message))
+
+
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "cudadoctor",
         description="Explains PyTorch's 'CUDA error: device-side assert triggered'.",
         epilog="For help with one command, run `cudadoctor COMMAND --help`. In a notebook, use `%load_ext cudadoctor`.",
@@ -24,7 +31,9 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         return options.start(options)
     except BadUsage as problem:
-        print(f"cudadoctor: {problem}", file=sys.stderr)
+        from ..render.terminal import notice
+
+        notice(str(problem))
         return problem.status
 
 
@@ -67,19 +76,21 @@ def _add_check(commands: Any) -> None:
         from ..replay.session import Options
         from . import check
 
-        file, *arguments = _words(options, parser)
-        if check.is_notebook(file):  # it has no arguments, so what follows can only be ours
-            arguments = parser.parse_args(arguments, options).words
-        return check.main(file, arguments, Options(options.timeout, options.full, options.all), options.report)
+        if options.module is not None:
+            options.words = [sys.executable, "-m", *options.module, *options.words]
+        words = _words(options, parser)
+        if check.is_notebook(words[0]):  # it has no arguments, so what follows can only be ours
+            words = [words[0], *parser.parse_args(words[1:], options).words]
+        return check.main(words, Options(options.timeout, options.full, options.all), options.report)
 
     parser = commands.add_parser(
         "check",
         help="look for a bad value in a script or a notebook, with no GPU",
-        usage="cudadoctor check [-h] [--all] [--full] [--timeout SECONDS] [--report FILE] FILE [ARGUMENT ...]",
+        usage="cudadoctor check [-h] [--all] [--full] [--timeout SECONDS] [--report FILE] COMMAND ...",
         description="Runs a script or a notebook from the top on the CPU, and looks for a value that a GPU would fail "
         "on. It skips the model's calculations where it can. Your files are not changed, but network requests are "
-        "really sent. Put options before FILE: what follows goes to the script. Example: cudadoctor check --all "
-        "train.py --epochs 1",
+        "really sent. Put options before COMMAND: what follows goes to the script. Example: cudadoctor check --all "
+        "python train.py --epochs 1",
         epilog="The exit code is 0 if nothing was found, 1 if something was, 2 for a bad option, a missing file or a "
         "syntax error, and 3 if the check could not tell.",
         allow_abbrev=False,
@@ -90,8 +101,13 @@ def _add_check(commands: Any) -> None:
         "--timeout", type=seconds, metavar="SECONDS", help="stop after this long, and say how far it got"
     )
     parser.add_argument("--report", metavar="FILE", help=_REPORT)
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
     parser.add_argument(
-        "words", nargs=argparse.REMAINDER, metavar="FILE ...", help="a .py file and its arguments, or an .ipynb file"
+        "words",
+        nargs=argparse.REMAINDER,
+        metavar="COMMAND ...",
+        help="a command with python, torchrun or accelerate launch, of which one process is checked; or a .py file "
+        "and its arguments; or an .ipynb file",
     )
     parser.set_defaults(start=start)
 
@@ -106,7 +122,7 @@ def _add_selftest(commands: Any) -> None:
         "selftest",
         help="check that cudadoctor works on this machine's GPU",
         description="Checks that cudadoctor works on this machine's GPU, and measures what it costs. It takes under "
-        "two minutes. The GPU errors that it causes happen in processes of its own, so other work is safe.",
+        "three minutes. The GPU errors that it causes happen in processes of its own, so other work is safe.",
         epilog="The exit code is 0 if no check failed, 1 if one did, and 3 if there was no GPU to test.",
     ).set_defaults(start=start)
 

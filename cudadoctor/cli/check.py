@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 import shutil
 import sys
 import warnings
@@ -12,6 +13,7 @@ from typing import Any
 from ..places import Cell
 from ..remarks import Topic
 from ..render import terminal
+from ..replay.commands import Command, command_of, is_python
 from ..replay.job import CELLS, SCRIPTS, Job
 from ..replay.process import Workers
 from ..replay.progress import Progress
@@ -24,21 +26,23 @@ from .usage import BadUsage, require_a_place_for_the_report, write_report
 
 _EXIT_CODES = {"clean": 0, "found": 1, "inconclusive": 3}
 _OUR_OPTIONS = {"--all", "--full", "--timeout", "--report"}
+_FORMS = "`python train.py`, `python -m package`, `torchrun train.py` or `accelerate launch train.py`"
 
 
 def is_notebook(file: str) -> bool:
     return file.lower().endswith(".ipynb")
 
 
-def main(file: str, arguments: list[str], options: Options, report_file: str | None) -> int:
+def main(words: list[str], options: Options, report_file: str | None) -> int:
     require_a_place_for_the_report(report_file)
-    job = _notebook(file, arguments) if is_notebook(file) else _script(file, arguments)
+    job = _notebook(words[0], words[1:]) if is_notebook(words[0]) else _script(words)
+    name = job.script.arguments[0] if job.script else words[0]
     try:
         check_installed_torch()
     except UnsupportedTorch as error:
         raise BadUsage(str(error)) from None
     subject = "notebook" if job.cells else "script"
-    circumstances = Circumstances("absent", f"the top of {file}", subject=subject, makes_its_own_data=True)
+    circumstances = Circumstances("absent", f"the top of {name}", subject=subject, makes_its_own_data=True)
     workers, console = Workers(CELLS if job.cells else SCRIPTS), _Console()
     try:
         report = Session(workers, Request(job, circumstances, options, memory_for_a_replay())).run(console)
@@ -56,8 +60,7 @@ def _read(file: str) -> bytes:
         with open(file, "rb") as opened:
             return opened.read()
     except OSError as error:
-        hint = " Give only the file, as in `cudadoctor check train.py`." if shutil.which(file) else ""
-        raise BadUsage(f"{file} cannot be read: {error.strerror}.{hint}") from None
+        raise BadUsage(f"{file} cannot be read: {error.strerror}.") from None
 
 
 def _require_valid(python: bytes, file: str) -> None:
@@ -68,13 +71,36 @@ def _require_valid(python: bytes, file: str) -> None:
     except (SyntaxError, ValueError) as error:
         line = f", line {error.lineno}," if isinstance(error, SyntaxError) and error.lineno else ""
         raise BadUsage(f"{file}{line} has a syntax error: {getattr(error, 'msg', error)}.") from None
+    except (RecursionError, MemoryError):
+        raise BadUsage(f"{file} is nested too deeply for Python to read.") from None
 
 
-def _script(file: str, arguments: list[str]) -> Job:
+def _script(words: list[str]) -> Job:
+    command = _command(words)
+    name = command.arguments[0]
+    file = command.file() if command.is_module else name
+    if not file:
+        raise BadUsage(f"there is no module {name} that Python can run from this folder.")
     _require_valid(_read(file), file)
-    for option in sorted(_OUR_OPTIONS.intersection(arguments)):
-        print(f"cudadoctor: {option} goes to your script. For cudadoctor, put it before {file}.", file=sys.stderr)
-    return Job(script=[file, *arguments], folder=os.getcwd())
+    for option in sorted(_OUR_OPTIONS.intersection(command.arguments)):
+        terminal.notice(f"{option} goes to your script. For cudadoctor, put it right after `check`.")
+    if _is_another_python(words[0]):
+        terminal.notice(f"The check uses {sys.executable} and its packages, and not {words[0]}.")
+    return Job(script=command._replace(folder=os.getcwd()), folder=os.getcwd())
+
+
+def _command(words: list[str]) -> Command:
+    if command := command_of(words):
+        return command
+    is_program = shutil.which(words[0]) and not os.path.isfile(words[0])
+    if is_program or is_python(words[0]) or words[0].endswith(".sh"):
+        raise BadUsage(f"`check` cannot run `{shlex.join(words)}`. Give it a command such as {_FORMS}.")
+    return Command(words)
+
+
+def _is_another_python(program: str) -> bool:
+    path = shutil.which(program) if is_python(program) else None
+    return path is not None and not os.path.samefile(os.path.dirname(path) or ".", os.path.dirname(sys.executable))
 
 
 def _notebook(file: str, arguments: list[str]) -> Job:
@@ -83,7 +109,7 @@ def _notebook(file: str, arguments: list[str]) -> Job:
         raise BadUsage(f"a notebook takes no arguments, but got: {' '.join(arguments)}")
     try:
         sources = ["".join(cell["source"]) for cell in json.loads(_read(file))["cells"] if cell["cell_type"] == "code"]
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         raise BadUsage(f"{file} is not a Jupyter notebook that cudadoctor can read.") from None
     cells = [Cell(source, f"cell {number}") for number, source in enumerate(filter(str.strip, sources), 1)]
     if not cells:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -38,4 +37,6 @@ def write_report(report: Report, path: str | None) -> None:
         with open(path, "w", encoding="utf-8") as file:
             json.dump(report.to_dict(), file, indent=1)
     except OSError as error:
-        print(f"cudadoctor: the report could not be written to {path}: {error.strerror}.", file=sys.stderr)
+        from ..render.terminal import notice
+
+        notice(f"the report could not be written to {path}: {error.strerror}.")

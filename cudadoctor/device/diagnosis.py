@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from types import FrameType
 
+from ..own_errors import harmless, hide
 from ..places import name_places
 from ..remarks import Topic
 from ..render.wording import Teller
@@ -30,6 +30,7 @@ def diagnose(
     try:
         report.findings = recorder.culprits(death, frames)
     except Exception as error:
+        hide(error)
         tell.caveat(Topic.RECORDER_FAILED(error=str(error)))
         return
     if report.findings:
@@ -44,5 +45,5 @@ def diagnose(
         tell.caveat(Topic.CHECKS_SKIPPED(count=recorder.skipped))
     if not report.findings:
         tell.caveat(Topic.NO_VALUE_SEEN() if recorder.is_on else Topic.RECORDER_WAS_OFF())
-    with contextlib.suppress(Exception):
+    with harmless():
         name_places(report, recorder.program)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-_KEYS = "name", "major", "minor", "total_memory", "multi_processor_count"
-_ASK = (
-    "import json, torch; cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count())); "
-    f"print(json.dumps([{{key: getattr(card, key) for key in {_KEYS}}} for card in cards]))"
-)
+_ASK = f"import json, runpy; print(json.dumps(runpy.run_path({__file__!r})['_properties']()))"
 
 
 def may_have_gpu() -> bool:
@@ -43,10 +41,22 @@ def visible_gpus() -> list[dict[str, Any]]:
     if not torch.cuda.is_initialized():
         return _seen_by_another_process(os.environ.get("CUDA_VISIBLE_DEVICES")) if may_have_gpu() else []
     try:  # torch has cached these, so they can be read on a dead context
-        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        return [{key: getattr(card, key) for key in _KEYS} for card in cards]
+        return _properties()
     except RuntimeError:
         return [{}]
+
+
+def _properties() -> list[dict[str, Any]]:
+    import torch
+
+    return [dict(_figures(torch.cuda.get_device_properties(at))) for at in range(torch.cuda.device_count())]
+
+
+def _figures(card: Any) -> Iterator[tuple[str, Any]]:
+    for name in dir(card):
+        with contextlib.suppress(RuntimeError):  # a few are asked of the driver each time
+            if not name.startswith("_") and isinstance(figure := getattr(card, name), (int, str)):
+                yield name, figure
 
 
 @functools.cache

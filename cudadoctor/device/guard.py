@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import logging
-import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 from ..advice import Evidence, Layout, explain
+from ..own_errors import harmless, hide
 from ..places import name_places
 from ..program import Program, stack
 from ..remarks import Topic
-from ..render.wording import UNCOMPILED, Teller
+from ..render.terminal import notice
+from ..render.wording import Teller, short_news
 from ..report import Finding, Report, publish
 from ..rules import Check, Rule
 from ..rules.calls import call_of
@@ -25,7 +25,6 @@ from .ranks import own_rank
 from .recorder import device_of, running_site
 
 _LARGEST_COPY = 256 << 10
-_log = logging.getLogger("cudadoctor")
 
 
 class Guard:
@@ -34,18 +33,20 @@ class Guard:
     While it is on, it covers the whole process, autograd's threads included.
     """
 
-    def __init__(self, program: Program, notify: Callable[[str], object] = warnings.warn) -> None:
+    def __init__(self, program: Program, notify: Callable[[str], object] = notice) -> None:
         self._program, self._notify = program, notify
         self._faulty_rules: set[Rule] = set()
         self.is_on = False
+        self.shown_places: set[tuple[str | None, int | None]] = set()
+        """The files and lines at which a bad value has been shown. A loop may catch thousands from one line."""
 
     def switch(self, on: bool) -> None:
         if on and not self.is_on:
-            uncompiled.hold()
+            uncompiled.hold(self._notify)
             hooks.attach(self._watch, is_guard=True)
         elif self.is_on and not on:
             hooks.detach(self._watch)
-            uncompiled.release()
+            uncompiled.release(self._notify)
         self.is_on = on
 
     def _watch(
@@ -55,17 +56,24 @@ class Guard:
         with hooks.unobserved():
             check = self._first_violated(rule, args, kwargs)
             if check is None:
-                _mention_compiled_code(caller)
                 return
             finding = _finding(op, rule, args, check, caller, self._program)
         report = Report("healthy", "guard", "found", findings=[finding])
-        with contextlib.suppress(Exception):
+        with harmless():
             name_places(report, self._program)
+        if (finding.file, finding.lineno) not in self.shown_places:
+            self.shown_places.add((finding.file, finding.lineno))
+            with harmless():
+                self.show(report)
         # A built-in class, as torch raises on the CPU. Its `report` is public.
         error: Any = (IndexError if finding.kind == "index" else ValueError)(self.explain(report))
         error.report = report
         publish(report)
         raise error
+
+    def show(self, report: Report) -> None:
+        """Tells of a bad value ahead of its error, which the code may catch, or take for the end of a sequence."""
+        self._notify(f"The guard stopped {short_news(report.findings[0])}")
 
     def explain(self, report: Report) -> str:
         """The message of the error that is about to be raised."""
@@ -80,6 +88,7 @@ class Guard:
         except Exception as error:
             # On a dead context the user's own op is about to say so.
             if not sticky_in(error) and rule not in self._faulty_rules:
+                hide(error)
                 self._faulty_rules.add(rule)
                 self._notify(f"The guard could not check `{rule.name}`, because of an error of its own: {error}")
         return None
@@ -101,23 +110,13 @@ def _finding(
         finding = finding_in_values(call_of(op, rule, args, check, caller), requirement, site, values)
         finding.rank, finding.device = own_rank(), f"cuda:{device_of(tensor, args)}"
         explain(Evidence(finding, site, list(stack(caller)), requirement, Layout.of(tensor), values))
-    except Exception:
+    except Exception as error:
+        hide(error)
         # The value is bad all the same, and must not reach the GPU.
-        _log.debug("could not describe a bad value", exc_info=True)
         message = f"The `{requirement.argument}` given to `{rule.name}` holds a value that it cannot use"
         kind = "range" if tensor.is_floating_point() else "index"
         return Finding(kind, rule.name, argument=requirement.argument, message=message)
     return finding
-
-
-def _mention_compiled_code(innermost: FrameType | None) -> None:
-    global _mentioned
-    if not _mentioned and any(frame.f_code.co_name == "compile_wrapper" for frame in stack(innermost)):
-        _mentioned = True
-        warnings.warn(f"cudadoctor: {UNCOMPILED}", stacklevel=1)
-
-
-_mentioned = False
 
 
 @contextlib.contextmanager

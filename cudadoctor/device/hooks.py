@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import sys
 import threading
-import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 
+from ..compiling import never_compiled
+from ..render.terminal import notice
 from ..rules import RULES, Rule
-from .startup import never_compiled, when_cuda_starts
+from .startup import when_cuda_starts
 
 
 class Watcher(Protocol):
@@ -84,7 +85,7 @@ def _register() -> None:
     for op, rule in RULES.items():
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEY):
             # Calling that kernel from ours would hold the GIL.
-            warnings.warn(f"cudadoctor cannot check `{op}`, because another library has taken it over.", stacklevel=1)
+            notice(f"`{op}` cannot be checked, because another library has taken it over.")
         else:
             _library.impl(op, _hook(op, rule), _KEY.name, with_keyset=True)
 

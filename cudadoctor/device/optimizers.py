@@ -9,7 +9,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .startup import never_compiled
+from ..compiling import never_compiled
 
 _listener: Callable[[Any], None] | None = None
 _is_stepping = False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,6 +51,9 @@ STICKY = [
     Sticky(810, "the MPS client has been terminated by the server", "The GPU's sharing service ended this job."),
     Sticky(911, "an async error has occured in external entity outside of CUDA", _HARDWARE),
 ]
+ACCELERATOR_ERROR: Any = getattr(torch, "AcceleratorError", None)
+"""The class of CUDA's errors. Before torch 2.8 they are plain `RuntimeError`s."""
+_CUDA_ERRORS = ("CUDA error: ", "CUDA out of memory", "CUDA driver error: ", "cuFFT error: ", "Triton Error [CUDA]: ")
 _LIBRARY_ERRORS = {
     "cuBLAS": "CUDA error: CUBLAS_STATUS_",
     "cuDNN": "cuDNN (Frontend )?error: |(GET|FIND) was unable to find an engine|Unable to find a valid cuDNN",
@@ -114,8 +117,8 @@ def sticky_in(error: BaseException) -> Sticky | None:
 def is_cuda_error(error: BaseException | None) -> bool:
     if not isinstance(error, RuntimeError):
         return False
-    starts = ("CUDA error: ", "CUDA out of memory", "CUDA driver error: ", "cuFFT error: ")
-    return isinstance(error, torch.AcceleratorError) or str(error).startswith(starts) or bool(library_behind(error))
+    is_torchs = ACCELERATOR_ERROR is not None and isinstance(error, ACCELERATOR_ERROR)
+    return is_torchs or str(error).startswith(_CUDA_ERRORS) or bool(library_behind(error))
 
 
 def library_behind(error: BaseException | None) -> str | None:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -16,7 +15,9 @@ import torch
 from torch import Tensor
 
 from ..advice import Evidence, Layout, explain
+from ..own_errors import hide
 from ..program import Program
+from ..render.terminal import notice
 from ..report import Finding
 from ..rules import Check, Requirement, Rule
 from ..rules.calls import Call, call_of
@@ -75,7 +76,7 @@ class Recorder:
 
     _memory: PinnedMemory
 
-    def __init__(self, program: Program, notify: Callable[[str], object] = warnings.warn) -> None:
+    def __init__(self, program: Program, notify: Callable[[str], object] = notice) -> None:
         """Its memory is never freed, so make one for the life of the process."""
         self.program, self._notify = program, notify
         self.is_on, self.skipped = False, 0
@@ -121,6 +122,7 @@ class Recorder:
         except Exception as error:
             # On a dead context the user's own op is about to say so.
             if not sticky_in(error):
+                hide(error)
                 self.switch(on=False)
                 self._notify(f"The recorder has turned itself off after an error of its own: {error}")
         return None
@@ -166,6 +168,18 @@ class Recorder:
                 if may_be_first and self.ring and self.ring.is_filled(slot) and self._is_suspect(slot):
                     findings[slot.stream] = _finding(slot, self._read(slot), frames)
         return list(findings.values())
+
+    def newest_suspect(self) -> object | None:
+        """The launch that was the last to arrive on its stream, if that had a bad value. It makes no CUDA call."""
+        newest: dict[Any, _Launch] = {}
+        with self._lock, hooks.unobserved():
+            for slot in reversed(self.ring.slots) if self.ring else ():
+                may_be_newest = newest.get(slot.stream, slot.launch) is slot.launch
+                if may_be_newest and self.ring and self.ring.is_filled(slot):
+                    newest[slot.stream] = slot.launch
+                    if self._is_suspect(slot):
+                        return slot.launch
+        return None
 
     def _is_suspect(self, slot: Slot) -> bool:
         """Whether a filled slot shows an illegal value that went into a kernel."""

@@ -7,33 +7,42 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from .probe import library_behind, sticky_in
-from .startup import never_compiled
+from ..compiling import never_compiled
+from .probe import ACCELERATOR_ERROR, is_cuda_error, library_behind, sticky_in
 
 _TOOL = 4  # Python has set aside no use for this number
 
 
 def listen(on_sight: Callable[[], None]) -> None:
     """Calls `on_sight` at each error that may mean a dead context. Only the probe can tell whether it does."""
-    initialize = torch.AcceleratorError.__init__
+    if ACCELERATOR_ERROR:
+        _listen_to_torch(on_sight)
+    if sys.version_info >= (3, 12):
+        _listen_to_python(on_sight)
+
+
+def _listen_to_torch(on_sight: Callable[[], None]) -> None:
+    initialize = ACCELERATOR_ERROR.__init__
 
     @never_compiled
     def on_creation(error: BaseException, *args: Any) -> None:
-        initialize(error, *args)  # type: ignore[arg-type]
+        initialize(error, *args)
         if sticky_in(error):
             on_sight()
 
+    ACCELERATOR_ERROR.__init__ = on_creation
+
+
+def _listen_to_python(on_sight: Callable[[], None]) -> None:
+    """Sees the plain `RuntimeError` of cuBLAS, cuDNN, Triton or an old torch."""
+
     @never_compiled
     def on_raise(code: Any, offset: int, error: BaseException) -> None:
-        if type(error) is RuntimeError and library_behind(error):
+        if type(error) is RuntimeError and is_cuda_error(error) and (sticky_in(error) or library_behind(error)):
             on_sight()
 
-    torch.AcceleratorError.__init__ = on_creation  # type: ignore[method-assign, assignment]
-    # cuBLAS and cuDNN raise a plain RuntimeError, which only Python 3.12 and later can show us in time.
-    if monitoring := getattr(sys, "monitoring", None):
-        with contextlib.suppress(ValueError):  # another tool has the number
-            monitoring.use_tool_id(_TOOL, "cudadoctor")
-            monitoring.register_callback(_TOOL, monitoring.events.RAISE, on_raise)
-            monitoring.set_events(_TOOL, monitoring.events.RAISE)
+    monitoring = vars(sys)["monitoring"]
+    with contextlib.suppress(ValueError):  # another tool has the number
+        monitoring.use_tool_id(_TOOL, "cudadoctor")
+        monitoring.register_callback(_TOOL, monitoring.events.RAISE, on_raise)
+        monitoring.set_events(_TOOL, monitoring.events.RAISE)

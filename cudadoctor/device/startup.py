@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import torch
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from ..compiling import never_compiled
+from ..own_errors import hide
+from ..render.terminal import notice
 
 
 def when_cuda_starts(task: Callable[[], object]) -> None:
@@ -19,14 +19,7 @@ def when_cuda_starts(task: Callable[[], object]) -> None:
         try:
             task()
         except Exception as error:  # which would otherwise fail the user's first `.cuda()`
-            warnings.warn(f"cudadoctor could not start watching the GPU: {error!r}", stacklevel=1)
+            hide(error)
+            notice(f"Could not start watching the GPU: {error!r}")
 
     torch.cuda._lazy_call(run)
-
-
-def never_compiled(function: _Function) -> _Function:
-    """Keeps `torch.compile` out of a function that torch calls, and out of whatever that calls."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function

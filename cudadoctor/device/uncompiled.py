@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
+from .. import compiling
 from ..imports import when_imported
+from ..render.wording import COMPILED_AGAIN, UNCOMPILED
 from .startup import when_cuda_starts
 
-_lock, _stance = threading.RLock(), contextlib.ExitStack()
-_holders = 0
-_dynamo: Any = None
+Notify = Callable[[str], object]
+
+_lock = threading.RLock()
+_holders: list[Notify] = []
+_said: set[str] = set()
+_stance: compiling.EagerStance | None = None
 
 
-def hold() -> None:
-    global _holders
+def hold(notify: Notify) -> None:
+    """Keeps code uncompiled until `release`. `notify` is told once if that matters, and once if it stops working."""
     _wait_for_the_compiler()
     with _lock:
-        _holders += 1
-        if _holders == 1:
-            _force_eager()
+        _holders.append(notify)
+        if _stance and len(_holders) == 1:
+            _stance.take()
 
 
-def release() -> None:
-    global _holders
+def release(notify: Notify) -> None:
     with _lock:
-        _holders -= 1
-        if not _holders:
-            _stance.close()
+        _holders.remove(notify)
+        if _stance and not _holders:
+            _stance.give_back()
 
 
 @functools.cache
@@ -41,13 +45,16 @@ def _wait_for_the_compiler() -> None:
     when_cuda_starts(lambda: when_imported("torch._dynamo", _meet))
 
 
-def _meet(dynamo: Any) -> None:
-    global _dynamo
+def _meet(_: Any) -> None:
+    global _stance
     with _lock:
-        _dynamo = dynamo
-        _force_eager()
+        _stance = compiling.EagerStance(_on_call)
+        if _holders:
+            _stance.take()
 
 
-def _force_eager() -> None:
-    if _holders and _dynamo:
-        _stance.enter_context(_dynamo.set_stance("force_eager"))
+def _on_call(is_compiled: bool) -> None:
+    sentence = COMPILED_AGAIN if is_compiled else UNCOMPILED
+    if _holders and sentence not in _said:
+        _said.add(sentence)
+        _holders[0](sentence)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from IPython.core.error import InputRejected, UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
+from .. import own_errors
 from ..device.gpus import may_have_gpu
 from ..imports import when_imported
 from ..program import stack
@@ -28,8 +28,6 @@ from .shell_commands import ShellCommands
 if TYPE_CHECKING:
     from .watch import Watch
 
-_log = logging.getLogger("cudadoctor")
-
 
 class Doctor:
     """Receives IPython's events, and hands them on."""
@@ -41,6 +39,8 @@ class Doctor:
         self._commands = ShellCommands(notebook.shell)
         self._executions = 0
         self._complaints: set[str] = set()
+        self._strict_errors: list[BaseException] = []
+        own_errors.before_raising(self._strict_errors.append)
         environment.at_start()
         notebook.config.observe(lambda _: self.watch.apply_switches() if self.watch else None, ["recorder", "guard"])
         atexit.register(self._release, os.getpid())
@@ -112,7 +112,7 @@ class Doctor:
         try:
             yield
         except Exception as error:
-            _log.debug("could not %s", task, exc_info=True)
+            own_errors.hide(error)
             if task not in self._complaints:
                 self._complaints.add(task)
                 Outlet(markup.notice(f"Could not {task} ({error!r}). Your cell was not affected.", markup.UNSURE))
@@ -160,6 +160,14 @@ class Doctor:
         if _cells_in_progress() or (result and not (self._is_cell(result.info) and result.info.raw_cell.strip())):
             return
         self._executions = 0
+        try:
+            self._look_after(result)
+        finally:
+            if self._strict_errors and result:  # IPython only prints an error that comes out of an event
+                result.error_in_exec = self._strict_errors[0]
+                self._strict_errors.clear()
+
+    def _look_after(self, result: Any) -> None:
         with self._harmless("check the GPU"), contextlib.suppress(KeyboardInterrupt):
             if hint := self._commands.after_cell():
                 Outlet(hint)

@@ -6,6 +6,7 @@ import textwrap
 
 from ..device.diagnosis import report_of
 from ..device.probe import ASSERT, Sticky
+from ..own_errors import hide
 from ..places import Cell
 from ..render import markup
 from ..render.markup import Markup
@@ -75,6 +76,7 @@ class Incident:
             self._notebook.copying.note_saved(self.saved)
         except (Exception, KeyboardInterrupt) as error:
             self.save_error = error
+            hide(error)
 
     def discard_save(self) -> None:
         if self.saved and self.saved.file:

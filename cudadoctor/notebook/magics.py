@@ -26,6 +26,10 @@ _CUDADOCTOR_USAGE = (
     "| export FOLDER [N|PATH] [--latest] | delete [N] | guard on|off | recorder on|off]"
 )
 _GUARD_IS_ON = f"It raises an error at a bad value before the GPU sees it, so you lose nothing. {UNCOMPILED}"
+_PINNED_BATCH_CAN_ABORT = (
+    "the protection of pinned batches, which needs torch 2.12. With `pin_memory=True`, a GPU error can kill the kernel "
+    "before anything is saved."
+)
 _FLAGS = {"restart": {"--discard"}, "restore": {"--latest", "--overwrite", "--previous"}, "export": {"--latest"}}
 _WORD = re.compile(r"""#.*|"([^"]*)"|'([^']*)'|(\S+)""")  # a backslash is part of a Windows path
 
@@ -141,6 +145,7 @@ class DoctorMagics(Magics):
             )
         elif on and name == "guard":
             sentences.append(_GUARD_IS_ON)
+            self.doctor.notebook.said_once.add(UNCOMPILED)
         Outlet(markup.notice(" ".join(sentences)))
 
     def _status(self) -> None:
@@ -157,5 +162,7 @@ class DoctorMagics(Magics):
             "Guard:": "on" if config.guard else "off",
             "Copied from the GPU:": copied if config.snapshots else "nothing: `CudaDoctor.snapshots` is off",
         }
+        if watch and not watch.can_free_safely:
+            facts["Off on this torch:"] = _PINNED_BATCH_CAN_ABORT
         sentences = [markup.sentence(text, lead) for lead, text in facts.items()]
         Outlet(markup.box(markup.PLAIN, *sentences, save_list.stored(notebook.store)))

@@ -26,6 +26,8 @@ class Notebook:
         """Whether the extension is loaded."""
         self.has_spoken = False
         """Whether this cell has shown something of ours, so that it needs no reminder."""
+        self.said_once: set[str] = set()
+        """The sentences that are not to be shown again."""
 
     @property
     def has_kernel(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ..own_errors import hide
 from ..render import markup
 from ..render.markup import Markup
 from ..report import listed
@@ -69,6 +70,7 @@ class Restarter:
             return self._save_the_failure(incident) if incident else self._save_the_present()
         except (Exception, KeyboardInterrupt) as error:
             show(markup.box(markup.BAD, markup.sentence(save_cards.why_not_saved(error), lead=lead)))
+            hide(error)
             return None
 
     def _save_the_failure(self, incident: Incident) -> tuple[Saved, Markup]:

@@ -12,6 +12,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.display import publish_display_data
 
+from ..own_errors import hide
 from ..render import cards, markup
 from ..render.markup import NOTHING, Markup
 from ..replay.progress import Listener, Progress
@@ -170,3 +171,4 @@ class ReplayButton:
 
     def _complain(self, error: Exception) -> None:
         self._panel.show(markup.notice(f"The replay could not run: {error}", markup.UNSURE))
+        hide(error)

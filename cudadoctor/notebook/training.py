@@ -9,6 +9,7 @@ from typing import Any
 from ..device import optimizers
 from ..device.hooks import must_stand_aside
 from ..device.probe import probe
+from ..own_errors import hide
 from ..render import markup
 from ..snapshot.training.progress import InsideCell
 from .config import CudaDoctor
@@ -35,6 +36,7 @@ class Training:
             if progress:
                 progress.pace.due = math.inf
             if not (self._has_complained or probe()):
+                hide(error)
                 self._has_complained = True
                 text = f"Could not copy your weights during this cell ({error!r}). Your training was not affected."
                 Outlet(markup.notice(text, markup.UNSURE))

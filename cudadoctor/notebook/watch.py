@@ -11,7 +11,6 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from ..device.diagnosis import diagnose
-from ..device.guard import Guard
 from ..device.pinned import make_freeing_safe
 from ..device.probe import ASSERT, Sticky, devices_in_use, is_cuda_error, library_behind, probe
 from ..device.recorder import Recorder
@@ -24,6 +23,7 @@ from ..report import Report, publish
 from ..snapshot.frozen import keep_alive
 from . import cells, replay_requests
 from .folding import AssertFilter
+from .guarding import CellGuard
 from .incident import Incident
 from .notebook import Notebook
 from .outlets import Outlet
@@ -47,12 +47,17 @@ class Watch:
     def __init__(self, notebook: Notebook) -> None:
         self._notebook, self._shell, self._copying = notebook, notebook.shell, notebook.copying
         self.replays, self.restarter = Replays(notebook), Restarter(notebook)
-        self.recorder, self._guard = Recorder(notebook.program, _warn), Guard(notebook.program, _warn)
+        self.recorder = Recorder(notebook.program, _warn)
+        self._guard = CellGuard(notebook)
         self._training, self._asserts = Training(notebook.copying, notebook.config), AssertFilter()
         self.incident: Incident | None = None
         self.failed_cell: Cell | None = None
         self._unexamined: Cell | None = None  # a cell whose probe was interrupted
-        when_cuda_starts(make_freeing_safe)
+        self.can_free_safely = True
+        when_cuda_starts(self._protect_pinned_batches)
+
+    def _protect_pinned_batches(self) -> None:
+        self.can_free_safely = make_freeing_safe()
 
     def start(self) -> None:
         """Starts watching, as torch is imported, or as the extension is loaded if that comes later."""
@@ -118,6 +123,7 @@ class Watch:
 
     def after_cell(self, result: Any) -> None:
         try:
+            self._guard.after_cell(result and result.error_in_exec)
             if not self.incident:
                 self._examine(result)
             elif not self._notebook.has_spoken:

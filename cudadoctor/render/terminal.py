@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
 from typing import NamedTuple, TextIO
 
 from ..program import short_path
@@ -33,6 +35,14 @@ def show(report: Report, stream: TextIO, all_rows: bool = False) -> None:
     """Prints a report. It starts on a new line, since a progress bar may not have ended its own."""
     has_colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     print(f"\n{text_of(report, has_colour, all_rows)}", file=stream, flush=True)
+
+
+def notice(text: str) -> None:
+    """Prints one line to standard error. Unlike a warning, it cannot fail the program."""
+    with contextlib.suppress(OSError, ValueError):
+        if sys.stderr:
+            sys.stderr.write(f"cudadoctor: {printable(text)}\n")
+            sys.stderr.flush()
 
 
 def text_of(report: Report, has_colour: bool = False, all_rows: bool = False) -> str:

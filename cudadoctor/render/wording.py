@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..remarks import Remark, Topic
-from ..report import Report, counted, duration, listed
+from ..report import Finding, Report, counted, duration, listed
 
-UNCOMPILED = "Code under `torch.compile` runs uncompiled while the guard is on, so that it can be checked."
+UNCOMPILED = (
+    "Code under `torch.compile` runs uncompiled while the guard is on, so that it can be checked. "
+    "Its rounding and random numbers may differ."
+)
+COMPILED_AGAIN = "Your code or a library has called `torch.compiler.set_stance`, so compiled code is no longer guarded."
 _GUARD = "To find it, restart, run `%cudadoctor guard on`, and run the cell on the GPU again."
 
 
@@ -43,6 +47,14 @@ def _values_needed(remark: Remark) -> str:
     if remark["names"]:
         return f"The replay needs the values of {listed(remark['names'])}, but they were not copied from the GPU."
     return "The {subject} needs a value that the replay did not compute.".format(**remark)
+
+
+def _doubtful_error(remark: Remark) -> str:
+    place = f" at `{remark['line']}`" if remark["line"] else ""
+    cause = "The cause may be the replay, and not your code."
+    if remark["is_our_limit"]:
+        cause = "It only imitates a GPU, so this may be a limit of cudadoctor, and not an error in your code."
+    return f"The replay stopped{place}. {cause} {remark['error']}"
 
 
 def _cut_short(reason: str) -> str:
@@ -91,11 +103,7 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     ),
     Topic.WORKER_DIED: "The replay's process {how} before the {subject} had finished. Nothing of yours was changed.",
     Topic.OUR_OWN_ERROR: "cudadoctor itself failed: {error}",
-    Topic.DOUBTFUL_ERROR: lambda remark: (
-        "The replay stopped"
-        + (f" at `{remark['line']}`" if remark["line"] else "")
-        + f". The cause may be the replay, and not your code. {remark['error']}"
-    ),
+    Topic.DOUBTFUL_ERROR: _doubtful_error,
     Topic.ERROR_BEFORE_THE_FAULT: "The GPU's failure was not reproduced. The replay stopped at `{line}` with {error}",
     Topic.SYNTAX_ERROR: "There is a syntax error in {cell}, at `{line}`: {error}.",
     Topic.EXITED: "The {subject} called `exit({status})`, which ended the replay early.",
@@ -196,3 +204,10 @@ def what_was_checked(report: Report) -> str:
     if report.verdict != "clean":
         return f"Checked until then: {calls}." if calls else ""
     return f"It ran to its end. Checked: {calls}." if calls else "It ran to its end, and did nothing that CUDA checks."
+
+
+def short_news(finding: Finding) -> str:
+    """A bad value and its line, in a few words that follow "found" or "stopped"."""
+    place = f" in {finding.where}" if finding.where else ""
+    line = f", at `{finding.line}`" if finding.line else ""
+    return f"a bad value{place}{line}: {finding.headline}."

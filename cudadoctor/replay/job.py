@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..places import Cell
+from .commands import Command
 
 SCAN, FULL, TRACE = "scan", "full", "trace"
 CELLS, SCRIPTS = "cells", "scripts"
@@ -19,8 +20,7 @@ class Job:
     """One pass. It runs either `cells` or `script`. With no `archive` it starts from nothing."""
 
     cells: list[Cell] = field(default_factory=list)
-    script: list[str] = field(default_factory=list)
-    """Its `sys.argv`."""
+    script: Command | None = None
     gpus: list[dict[str, Any]] = field(default_factory=list)
     checks_devices: bool = True
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
@@ -59,4 +59,6 @@ class Job:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Job:
-        return cls(**{**data, "cells": [Cell(*cell) for cell in data["cells"]]})
+        cells = [Cell(*cell) for cell in data["cells"]]
+        script = data["script"] and Command(*data["script"])
+        return cls(**{**data, "cells": cells, "script": script})

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..own_errors import OwnError
 from ..remarks import Remark, Topic
 from ..report import Census, Finding
 from ..snapshot import scratch
@@ -150,6 +151,9 @@ class Passes:
                 event = worker.events.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 event = {"event": "nothing"}
+            if event["event"] == "own_error":
+                self._workers.stop()
+                raise OwnError(event["traceback"])
             if event["event"] == "began":
                 self._fork = event["fork"]
             elif event["event"] == "ended":

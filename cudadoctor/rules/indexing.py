@@ -40,6 +40,14 @@ def _one_per_slice(dim: int, index: Tensor, source: Tensor) -> bool:
     return index.dim() <= 1 and -len(shape) <= dim < len(shape) and shape[dim] == index.numel()
 
 
+def _fits_beside(source: Tensor, dim: int, index: Tensor) -> bool:
+    """Whether the index has the source's dimensions, and is no larger in any but `dim`."""
+    if max(index.dim(), 1) != max(source.dim(), 1):
+        return False
+    axis = dim % max(source.dim(), 1)
+    return all(used <= size for at, (used, size) in enumerate(zip(index.shape, source.shape)) if at != axis)
+
+
 def broadcast_size(*shapes: Sequence[int]) -> int:
     """The number of elements after broadcasting, or 0 if the shapes do not broadcast."""
     size = 1
@@ -79,18 +87,18 @@ def index_select(source: Tensor, dim: int, index: Tensor) -> list[Check]:
 @rule("gather")
 def gather(source: Tensor, dim: int, index: Tensor) -> list[Check]:
     """`index` in `[0, n)`; also reached by `take_along_dim`, `quantile` and `Categorical.log_prob`"""
-    if max(index.dim(), 1) != max(source.dim(), 1):
-        return []
-    axis = dim % max(source.dim(), 1)
-    if any(used > size for at, (used, size) in enumerate(zip(index.shape, source.shape)) if at != axis):
-        return []
-    return _along(source, dim, index)
+    return _along(source, dim, index) if _fits_beside(source, dim, index) else []
 
 
 @rule("scatter", "scatter", "scatter_add", "scatter_reduce")
-def scatter(target: Tensor, dim: int, index: Tensor) -> list[Check]:
-    """`index` in `[0, n)`; also reached by `one_hot`"""
-    return gather(target, dim, index)
+def scatter(
+    target: Tensor, dim: int, index: Tensor, source: object, how: str = "sum", *, reduce: str = "add"
+) -> list[Check]:
+    """`index` in `[0, n)`, or `[-n, n)` to write or add a tensor under deterministic algorithms; also `one_hot`"""
+    # CUDA then hands the work to `index_put_`, which counts a negative index from the end.
+    writes_or_adds = isinstance(source, Tensor) and how in ("sum", "mean") and reduce == "add"
+    negatives = writes_or_adds and torch.are_deterministic_algorithms_enabled()
+    return _along(target, dim, index, negatives) if _fits_beside(target, dim, index) else []
 
 
 @rule("index", "index.Tensor", "index.Tensor_out", "index_put", "_index_put_impl_")
@@ -165,3 +173,26 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> lis
         (repeats, Requirement("repeats", 0, math.inf)),
         (total(repeats), Requirement("repeats", output_size, output_size, message=message)),
     ]
+
+
+@rule("segment_reduce")
+def segment_reduce(
+    data: Tensor, *, lengths: Tensor | None = None, offsets: Tensor | None = None, axis: int = 0, unsafe: bool = False
+) -> list[Check]:
+    """with `unsafe=True`: `lengths` are not negative; `offsets` in `[0, n]`, and a vector of them never decreases"""
+    if offsets is not None and offsets.dtype in INDEX_TYPES and -data.dim() <= axis < data.dim():
+        return [(offsets, Requirement("offsets", 0, data.shape[axis], ascending=offsets.dim() == 1))]
+    if lengths is not None and lengths.dtype in INDEX_TYPES and unsafe:
+        return [(lengths, Requirement("lengths", 0, math.inf))]
+    return []
+
+
+@rule("grouped_mm", "_grouped_mm")
+def grouped_mm(left: Tensor, right: Tensor, offs: Tensor | None = None) -> list[Check]:
+    """`offs` never decrease, and stay within the dimension that they divide into groups"""
+    if offs is None or offs.dim() != 1 or offs.dtype is not torch.int32:
+        return []
+    match left.shape, right.shape:
+        case ([size, _], [_, _, _]) | ([_, _, _], [_, size]) | ([_, size], [_, _]):
+            return [(offs, Requirement("offs", 0, size, ascending=True))]
+    return []

@@ -56,13 +56,12 @@ def multi_margin_loss(scores: Tensor, target: Tensor) -> list[Check]:
 
 @rule("multilabel_margin_loss", "multilabel_margin_loss_forward", asserts=False)
 def multilabel_margin_loss(scores: Tensor, target: Tensor) -> list[Check]:
-    """`target` in `[-1, classes)`, up to the first negative entry of each row"""
+    """`target` below `classes`, up to the first negative entry of each row"""
     if scores.dim() not in (1, 2) or target.dtype is not torch.int64 or target.shape != scores.shape:
         return []
     if not has_room(target, target.numel()):
         return []
-    ends = (target < 0).long()
-    unread = ends.cumsum(-1) > ends
+    unread = (target < 0).cumsum(-1) > 0
     return [(target.masked_fill(unread, -1), Requirement("target", -1, scores.shape[-1] - 1))]
 
 

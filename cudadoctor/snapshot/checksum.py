@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..own_errors import hide
+
 _WORDS = 768 << 10  # the weights and one product of this length are 12 MB of scratch
 _MOST_DOWNLOADED = 32 << 10  # so few bytes cost less to fetch than to launch kernels for
 
@@ -22,8 +24,10 @@ def checksums(storages: Sequence[UntypedStorage]) -> list[int | None]:
         places = [at for at, storage in enumerate(storages) if storage.device == device]
         try:
             sums = _sums([as_bytes(storages[at]) for at in places])
-        except Exception:
+        except Exception as error:
             torch.cuda.synchronize(device)  # which raises if the context is dead
+            if not isinstance(error, torch.OutOfMemoryError):
+                hide(error)
             continue
         for at, value in zip(places, sums):
             results[at] = value

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
+from ..own_errors import hide
 from . import environment, hostdata, modules
 from .archive import Writer, most_steps
 from .checkpoint import Checkpoints
@@ -65,6 +66,7 @@ def save_the_failure(frozen: Frozen, store: Store, cell: str | None = None, repl
                     manifest["latest"] = _latest(writer, latest, frozen, manifest)
         except Exception as error:  # there may be room for one moment alone, and that one must not be lost
             errors.append(error)
+            hide(error)
         return manifest
 
     return _save(store, replacing, write)._replace(why_no_latest=next(iter(errors), None))

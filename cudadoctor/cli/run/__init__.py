@@ -1,10 +1,11 @@
-"""`cudadoctor run`: runs a command, and says afterwards what its Python processes found.
+"""`cudadoctor run`: runs a command, and says what its Python processes found.
 
 `startup/sitecustomize.py` starts `watcher.py` in each of those processes, which leaves its news in a `mailbox`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -15,6 +16,8 @@ from . import child
 from .mailbox import Mailbox
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+# Otherwise NCCL's watchdog aborts a process whose context has died, before that can say why.
+_DEFAULTS = {"TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
 
 
 def main(command: list[str], *, uses_recorder: bool, save: str | None, report: str | None) -> int:
@@ -25,7 +28,8 @@ def main(command: list[str], *, uses_recorder: bool, save: str | None, report: s
     with tempfile.TemporaryDirectory(prefix="cudadoctor-run-", ignore_cleanup_errors=True) as folder:
         mailbox = Mailbox(folder, uses_recorder, save and os.path.abspath(save))
         path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
-        status = child.run(command, {**os.environ, **mailbox.as_environment(), "PYTHONPATH": path})
+        environment = {**_DEFAULTS, **os.environ, **mailbox.as_environment(), "PYTHONPATH": path}
+        status = child.run(command, environment, meanwhile=_NewsReader(mailbox).print_new)
         if report or mailbox.faults():  # a healthy run imports nothing more
             from ...render import terminal
             from .summary import report_of_run
@@ -35,6 +39,23 @@ def main(command: list[str], *, uses_recorder: bool, save: str | None, report: s
             if mailbox.faults():
                 terminal.show(result, sys.stderr)
     return child.end_like(status)
+
+
+class _NewsReader:
+    """Prints the news while the command runs, since that may never end."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+        self._subjects: set[str] = set()
+
+    def print_new(self) -> None:
+        with contextlib.suppress(OSError):  # the command may be emptying the temporary folder
+            for news in self._mailbox.take_news():
+                if news.subject not in self._subjects:
+                    from ...render.terminal import notice
+
+                    self._subjects.add(news.subject)
+                    notice(news.text)
 
 
 def _require_a_place_for_weights(folder: str) -> None:

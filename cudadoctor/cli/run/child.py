@@ -15,17 +15,25 @@ from ..usage import BadUsage
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _PR_SET_PDEATHSIG = 1
+_SECONDS_BETWEEN_CALLS = 0.2
 
 
-def run(command: list[str], environment: dict[str, str]) -> int:
-    """Runs the command, and returns its exit code, or minus the signal that killed it."""
+def run(command: list[str], environment: dict[str, str], meanwhile: Callable[[], None]) -> int:
+    """Runs the command, and returns its exit code, or minus the signal that killed it.
+
+    `meanwhile` is called several times a second, and once more at the end.
+    """
     relay = _Relay()
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_preparer(relay.ignored))
     except OSError as error:
         raise _cannot_start(command, error) from None
     relay.pass_on_to(child)
-    return child.wait()
+    while child.returncode is None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_SECONDS_BETWEEN_CALLS)
+        meanwhile()
+    return child.returncode
 
 
 def end_like(status: int) -> int:

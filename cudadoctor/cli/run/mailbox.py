@@ -4,10 +4,24 @@ from __future__ import annotations
 
 import json
 import os
+import platform
+import uuid
 from typing import Any, NamedTuple
 
 _VARIABLE = "CUDADOCTOR_RUN"
-_USER, _FAULT = ".user", ".fault"
+_USER = ".user"
+_FAULT = ".fault"
+_NEWS = ".news"
+_UNFINISHED = ".part"
+
+
+class News(NamedTuple):
+    """A line that cannot wait for the end of the command."""
+
+    time: float
+    subject: str
+    """Only the first news on a subject is shown, since each rank may have the same."""
+    text: str
 
 
 class Fault(NamedTuple):
@@ -33,6 +47,11 @@ class Mailbox(NamedTuple):
     def as_environment(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(self)}
 
+    @property
+    def is_reachable(self) -> bool:
+        """Whether this process can post. One on another node cannot, nor one that outlives the command."""
+        return os.access(self.folder, os.W_OK)
+
     def post_use_of_cuda(self, rank: int | None) -> None:
         self._post(_USER, rank)
 
@@ -40,24 +59,36 @@ class Mailbox(NamedTuple):
         """Posts this process's fault, in the place of what it has posted before."""
         self._post(_FAULT, fault)
 
+    def post_news(self, news: News) -> None:
+        self._post(f".{uuid.uuid4().hex}{_NEWS}", news)
+
     def cuda_users(self) -> list[int | None]:
         """The rank of each process that has used CUDA."""
-        return self._read(_USER)
+        return list(map(_read, self._files(_USER)))
 
     def faults(self) -> list[Fault]:
         """The fault of each process that had one, oldest first."""
-        return sorted((Fault(*one) for one in self._read(_FAULT)), key=lambda fault: fault.time)
+        return sorted((Fault(*_read(file)) for file in self._files(_FAULT)), key=lambda fault: fault.time)
+
+    def take_news(self) -> list[News]:
+        """The news since the last call, oldest first."""
+        files = self._files(_NEWS)
+        news = sorted(News(*_read(file)) for file in files)
+        for file in files:
+            os.remove(file)
+        return news
 
     def _post(self, kind: str, data: Any) -> None:
-        path = os.path.join(self.folder, str(os.getpid()))
-        with open(path, "w", encoding="utf-8") as file:
+        path = os.path.join(self.folder, f"{platform.node()}-{os.getpid()}{kind}")  # nodes may share the folder
+        with open(path + _UNFINISHED, "w", encoding="utf-8") as file:
             json.dump(data, file)
-        os.replace(path, path + kind)  # the process may be killed at any moment
+        os.replace(path + _UNFINISHED, path)  # the process may be killed at any moment
 
-    def _read(self, kind: str) -> list[Any]:
-        found = []
-        for name in os.listdir(self.folder) if os.path.isdir(self.folder) else ():
-            if name.endswith(kind):
-                with open(os.path.join(self.folder, name), encoding="utf-8") as file:
-                    found.append(json.load(file))
-        return found
+    def _files(self, kind: str) -> list[str]:
+        names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
+        return [os.path.join(self.folder, name) for name in names if name.endswith(kind)]
+
+
+def _read(path: str) -> Any:
+    with open(path, encoding="utf-8") as file:
+        return json.load(file)

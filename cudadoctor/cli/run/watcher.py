@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import contextlib
+import functools
 import multiprocessing.util
 import os
 import sys
@@ -20,14 +22,17 @@ from ...device.probe import has_failed_within, probe
 from ...device.ranks import own_rank, world_size
 from ...device.recorder import Recorder
 from ...device.startup import when_cuda_starts
+from ...own_errors import hide
 from ...program import Program, stack
 from ...remarks import Topic
-from ...render.wording import Teller
-from ...report import Report
+from ...render import terminal
+from ...render.wording import Teller, short_news
+from ...report import Finding, Report
 from ...rules.sites import traceback_frames
-from .mailbox import Fault, Mailbox
+from .mailbox import Fault, Mailbox, News
 
 _SECONDS_AT_EXIT = 2
+_SECONDS_BETWEEN_PATROLS = 1
 
 
 def start() -> None:
@@ -37,12 +42,15 @@ def start() -> None:
 
 
 class Watcher:
-    """Posts the first bad value or dead context of this process."""
+    """Reports the first bad value or dead context of this process: to the mailbox, or else to its own output."""
 
     def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox, self._lock = mailbox, threading.RLock()
-        self._is_looking = self._has_posted = False
-        self._recorder = Recorder(Program.main())
+        self._mailbox = mailbox
+        self._lock = threading.RLock()
+        self._is_looking = False
+        self._has_reported = False
+        self._is_exiting = False
+        self._recorder = Recorder(Program.main(), self.tell)
         self._recorder.switch(on=True)
         _PostingGuard(self).switch(on=not mailbox.uses_recorder)
         when_cuda_starts(self._begin)
@@ -50,61 +58,114 @@ class Watcher:
     def _begin(self) -> None:
         make_freeing_safe()
         sightings.listen(lambda: self._look(_running_frames()))
-        atexit.register(self._at_exit)
-        multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)  # a forked process skips `atexit`
-        with contextlib.suppress(OSError):  # the command has ended, and left this process behind
+        at_exit = functools.partial(self._at_exit, os.getpid())
+        atexit.register(at_exit)
+        multiprocessing.util.Finalize(None, at_exit, exitpriority=100)  # a forked process skips `atexit`
+        if self._mailbox.uses_recorder:
+            _thread.start_new_thread(self._patrol, ())  # a program that joins all its threads must not see it
+        with contextlib.suppress(OSError):
             self._mailbox.post_use_of_cuda(own_rank())
+
+    def tell(self, text: str, subject: str | None = None) -> None:
+        """Has a line printed at once. A launcher may hide this process's own output."""
+        try:
+            self._mailbox.post_news(News(time.time(), subject or text, text))
+        except OSError:
+            terminal.notice(text)
+
+    def tell_of(self, finding: Finding) -> None:
+        who = "Found" if finding.rank is None else f"Rank {finding.rank} found"
+        self.tell(f"{who} {short_news(finding)}", subject=f"{finding.file}:{finding.lineno}")
 
     def on_bad_value(self, report: Report) -> None:
         with self._lock, _harmless():
-            if self._has_posted:
+            if self._has_reported:
                 return
             fault = self._post(report, time.time())
-            if self._mailbox.weights_folder:
-                from .weights import save_once
+            if not self._mailbox.weights_folder:
+                self._conclude(report, fault.time)
+                return
+            from .weights import save_once
 
-                with save_once(self._mailbox, _running_frames(), fault) as remarks:
-                    Teller(report).note(*remarks)
-                    self._post(report, fault.time)
+            with save_once(self._mailbox, _running_frames(), fault) as remarks:
+                Teller(report).note(*remarks)
+                self._conclude(report, fault.time)
 
-    def _at_exit(self) -> None:
+    @property
+    def where_to_read_on(self) -> str:
+        return "when the command has ended" if self._mailbox.is_reachable else "above"
+
+    def _patrol(self) -> None:
+        """Looks for a fault that the program cannot meet, because it waits for something other than the GPU."""
+        examined = None
+        while not self._has_reported:
+            time.sleep(_SECONDS_BETWEEN_PATROLS)
+            with self._lock, _harmless():
+                if self._is_exiting:
+                    return
+                suspect = self._recorder.newest_suspect()
+                if suspect and suspect is not examined:
+                    examined = suspect
+                    self._look(_running_frames())
+
+    def _at_exit(self, owner: int) -> None:
         """Looks for a fault that nothing has noticed.
 
         The wait is short, since work that waits for a rank which has gone never ends.
         """
-        if not self._has_posted and has_failed_within(_SECONDS_AT_EXIT):
+        if os.getpid() != owner:  # a fork has no context, and may have the lock in any state
+            return
+        with self._lock:
+            self._is_exiting = True
+        if not self._has_reported and has_failed_within(_SECONDS_AT_EXIT):
             self._look([frame for frame, _ in traceback_frames(getattr(sys, "last_traceback", None))])
 
     def _look(self, frames: list[FrameType]) -> None:
         with self._lock, _harmless():
-            if self._has_posted or self._is_looking:  # the probe's own errors come here too
+            if self._has_reported or self._is_looking:  # the probe's own errors come here too
                 return
-            self._is_looking, seen_at = True, time.time()
+            self._is_looking = True
+            seen_at = time.time()
             try:
                 if death := probe():
                     report = report_of(death)
-                    self._post(report, seen_at)  # NCCL may abort the process before the diagnosis is ready
+                    self._post(report, seen_at)  # a launcher may end the process before the diagnosis is ready
                     diagnose(report, death, self._recorder, frames=frames)
                     if self._mailbox.weights_folder:
                         Teller(report).note(Topic.WEIGHTS_ARE_GONE())
-                    self._post(report, seen_at)
+                    if report.findings:
+                        self.tell_of(report.findings[0])
+                    else:
+                        self.tell(f"The GPU has stopped: {death.message}.")
+                    self._conclude(report, seen_at)
             finally:
                 self._is_looking = False
 
     def _post(self, report: Report, seen_at: float) -> Fault:
-        self._has_posted = True
-        self._mailbox.post_fault(fault := Fault(seen_at, own_rank(), world_size(), report.to_dict()))
+        self._has_reported = True
+        fault = Fault(seen_at, own_rank(), world_size(), report.to_dict())
+        if self._mailbox.is_reachable:
+            self._mailbox.post_fault(fault)
         return fault
+
+    def _conclude(self, report: Report, seen_at: float) -> None:
+        if self._mailbox.is_reachable:
+            self._post(report, seen_at)
+        else:
+            terminal.show(report, sys.stderr)
 
 
 class _PostingGuard(Guard):
     def __init__(self, watcher: Watcher) -> None:
-        super().__init__(Program.main())
+        super().__init__(Program.main(), watcher.tell)
         self._watcher = watcher
+
+    def show(self, report: Report) -> None:
+        self._watcher.tell_of(report.findings[0])
 
     def explain(self, report: Report) -> str:
         self._watcher.on_bad_value(report)
-        return f"{report.findings[0].headline}. cudadoctor says more when the command has ended."
+        return f"{report.findings[0].headline}. cudadoctor says more {self._watcher.where_to_read_on}."
 
 
 def _running_frames() -> list[FrameType]:
@@ -119,4 +180,5 @@ def _harmless() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        print(f"cudadoctor: process {os.getpid()} could not report its GPU error: {error!r}", file=sys.stderr)
+        hide(error)
+        terminal.notice(f"Process {os.getpid()} could not report its GPU error: {error!r}")

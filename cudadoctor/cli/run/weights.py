@@ -9,6 +9,7 @@ from types import FrameType
 
 from filelock import FileLock
 
+from ...own_errors import hide
 from ...program import Script, is_users_file
 from ...remarks import Remark, Topic
 from .mailbox import Fault, Mailbox
@@ -21,22 +22,32 @@ def save_once(mailbox: Mailbox, frames: list[FrameType], fault: Fault) -> Iterat
     Only the process that failed first saves. The others wait for it, since their exit would end the whole job.
     """
     assert mailbox.weights_folder
-    lock, claim = FileLock(Path(mailbox.folder, "weights.lock")), Path(mailbox.folder, "weights.claimed")
-    with lock:
-        if claim.exists():
+    with _turn(mailbox) as is_first:
+        if not is_first:
             yield []
             return
-        claim.touch()
         try:
-            remarks = _save(frames, Path(mailbox.weights_folder))
+            remarks = _save(frames, Path(mailbox.weights_folder), fault)
         except Exception as error:
+            hide(error)
             remarks = [Topic.WEIGHTS_NOT_WRITTEN(why=getattr(error, "strerror", None) or str(error))]
-        else:
-            remarks += [Topic.WEIGHTS_OF_ONE_RANK(rank=fault.rank)] if fault.world_size > 1 else []
         yield remarks
 
 
-def _save(frames: list[FrameType], folder: Path) -> list[Remark]:
+@contextlib.contextmanager
+def _turn(mailbox: Mailbox) -> Iterator[bool]:
+    """Waits for the process that is saving, and gives whether none has. One that cannot tell saves files of its own."""
+    if not mailbox.is_reachable:
+        yield True
+        return
+    claim = Path(mailbox.folder, "weights.claimed")
+    with FileLock(Path(mailbox.folder, "weights.lock")):
+        is_first = not claim.exists()
+        claim.touch()
+        yield is_first
+
+
+def _save(frames: list[FrameType], folder: Path, fault: Fault) -> list[Remark]:
     from ...snapshot.checkpoint import Checkpoints
     from ...snapshot.exporting import export
     from ...snapshot.saving import the_present, weights_of
@@ -48,9 +59,10 @@ def _save(frames: list[FrameType], folder: Path) -> list[Remark]:
     state.walk.add_values(local_models(frames, script))
     weights = weights_of(state)
     if not weights:
-        raise LookupError("no model was found in the functions that were running")
+        return [Topic.WEIGHTS_NOT_WRITTEN(why="no model was found in the functions that were running")]
     files = export([one for one in weights if one.state], folder)
     return [
         *(Topic.WEIGHTS_WRITTEN(name=file.weights.name, line=file.loading_line) for file in files),
         *(Topic.WEIGHTS_INCOMPLETE(name=one.name, why=one.lacks) for one in weights if one.lacks),
+        *([Topic.WEIGHTS_OF_ONE_RANK(rank=fault.rank)] if fault.world_size > 1 else []),
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import faulthandler
+import functools
 import getpass
 import os
 import sys
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 import torch._dynamo  # before CUDA is faked, since it looks for Triton as it is imported
 
+from ... import own_errors
 from ...program import Program
 from ...remarks import Topic
 from ..job import Job
@@ -28,7 +30,8 @@ from .checking.costs import COSTS
 from .checking.interpreter import Interpreter
 from .checking.placeholders import PLACEHOLDERS
 from .checking.shortcuts import SHORTCUTS
-from .cuda import api, distributed, extensions, lightning, modules, placement
+from .cuda import api, distributed, extensions, higher_order, lightning, modules, placement
+from .cuda.cards import CARDS
 from .cuda.redirects import Redirects
 from .current import PASS
 from .patching import around
@@ -42,10 +45,12 @@ def prepare(channel: Channel) -> None:
     """Patches the process, ahead of the libraries, which keep what they find as they are imported."""
     sys.stdout, sys.stderr = Stream(channel, "stdout"), Stream(channel, "stderr")
     faulthandler.enable(2)
+    own_errors.before_raising(functools.partial(_hand_over, channel))
     torch.compiler.set_stance("force_eager")
     for part in (
         api,
         extensions,
+        higher_order,
         modules,
         distributed,
         lightning,
@@ -77,8 +82,8 @@ def run(job: Job, shell: Shell | None, channel: Channel) -> NoReturn:
             PASS.restart_clock()
             if shell:
                 shell.run_job(job)
-            else:
-                scripts.run(scripts.Command(job.script))
+            elif job.script:
+                scripts.run(job.script)
         seconds = PASS.seconds
         elsewhere.wait_for_threads()
         full_seconds = COSTS.full_seconds(seconds, has_backward=bool(PASS.steps))
@@ -86,8 +91,15 @@ def run(job: Job, shell: Shell | None, channel: Channel) -> NoReturn:
             saw_every_batch=batches.saw_every_batch(), saw_nan_data=PLACEHOLDERS.saw_nan_data, full_seconds=full_seconds
         )
     except BaseException as error:
+        own_errors.hide(error)
         traceback.print_exc()
         PASS.stop(Topic.OUR_OWN_ERROR(error=f"{type(error).__name__}: {error}"))
+
+
+def _hand_over(channel: Channel, error: BaseException) -> NoReturn:
+    """Has the caller raise an error of ours. Here the user's code could catch it, or be blamed for it."""
+    channel.send("own_error", traceback="".join(traceback.format_exception(error)))
+    os._exit(1)
 
 
 def _enter(job: Job, channel: Channel) -> None:
@@ -99,7 +111,7 @@ def _enter(job: Job, channel: Channel) -> None:
     trackers.switch_off(job.scratch)
     confinement.confine(job.scratch, PASS.skip_command)
     PASS.begin(job, channel)
-    api.pretend_to_have(job.gpus)
+    CARDS.pretend_to_have(job.gpus)
     placement.checks_devices = job.checks_devices
     PLACEHOLDERS.opposite = job.opposite
     if hasattr(os, "register_at_fork"):

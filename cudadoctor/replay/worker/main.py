@@ -23,6 +23,7 @@ from collections.abc import Iterable
 import psutil
 
 from .. import system
+from ..commands import Command
 from ..job import CELLS, Job
 from .channel import Channel
 
@@ -53,14 +54,11 @@ def main(own_path: list[str], first_modules: list[str]) -> None:
             _import(request["warm"])
             continue
         job = Job.from_dict(request["job"])
-        script = job.script and os.path.realpath(os.path.join(job.folder or "", job.script[0]))
         _import(job.modules)
         if shell and job.archive:
             _run_imports(_statements(shell.python_of(job.cells[0])))
-        elif script and not fresh.hides_a_library(folder := os.path.dirname(script)):
-            own = fresh.modules_in(folder)
-            with open(script, "rb") as file:
-                _run_imports(itertools.takewhile(functools.partial(_changes_nothing, own), _statements(file.read())))
+        elif job.script:
+            _run_first_imports(job.script)
         if not system.IS_LINUX:
             execution.run(job, shell, channel)
         with warnings.catch_warnings():
@@ -93,6 +91,17 @@ def _import(modules: list[str]) -> None:
     for name in modules:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+
+
+def _run_first_imports(script: Command) -> None:
+    """Runs the imports at the top of a script, where nothing before them could change what they do."""
+    from . import fresh, scripts
+
+    folder = scripts.first_folder(script)
+    if not (script.is_module or script.variables or fresh.hides_a_library(folder)):
+        comes_first = functools.partial(_changes_nothing, fresh.modules_in(folder))
+        with open(script.file() or "", "rb") as file:
+            _run_imports(itertools.takewhile(comes_first, _statements(file.read())))
 
 
 def _run_imports(statements: Iterable[ast.stmt]) -> None:

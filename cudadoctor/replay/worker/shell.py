@@ -21,8 +21,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from ...places import Cell
-from ...program import Program
+from ...program import Program, is_library
 from ...remarks import Topic
+from ..commands import Command, command_in
 from ..job import Job
 from . import scripts
 from .channel import Channel
@@ -139,8 +140,8 @@ class Shell(InteractiveShell):
 
     def system(self, command: str) -> None:
         """Checks a command that starts a script. No other command is run."""
-        script = scripts.command_in(self.var_expand(command, depth=1))
-        if script and os.path.isfile(os.path.join(script.folder, script.arguments[0])):
+        script = command_in(self.var_expand(command, depth=1))
+        if script and _is_the_users(script):
             scripts.run(script)
         else:
             PASS.skip_command("!" + command)
@@ -168,9 +169,16 @@ class Shell(InteractiveShell):
         return super().run_cell_magic(magic_name, line, cell)
 
 
+def _is_the_users(script: Command) -> bool:
+    """Whether a command starts a program of the user's own, and not a tool such as `python -m pip`."""
+    file = script.file() or ""
+    is_python = not is_library(file) if script.is_module else file.endswith(".py")
+    return is_python and os.path.isfile(file)
+
+
 def _stop(error: BaseException) -> NoReturn:
     if isinstance(error, UsageError):  # such as a magic of an extension, which the worker does not load
-        PASS.stop(Topic.DOUBTFUL_ERROR(line=None, error=message_of(error)))
+        PASS.stop(Topic.DOUBTFUL_ERROR(line=None, error=message_of(error), is_our_limit=True))
     report_error(error)
 
 

@@ -31,6 +31,8 @@ def _watch(torch):
 
         watcher.start()
     except Exception as error:
+        if os.environ.get("CUDADOCTOR_STRICT") == "1":  # it may be `own_errors` that cannot be imported
+            raise
         sys.stderr.write("cudadoctor cannot watch this process: " + str(error) + "\n")
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch.utils.data import ConcatDataset, TensorDataset
 
 from ....advice import Evidence
 from ....advice.names import instances
+from ....own_errors import harmless
 from ....report import plain_number
 from ....rules import Requirement
 from ..cuda import marks
@@ -26,16 +25,6 @@ from .sources import Field, Length, Rows
 from .verifying import Checker, length_of, samples_behind
 
 _MOST_DECODED, _LARGEST = 200, 1 << 26
-_log = logging.getLogger("cudadoctor")
-
-
-@contextlib.contextmanager
-def harmless() -> Iterator[None]:
-    """The census runs the dataset's own code, so anything may go wrong. The finding then simply says less."""
-    try:
-        yield
-    except Exception:
-        _log.debug("the census could not go on", exc_info=True)
 
 
 class Attribution:

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from ....own_errors import harmless
 from ....report import Census
 from ....rules import Requirement
 from ..current import PASS
 from . import batches, sources
-from .attribution import Attribution, harmless
+from .attribution import Attribution
 from .counting import Counter
 from .readers import Reading
 from .sources import Field, Length

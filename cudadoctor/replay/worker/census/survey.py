@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from ....advice import explain
+from ....own_errors import harmless
 from ....report import Census
 from ..current import PASS
 from . import readers
-from .attribution import Attribution, harmless
+from .attribution import Attribution
 from .counting import Counter
 from .onward import Onward
 from .sources import Field, Length, Rows

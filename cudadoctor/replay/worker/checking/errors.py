@@ -8,15 +8,14 @@ from typing import NoReturn
 import torch
 
 from ....advice import Evidence, Layout, explain
-from ....program import OUR_FOLDER, Program
+from ....program import Program
 from ....remarks import Topic
 from ....rules.fault import finding_at
 from ....rules.sites import site_of_error, traceback_frames
 from ..cuda.placement import DeviceMismatch
 from ..current import PASS
 from ..sandbox import databases
-from ..sandbox.places import PLACES
-from . import faults, nans, training
+from . import blame, faults, nans, training
 from .placeholders import is_real
 
 # torch's own wordings. A loose word such as "shape" would also match the user's errors.
@@ -30,11 +29,6 @@ _KINDS = {
     r"|(size|shape) mismatch|[Tt]arget size \(|to have \d+ channels|match the broadcast shape|shape of the mask"
     r"|Dimension out of range|Given normalized_shape|target tensor expected|same number of dimensions",
 }
-_NEEDS_A_GPU = re.compile(
-    r"No CUDA GPUs|not compiled with CUDA|NVIDIA driver|CUDA (error|driver|backend)|from the '\w+' backend|libcuda"
-    r"|not linked with support for cuda|_cuda_\w+|not implemented for '(Half|BFloat16)'|[Tt]riton|not resizable"
-    r"|must be (a CUDA tensor|on CUDA)|Expected a cuda device|Permission denied|can't allocate memory|in a replay"
-)
 
 
 def report_error(error: BaseException) -> NoReturn:
@@ -53,9 +47,11 @@ def report_error(error: BaseException) -> NoReturn:
         message = message_of(error)
         if isinstance(error, SystemExit):
             PASS.stop(Topic.EXITED(status="" if error.code is None else repr(error.code)))
-        if _may_be_ours(error):
-            PASS.stop(Topic.DOUBTFUL_ERROR(line=site.line, error=message[:300]))
-        finding = finding_at(site, _kind(error), op=raised.op, message=message[:500])
+        kind = _kind(error)
+        is_our_limit = blame.is_our_limit(error, message, kind, raised, frames)
+        if is_our_limit or blame.is_doubtful(error, kind):
+            PASS.stop(Topic.DOUBTFUL_ERROR(line=site.line, error=message[:300], is_our_limit=is_our_limit))
+        finding = finding_at(site, kind, op=raised.op, message=message[:500])
         finding.forward_line = training.forward_line_of(error)
         evidence = Evidence(finding, site, frames, readable=is_real)
         if finding.kind == "dtype" and raised.float_index is not None:
@@ -75,17 +71,3 @@ def _kind(error: BaseException) -> str:
     if isinstance(error, DeviceMismatch):
         return "device"
     return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, str(error))), "error")
-
-
-def _may_be_ours(error: BaseException) -> bool:
-    if PASS.stand_ins or isinstance(error, MemoryError) or _NEEDS_A_GPU.search(str(error)):
-        return True
-    if PLACES.may_have_missed_a_file(str(error)):
-        return True
-    if _kind(error) != "error":
-        return False
-    frames = traceback_frames(error.__traceback__)
-    in_our_code = bool(frames) and frames[0][0].f_code.co_filename.startswith(OUR_FOLDER)
-    # torch's errors and the file system's pass through our wrappers; a fault of the wrappers looks different.
-    our_bug = in_our_code and isinstance(error, (AttributeError, KeyError, AssertionError, NotImplementedError))
-    return PASS.errors_are_doubtful or our_bug

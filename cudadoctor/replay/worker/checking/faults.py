@@ -111,7 +111,7 @@ def _marks_of(tensor: Tensor, info: Operator, args: Any, argument: str) -> marks
     return marks.of(tensor)
 
 
-def remember(error: Exception, info: Operator, args: Any, fault: Fault | None) -> None:
+def remember(error: Exception, info: Operator, args: Any, kwargs: Any, on_gpu: bool, fault: Fault | None) -> None:
     """Keeps what is needed to explain an op's error, should the cell not catch it."""
     floats = [
         tensor
@@ -120,7 +120,7 @@ def remember(error: Exception, info: Operator, args: Any, fault: Fault | None) -
         for tensor in marks.tensors_in([arg])
         if tensor.is_floating_point()
     ]
-    _raised.append((error, Raised(info.name.strip("_"), fault, floats[0] if floats else None)))
+    _raised.append((error, Raised(info, args, kwargs, on_gpu, fault, floats[0] if floats else None)))
 
 
 def behind(error: BaseException) -> Raised:
@@ -130,6 +130,13 @@ def behind(error: BaseException) -> Raised:
 class Raised(NamedTuple):
     """What is known of the op that raised an error."""
 
-    op: str | None = None
+    info: Operator | None = None
+    args: Any = ()
+    kwargs: Any = None
+    was_on_gpu: bool = False
     fault: Fault | None = None
     float_index: Tensor | None = None
+
+    @property
+    def op(self) -> str | None:
+        return self.info.name.strip("_") if self.info else None

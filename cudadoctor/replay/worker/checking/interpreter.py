@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 import sys
 from typing import Any
 
@@ -22,6 +24,7 @@ from .origins import ORIGINS
 from .placeholders import ASSUMED_FINITE, PLACEHOLDERS
 
 _NO_STAND_INS: frozenset[str] = frozenset()
+_LACKS_A_DTYPE = re.compile(r"not implemented for|[Uu]nsupported dtype|\(CPU\)")
 
 
 class Interpreter(TorchDispatchMode):
@@ -122,9 +125,10 @@ def _run(info: Operator, args: Any, kwargs: Any, inputs: list[Tensor], on_gpu: b
         return info.run(*args, **kwargs), False
     except Exception as error:
         half = next((one.dtype for one in inputs if one.dtype in HALVES), None)
-        if on_gpu and half and not info.is_mutable and "not implemented for" in str(error):
-            return kernels.run_widened(info.op, args, kwargs, half), False
-        faults.remember(error, info, args, fault)
+        if on_gpu and half and not info.is_mutable and _LACKS_A_DTYPE.search(str(error)):
+            with contextlib.suppress(RuntimeError):  # then the half was not the trouble
+                return kernels.run_widened(info.op, args, kwargs, half), False
+        faults.remember(error, info, args, kwargs, on_gpu, fault)
         raise
 
 

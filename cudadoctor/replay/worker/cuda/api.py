@@ -2,98 +2,80 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import time
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from ..patching import NOT_FOUND
+from ..patching import NOT_FOUND, around
 from . import autocast, marks, randomness
-
-_ANY_CARD = {"name": "CPU replay", "major": 8, "minor": 0, "total_memory": 16 << 30, "multi_processor_count": 1}
-_cards = [SimpleNamespace(**_ANY_CARD)]
-
-
-def pretend_to_have(gpus: list[dict[str, Any]]) -> None:
-    _cards[:] = [SimpleNamespace(**_ANY_CARD | gpu) for gpu in gpus or [{}]]
+from .cards import CARDS
+from .streams import Event, Scope, Stream, giving
 
 
-def _giving(value: Any) -> Callable[..., Any]:
-    return lambda *_, **__: value
+def _reading(figure: int) -> Callable[..., int]:
+    """A function that reads one of the card's gauges."""
+
+    def read(device: Any = None) -> int:
+        CARDS.note_made_up()
+        return figure
+
+    return read
 
 
-class _Scope(contextlib.nullcontext[None]):
-    def __init__(self, *_: Any, **__: Any) -> None:
-        super().__init__()
+def _capability(device: Any = None) -> tuple[int, int]:
+    card = CARDS.properties(device)
+    return card.major, card.minor
 
 
-class Event:
-    """A CUDA event that reads the CPU's clock."""
+_NOTHING = """init _lazy_init synchronize empty_cache empty_host_cache ipc_collect set_device set_device_index
+set_device_idx set_stream seed seed_all reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached
+reset_accumulated_memory_stats reset_accumulated_host_memory_stats reset_peak_host_memory_stats
+set_per_process_memory_fraction set_sync_debug_mode caching_allocator_enable change_current_allocator _sleep
+_record_memory_history _dump_snapshot"""
+_SCOPES = "device device_of device_index stream StreamContext MemPool use_mem_pool caching_allocator_disabled"
 
-    def __init__(self, *_: Any, **__: Any) -> None:
-        self._time = 0.0
-
-    def record(self, *_: Any, **__: Any) -> None:
-        self._time = time.perf_counter()
-
-    def elapsed_time(self, end: Event) -> float:
-        return (end._time - self._time) * 1000
-
-    query = _giving(True)
-    wait = synchronize = _giving(None)
-
-
-class Stream(_Scope):
-    """A CUDA stream. Everything runs in order here, so there is never anything to wait for."""
-
-    device, cuda_stream = torch.device("cuda", 0), 0
-    query, is_capturing = _giving(True), _giving(False)
-    synchronize = wait_stream = wait_event = _giving(None)
-
-    def record_event(self, event: Event | None = None) -> Event:
-        event = event or Event()
-        event.record()
-        return event
-
-
-def _card(device: Any = None) -> SimpleNamespace:
-    gpu = marks.gpu_named(device or 0)
-    return _cards[min(gpu.index if gpu else 0, len(_cards) - 1)]
-
-
-_NOTHING = "init _lazy_init synchronize empty_cache ipc_collect set_device set_device_index set_stream seed seed_all \
-reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats \
-set_per_process_memory_fraction"
-_ZERO = "current_device current_device_index current_device_idx memory_allocated memory_reserved memory_cached \
-max_memory_allocated max_memory_reserved max_memory_cached utilization initial_seed"
-
-_FUNCTIONS: dict[str, Any] = {
-    **dict.fromkeys(_NOTHING.split(), _giving(None)),
-    **dict.fromkeys(_ZERO.split(), _giving(0)),
-    **dict.fromkeys(("is_available", "is_bf16_supported"), _giving(True)),
-    **dict.fromkeys(("device", "device_of", "device_index", "stream"), _Scope),
-    **dict.fromkeys(("current_stream", "default_stream"), _giving(Stream())),
-    **dict.fromkeys(("mem_get_info", "get_memory_info"), lambda device=None: (_card(device).total_memory,) * 2),
-    **dict.fromkeys(("manual_seed", "manual_seed_all"), randomness.seed),
-    "Stream": Stream,
+FUNCTIONS: dict[str, Any] = {
+    **dict.fromkeys(_NOTHING.split(), giving(None)),
+    **dict.fromkeys(_SCOPES.split(), Scope),
+    **dict.fromkeys(("current_device", "current_device_index", "current_device_idx", "get_sync_debug_mode"), giving(0)),
+    **dict.fromkeys(("is_available", "is_bf16_supported", "is_tf32_supported", "can_device_access_peer"), giving(True)),
+    "is_current_stream_capturing": giving(False),
+    "current_accelerator": giving(torch.device("cuda")),
+    "make_graphed_callables": lambda callables, *_, **__: callables,
+    # Streams.
+    **dict.fromkeys(("current_stream", "default_stream", "get_stream_from_external"), giving(Stream())),
+    **dict.fromkeys(("Stream", "ExternalStream"), Stream),
     "Event": Event,
-    "is_current_stream_capturing": _giving(False),
-    "current_accelerator": _giving(torch.device("cuda")),
-    "device_count": lambda: len(_cards),
-    "get_device_properties": _card,
-    "get_device_name": lambda device=None: _card(device).name,
-    "get_device_capability": lambda device=None: (_card(device).major, _card(device).minor),
-    "memory_stats": lambda device=None: collections.defaultdict(int),
-    "memory_summary": _giving("(a replay has no GPU memory)"),
+    # The card.
+    "device_count": CARDS.count,
+    "get_device_properties": CARDS.properties,
+    "get_device_name": lambda device=None: CARDS.properties(device).name,
+    "get_device_capability": _capability,
+    **dict.fromkeys(("utilization", "memory_usage", "temperature"), _reading(50)),
+    "power_draw": _reading(100_000),
+    "clock_rate": _reading(1410),
+    # Its memory.
+    **dict.fromkeys(("memory_allocated", "max_memory_allocated"), CARDS.allocated),
+    **dict.fromkeys(("memory_reserved", "max_memory_reserved", "device_memory_used"), CARDS.reserved),
+    **dict.fromkeys(("memory_cached", "max_memory_cached"), CARDS.reserved),
+    **dict.fromkeys(("mem_get_info", "get_memory_info"), CARDS.free_and_total),
+    "memory_stats": CARDS.memory_stats,
+    "memory_stats_as_nested_dict": CARDS.nested_memory_stats,
+    "memory_snapshot": lambda *_, **__: [],
+    **dict.fromkeys(("memory_summary", "list_gpu_processes"), giving("(a replay has no GPU memory)")),
+    "get_per_process_memory_fraction": giving(1.0),
+    "get_allocator_backend": giving("native"),
+    # Its random numbers.
+    **dict.fromkeys(("manual_seed", "manual_seed_all"), randomness.seed),
+    "initial_seed": giving(0),
+    "default_generators": (randomness.DEFAULT_GENERATOR,),
     "get_rng_state": randomness.get_state,
     "set_rng_state": randomness.set_state,
     "get_rng_state_all": lambda: [randomness.get_state()],
     "set_rng_state_all": lambda states: randomness.set_state(next(iter(states))),
 }
+"""By their names in `torch.cuda` or `torch.accelerator`. An old torch has only some of them."""
 
 
 class _LegacyType(type):
@@ -109,17 +91,22 @@ class _LegacyType(type):
 
 
 def install() -> None:
-    modules = torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator
-    NOT_FOUND.extend(f"torch.cuda.{name}" for name in _FUNCTIONS if not any(name in vars(one) for one in modules))
+    modules = torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams, torch.accelerator
+    NOT_FOUND.extend(f"torch.cuda.{name}" for name in FUNCTIONS if not any(name in vars(one) for one in modules))
     for module in modules:
-        vars(module).update({name: value for name, value in _FUNCTIONS.items() if name in vars(module)})
+        vars(module).update({name: value for name, value in FUNCTIONS.items() if name in vars(module)})
     for kind in ("Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16", "Float", "Double", "Bool"):
         name = kind + "Tensor"
         attributes = {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype, "is_cuda": True}
         setattr(torch.cuda, name, _LegacyType(name, (), attributes))
     torch.cuda._initialized = True  # activation checkpointing keeps the GPU's random state only if so
-    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = torch.cuda.nvtx.mark = _giving(0)
-    torch.backends.cudnn.is_acceptable = _giving(False)
+    vars(torch.cuda.nvtx).update(
+        dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), giving(0))
+    )
+    vars(torch.cuda.profiler).update(start=giving(None), stop=giving(None))
+    torch.backends.cudnn.is_acceptable = giving(False)
+    # Code may allow only CUDA's fused kernels for attention. The plain one computes the same.
+    around(torch._C, "_set_sdp_use_math", lambda allow, _: allow(True))
     torch.Generator = randomness.Generator  # type: ignore[misc]
     torch.serialization.register_package(0, _saved_location, _load_to_gpu)
     autocast.install()

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..patching import around
 
-_HIDDEN = {"triton", "flash_attn", "flash_attn_3", "xformers", "mamba_ssm", "causal_conv1d", "fla", "apex", "pyg_lib"}
+HIDDEN = {"triton", "flash_attn", "flash_attn_3", "xformers", "mamba_ssm", "causal_conv1d", "fla", "apex", "pyg_lib"}
 
 
 def install() -> None:
@@ -20,4 +20,4 @@ def _find_spec(find_spec: Callable[..., Any], name: str, package: str | None = N
 
     They can still be imported, since a saved object may be of one of their classes.
     """
-    return None if name in _HIDDEN else find_spec(name, package)
+    return None if name in HIDDEN else find_spec(name, package)

@@ -42,6 +42,22 @@ def _wrapping_index(op: Any, target: Tensor, dim: int, index: Tensor, *args: Any
     return op(target, dim, index, *args, **kwargs)
 
 
+def _multilabel_margin(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """CUDA ends a row of labels at any negative number and reads no further. The CPU demands -1, and checks all."""
+    place = [argument.name for argument in op._schema.arguments].index("target")
+    target = args[place]
+    if target.dim():
+        target = target.masked_fill((target < 0).cumsum(-1) > 0, -1)
+    return op(*args[:place], target, *args[place + 1 :], **kwargs)
+
+
+def _histogram(op: Any, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`histc`, which only CUDA has for integers."""
+    if values.is_floating_point() or not marks.of(values).gpu or kwargs:
+        return op(values, *args, **kwargs)
+    return op(values.double(), *args).to(values.dtype)
+
+
 def _cast(op: Any, source: Tensor, **kwargs: Any) -> Tensor:
     result = op(source, **kwargs)
     return result if CALL.target is None else _saturate(result, source)  # a download is cast on the host
@@ -66,7 +82,13 @@ def _saturate(result: Tensor, source: Tensor) -> Tensor:
 SPECIAL: dict[str, Kernel] = {
     "_to_copy": _cast,
     "copy_": _copy,
+    "histc": _histogram,
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"), _product),
     **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _embedding_bag),
-    **dict.fromkeys(("index_add", "index_add_", "index_copy", "index_copy_"), _wrapping_index),
+    **dict.fromkeys(("multilabel_margin_loss_forward", "multilabel_margin_loss_backward"), _multilabel_margin),
+    **{
+        name + ending: _wrapping_index
+        for name in ("index_add", "index_copy", "scatter", "scatter_add", "scatter_reduce")
+        for ending in ("", "_")
+    },
 }

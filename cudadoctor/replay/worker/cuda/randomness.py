@@ -64,3 +64,16 @@ class Generator(_RealGenerator, metaclass=_AnyGenerator):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return self._gpu
+
+
+class _DefaultGenerator:
+    """Takes the place of the GPU's own generator."""
+
+    device = torch.device("cuda", 0)
+    get_state = staticmethod(get_state)
+    set_state = staticmethod(set_state)
+    manual_seed = staticmethod(seed)
+    initial_seed = staticmethod(_stream.initial_seed)
+
+
+DEFAULT_GENERATOR = _DefaultGenerator()

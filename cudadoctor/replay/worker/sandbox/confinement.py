@@ -14,9 +14,11 @@ from . import landlock
 from .overlay import WRITING
 from .places import PLACES
 
+_METADATA = ("os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr")
+"""Audit events that change a file through any descriptor, even one that only reads."""
 # Audit events, with the places of the paths that they change.
 _CHANGES = {
-    **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.chmod", "os.chown", "os.utime"), (0,)),
+    **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate", *_METADATA), (0,)),
     **dict.fromkeys(("os.rename", "os.link"), (0, 1)),
     "os.symlink": (1,),
 }
@@ -37,6 +39,9 @@ def confine(scratch: str, on_command: Callable[[str], None]) -> None:
         if event == "open":
             if arguments[2] & WRITING and not _has_opener():
                 _require_free(arguments[0])
+        elif event in _METADATA and isinstance(arguments[0], int):
+            if PLACES.applies:
+                raise _refusal(arguments[0])
         elif event in _CHANGES:
             for place in _CHANGES[event]:
                 _require_free(arguments[place])
@@ -65,7 +70,11 @@ def _require_free(path: Any) -> None:
         return
     with PLACES.direct():
         if not PLACES.is_free(os.path.abspath(os.fsdecode(path))):
-            raise PermissionError(errno.EACCES, "This file cannot be changed in a replay", path)
+            raise _refusal(path)
+
+
+def _refusal(file: Any) -> PermissionError:
+    return PermissionError(errno.EACCES, "This file cannot be changed in a replay", file)
 
 
 def _called_by_the_user() -> bool:

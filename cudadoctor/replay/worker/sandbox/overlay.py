@@ -23,6 +23,12 @@ WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _Function = Callable[..., Any]
 
 
+def _path_of(descriptor: int) -> str:
+    """The path of an open file, or nothing where the system does not tell."""
+    os.fstat(descriptor)  # raises if it is not open
+    return os.readlink(f"/proc/self/fd/{descriptor}") if sys.platform == "linux" else ""
+
+
 def _anchored(path: Any, folder: int | None) -> Any:
     return path if folder is None else os.path.join(os.readlink(f"/proc/self/fd/{folder}"), os.fsdecode(path))
 
@@ -49,7 +55,19 @@ def _reading(original: _Function, path: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _changing(original: _Function, path: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(PLACES.for_writing(path), *args, **kwargs)
+    follow = kwargs.get("follow_symlinks", not original.__name__.startswith("l"))
+    return original(PLACES.for_writing(path, follow=follow), *args, **kwargs)
+
+
+def _changing_by_descriptor(original: _Function, descriptor: int, *args: Any, **kwargs: Any) -> Any:
+    """Changes the overlay's copy of an open file. A descriptor that only reads may be the real file's."""
+    path = _path_of(descriptor)
+    if PLACES.is_in_scratch(path):
+        return original(descriptor, *args, **kwargs)
+    if not path or PLACES.is_free(path) or not os.path.lexists(path) or PLACES.for_reading(path) != path:
+        return None  # it has no name now, or the name has another file
+    by_name = getattr(os, original.__name__.removeprefix("f"))
+    return by_name(PLACES.for_writing(path), *args, **kwargs)
 
 
 def _unlink(_: _Function, path: Any) -> None:
@@ -58,7 +76,13 @@ def _unlink(_: _Function, path: Any) -> None:
     PLACES.remove(path)
 
 
+def _require_a_folder(path: Any) -> None:
+    if not stat.S_ISDIR(os.lstat(PLACES.for_reading(path, follow=False)).st_mode):
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
+
+
 def _rmdir(_: _Function, path: Any) -> None:
+    _require_a_folder(path)
     if PLACES.names_in(path):
         raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
     PLACES.remove(path)
@@ -66,18 +90,12 @@ def _rmdir(_: _Function, path: Any) -> None:
 
 def _rmtree(_: _Function, path: Any, ignore_errors: bool = False, *__: Any, **___: Any) -> None:
     with contextlib.suppress(OSError) if ignore_errors else contextlib.nullcontext():
-        PLACES.names_in(path)  # raises as rmtree would, if it is not a folder
+        _require_a_folder(path)
         PLACES.remove(path)
 
 
-def _link(original: _Function, src: Any, dst: Any, *_: Any, **__: Any) -> None:
-    """Makes a link. A link to a real file would let a write through, so it points at a copy."""
-    if PLACES.exists(dst):
-        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), dst)
-    source = (
-        os.path.join(os.path.dirname(os.fsdecode(dst)), os.fsdecode(src)) if original.__name__ == "symlink" else src
-    )
-    original(PLACES.bring_up(source), PLACES.for_writing(dst, keep=False, follow=False))
+def _symlink(_: _Function, src: Any, dst: Any, target_is_directory: bool = False) -> None:
+    PLACES.make_symlink(src, dst, target_is_directory)
 
 
 class _Entry:
@@ -121,13 +139,16 @@ class _Entries(contextlib.AbstractContextManager["_Entries"], Iterator[_Entry]):
     close = __exit__
 
 
+_METADATA = ("chmod", "chown", "utime", "setxattr", "removexattr")
 _OS: dict[str, _Function] = {
     "open": _os_open,
-    **dict.fromkeys(("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr", "statvfs"), _reading),
-    **dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr", "removexattr", "mkfifo"), _changing),
+    **dict.fromkeys(("stat", "lstat", "access", "readlink", "listxattr", "getxattr", "statvfs"), _reading),
+    **dict.fromkeys((*_METADATA, "lchmod", "lchown", "fchmod", "fchown", "truncate", "mkfifo", "mknod"), _changing),
     **dict.fromkeys(("remove", "unlink"), _unlink),
     **dict.fromkeys(("rename", "replace"), lambda _, src, dst: PLACES.move(src, dst)),
-    **dict.fromkeys(("link", "symlink"), _link),
+    "link": lambda _, src, dst, **__: PLACES.make_hard_link(src, dst),
+    "symlink": _symlink,
+    "chdir": lambda original, path: original(PLACES.for_entering(path)),
     "mkdir": lambda _, path, mode=0o777: PLACES.make_folder(path, mode),
     "rmdir": _rmdir,
     "getcwd": lambda original: PLACES.visible(original()),
@@ -144,14 +165,27 @@ class _Redirected:
         self._original, self._redirected = original, redirected
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not PLACES.applies or (args and not isinstance(args[0], (str, bytes, os.PathLike))):
+        if not PLACES.applies:
             return self._original(*args, **kwargs)
+        if not args:  # the file may be given by keyword
+            args = tuple(kwargs.pop(name) for name in ("path", "file", "fd", "src", "dst") if name in kwargs)
+        elif len(args) == 1 and "dst" in kwargs:
+            args = (*args, kwargs.pop("dst"))
+        if args and not isinstance(args[0], (str, bytes, os.PathLike)):
+            return self._without_a_path(*args, **kwargs)
         with PLACES.direct():
+            if "dst_dir_fd" in kwargs or (self._redirected is _symlink and "dir_fd" in kwargs):
+                folder = kwargs.pop("dst_dir_fd", None) or kwargs.pop("dir_fd", None)
+                args = (args[0], _anchored(args[1], folder), *args[2:])
             if args:
                 args = (_anchored(args[0], kwargs.pop("dir_fd", None) or kwargs.pop("src_dir_fd", None)), *args[1:])
-            if "dst_dir_fd" in kwargs:
-                args = (args[0], _anchored(args[1], kwargs.pop("dst_dir_fd")), *args[2:])
             return self._redirected(self._original, *args, **kwargs)
+
+    def _without_a_path(self, first: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (isinstance(first, int) and self._original.__name__.removeprefix("f") in _METADATA):
+            return self._original(first, *args, **kwargs)
+        with PLACES.direct():
+            return _changing_by_descriptor(self._original, first, *args, **kwargs)
 
 
 def _replace_in_tables_and_defaults(replacements: dict[int, _Redirected]) -> None:

@@ -7,10 +7,16 @@ import errno
 import os
 import re
 import shutil
+import stat
 import threading
 from collections.abc import Iterator
 from os.path import normcase
-from typing import Any
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from .lower import Lower
+
+_MOST_LINKS = 40
 
 
 class _Thread(threading.local):
@@ -25,19 +31,44 @@ def _error(code: int, path: Any) -> OSError:
     return OSError(code, os.strerror(code), os.fspath(path))
 
 
+def _mode(path: str) -> int:
+    """The mode of a file or of a link itself, or 0 if there is none."""
+    try:
+        return os.lstat(path).st_mode
+    except (OSError, ValueError):
+        return 0
+
+
+def _is_folder(path: str) -> bool:
+    return stat.S_ISDIR(_mode(path))
+
+
+class _Resolved(NamedTuple):
+    """Where a path leads."""
+
+    own: str
+    """The cell's absolute name for it, with no link on the way."""
+    place: str
+    """The real file, or the one in the overlay. It need not exist."""
+    is_plain: bool
+    """Whether the system would find the same file by itself."""
+
+
 class Places:
     """Where each of the user's paths really leads. Call its methods within `direct()`, where `os` is the real one."""
 
     def __init__(self) -> None:
         self.scratch = ""
         self._upper = ""
-        self._hidden: set[str] = set()
-        """Real paths that the cell has deleted, with everything below them. Each is as `normcase` gives it."""
+        self._lower = Lower()
+        self._new_names: set[str] = set()
+        """The names that the cell has given to links, and to what it has moved."""
         self._is_blank = True
 
     def activate(self, scratch: str) -> None:
         self.scratch = os.path.realpath(scratch)
         self._upper = os.path.join(self.scratch, "files")
+        self._lower.delete(self.scratch)  # nothing lies under it
 
     @property
     def applies(self) -> bool:
@@ -68,12 +99,17 @@ class Places:
         """Whether this error may come from native code that looked for a file which only the overlay has."""
         with self.direct():
             written = {name for _, _, names in os.walk(self._upper) for name in names}
-        return any(re.search(rf"(?<![\w.]){re.escape(name)}(?![\w])", error) for name in written if "." in name)
+        files = (rf"{re.escape(name)}(?!\w)" for name in written | self._new_names if "." in name)
+        folders = (rf"{re.escape(name)}[/\\]" for name in self._new_names)
+        return any(re.search(rf"(?<![\w.]){pattern}", error) for pattern in (*files, *folders))
 
     def is_free(self, path: str) -> bool:
         """Whether an absolute path may be written as it stands."""
         is_device = path.startswith(("/dev/", "/proc/", "\\\\.\\")) and not path.startswith("/dev/shm/")
-        return is_device or (path + os.sep).startswith(self.scratch + os.sep)
+        return is_device or self.is_in_scratch(path)
+
+    def is_in_scratch(self, path: str) -> bool:
+        return (path + os.sep).startswith(self.scratch + os.sep)
 
     def visible(self, path: str) -> str:
         """The cell's name for an absolute path, which may be one in the overlay."""
@@ -82,112 +118,163 @@ class Places:
         rest = path[len(self._upper) :] or os.sep
         return rest if os.name != "nt" else rest[1] + ":" + (rest[2:] or os.sep)
 
-    def _canonical(self, path: Any, follow: bool) -> str:
-        absolute = self.visible(os.path.abspath(os.fsdecode(path)))
-        if self.is_free(absolute):
-            return absolute
-        folder, name = os.path.split(absolute)
-        own = os.path.join(os.path.realpath(folder), name)
-        replaced = self._is_hidden(own) or os.path.lexists(self._shadow(own))
-        return os.path.realpath(own) if follow and not replaced else own
+    def _resolve(self, path: Any, follow: bool) -> _Resolved:
+        """Follows a path name by name, since a link in the overlay may lead to a real folder, and back."""
+        whole = os.fsdecode(path)
+        if not os.path.isabs(whole):
+            whole = os.path.abspath(whole) if os.name == "nt" else os.path.join(os.getcwd(), whole)
+        is_plain = self.visible(whole) == whole
+        names = list(reversed(PurePath(self.visible(whole)).parts))
+        own = place = ""
+        links = 0
+        while names:
+            name = names.pop()
+            own = os.path.dirname(own) if name == ".." else os.path.join(own, name)
+            if self.is_free(own) and not self.is_in_scratch(own):  # the links among devices are not paths
+                own = os.path.join(own, *reversed(names))
+                return _Resolved(own, own, is_plain)
+            place = self._place_of(own)
+            is_plain &= place == own
+            if not (names or follow):
+                break
+            if os.path.islink(place):
+                if (links := links + 1) > _MOST_LINKS:
+                    raise _error(errno.ELOOP, path)
+                names += reversed(PurePath(os.readlink(place).removeprefix("\\\\?\\")).parts)
+                own = os.path.dirname(own)
+            elif os.name == "nt" and place == own:  # which also has junctions and short names
+                own = place = os.path.realpath(own)
+        return _Resolved(own, self._place_of(own), is_plain)
 
-    def _shadow(self, path: str) -> str:
-        if self.is_free(path):
-            return path
-        drive, rest = os.path.splitdrive(path)
+    def _shadow(self, own: str) -> str:
+        if self.is_free(own):
+            return own
+        drive, rest = os.path.splitdrive(own)
         return os.path.join(self._upper, drive.strip(":\\"), rest.lstrip(os.sep))
 
-    def _is_hidden(self, path: str) -> bool:
-        path = normcase(path)
-        while self._hidden and path not in self._hidden:
-            path, name = os.path.split(path)
-            if not name:
-                return False
-        return bool(self._hidden)
+    def _place_of(self, own: str) -> str:
+        """A folder that is in both places is read where it really is, so that native code finds its files."""
+        shadow = self._shadow(own)
+        real = self._lower.real(own)
+        if real is None:
+            return shadow
+        mode = _mode(shadow)
+        return real if not mode or (stat.S_ISDIR(mode) and _is_folder(real)) else shadow
 
     def for_reading(self, path: Any, follow: bool = True) -> Any:
-        if self._is_blank and not os.path.isdir(self._upper):  # a DataLoader's worker may have made it
+        if not os.fspath(path) or (self._is_blank and not os.path.isdir(self._upper)):  # a fork may have made that
             return path
-        own = self._canonical(path, follow)
-        shadow = self._shadow(own)
-        if self._is_hidden(own) or (os.path.lexists(shadow) and not (os.path.isdir(shadow) and os.path.isdir(own))):
-            return shadow
-        return own if os.getcwd().startswith(self._upper) else path
+        resolved = self._resolve(path, follow)
+        return path if resolved.is_plain else resolved.place
+
+    def for_entering(self, folder: Any) -> str:
+        """The place to make the working folder, from which `visible` gives the cell's name back."""
+        own, place, _ = self._resolve(folder, follow=True)
+        return self.for_writing(folder) if place != own and os.path.isdir(place) else self.for_reading(folder)
 
     def exists(self, path: Any) -> bool:
         return os.path.lexists(self.for_reading(path, follow=False))
 
     def for_writing(self, path: Any, keep: bool = True, follow: bool = True) -> str:
         """The place in the overlay for a path. `keep` brings the present contents along."""
-        own = self._canonical(path, follow)
-        shadow, self._is_blank = self._shadow(own), False
-        if shadow == own or os.path.lexists(shadow):
+        own, place, _ = self._resolve(path, follow)
+        shadow = self._shadow(own)
+        self._is_blank = False
+        if place == own == shadow or os.path.lexists(shadow):
             return shadow
-        if not os.path.isdir(self.for_reading(os.path.dirname(own))):
+        if not os.path.isdir(self._place_of(os.path.dirname(own))):
             raise _error(errno.ENOENT, path)
         os.makedirs(os.path.dirname(shadow), exist_ok=True)
-        if not self._is_hidden(own):
-            if os.path.isdir(own) and not os.path.islink(own):
-                os.mkdir(shadow)
-            elif keep and os.path.islink(own):
-                os.symlink(self.for_writing(own), shadow)
-            elif keep and os.path.isfile(own):
-                shutil.copy2(own, shadow)
+        if _is_folder(place):
+            os.mkdir(shadow)
+        elif keep and (os.path.islink(place) or os.path.isfile(place)):
+            shutil.copy2(place, shadow, follow_symlinks=False)
         return shadow
 
     def changes(self, folder: Any) -> bool:
         """Whether listing this folder as it really is could give the wrong names."""
-        own = self._canonical(folder, follow=True)
-        hides = self._is_hidden(own) or any(os.path.dirname(path) == normcase(own) for path in self._hidden)
-        return hides or os.path.isdir(self._shadow(own)) or os.getcwd().startswith(self._upper)
+        own, _, is_plain = self._resolve(folder, follow=True)
+        return not is_plain or bool(self._lower.changed_names(own)) or os.path.isdir(self._shadow(own))
 
     def names_in(self, path: Any) -> list[str]:
-        own = self._canonical(path, follow=True)
+        own, place, _ = self._resolve(path, follow=True)
         shadow = self._shadow(own)
-        names = os.listdir(self.for_reading(path))
-        if os.path.isdir(shadow):
+        changed = self._lower.changed_names(own)
+        names = [*os.listdir(self.for_reading(path)), *changed]
+        if shadow != place and os.path.isdir(shadow):
             names += os.listdir(shadow)
-        spellings = {normcase(name): name for name in reversed(names)}  # a file keeps the name that it had
-        names = [spellings[key] for key in dict.fromkeys(map(normcase, names))]
-        return [name for name in names if self._is_blank or self.exists(os.path.join(own, name))]
+        spellings: dict[str, str] = {}
+        for name in names:
+            spellings.setdefault(normcase(name), name)  # a file keeps the name that it had
+        for name in changed:
+            if not os.path.lexists(self._place_of(os.path.join(own, name))):
+                del spellings[normcase(name)]
+        return list(spellings.values())
 
     def make_folder(self, path: Any, mode: int = 0o777) -> None:
-        if self.exists(path):
-            raise _error(errno.EEXIST, path)
-        os.mkdir(self.for_writing(path, follow=False), mode)
+        os.mkdir(self._for_creating(path), mode)
+
+    def make_symlink(self, text: Any, path: Any, target_is_directory: bool = False) -> None:
+        """Makes a link in the overlay. `_resolve` follows it, so a write through it lands in the overlay too."""
+        os.symlink(text, shadow := self._for_creating(path), target_is_directory)
+        self._new_names.add(os.path.basename(shadow))
+
+    def make_hard_link(self, source: Any, target: Any) -> None:
+        """Gives a file a second name. For a real file, a later write under one name does not show under the other."""
+        own, place, _ = self._existing(source)
+        if _is_folder(place):
+            raise _error(errno.EPERM, source)
+        shadow = self._for_creating(target)
+        if place == self._shadow(own):
+            os.link(place, shadow)
+        else:
+            self._show_at(own, self.visible(shadow))
 
     def remove(self, path: Any) -> None:
         """A file, or a folder with all that is in it."""
-        if not self.exists(path):
-            raise _error(errno.ENOENT, path)
-        own = self._canonical(path, follow=False)
-        shadow, self._is_blank = self._shadow(own), False
-        if os.path.isdir(shadow) and not os.path.islink(shadow):
+        own = self._existing(path).own
+        shadow = self._shadow(own)
+        self._is_blank = False
+        if _is_folder(shadow):
             shutil.rmtree(shadow)
         elif os.path.lexists(shadow):
             os.unlink(shadow)
-        if shadow != own:
-            self._hidden.add(normcase(own))
+        self._lower.delete(own)
 
     def move(self, source: Any, target: Any) -> None:
-        if not self.exists(source):
-            raise _error(errno.ENOENT, source)
-        if normcase(self._canonical(source, follow=False)) == normcase(self._canonical(target, follow=False)):
+        old = self._existing(source)
+        new = self._resolve(target, follow=False)
+        if normcase(old.own) == normcase(new.own):
             return
-        if os.path.isdir(self.for_reading(target, follow=False)) and self.names_in(target):
-            raise _error(errno.ENOTEMPTY, target)
-        os.replace(self.bring_up(source), self.for_writing(target, keep=False, follow=False))
-        self._hidden |= {
-            normcase(self._canonical(source, follow=False)),
-            normcase(self._canonical(target, follow=False)),
-        }
+        if normcase(new.own).startswith(normcase(old.own) + os.sep):
+            raise _error(errno.EINVAL, target)
+        if os.path.lexists(new.place):
+            if _is_folder(new.place) != _is_folder(old.place):
+                raise _error(errno.EISDIR if _is_folder(new.place) else errno.ENOTDIR, target)
+            if _is_folder(new.place) and self.names_in(target):
+                raise _error(errno.ENOTEMPTY, target)
+        shadow = self.for_writing(target, keep=False, follow=False)
+        if os.path.lexists(self._shadow(old.own)):
+            os.replace(self._shadow(old.own), shadow)
+        elif os.path.lexists(shadow):
+            self.remove(target)
+        self._show_at(old.own, new.own)
+        self._lower.delete(old.own)
 
-    def bring_up(self, path: Any) -> str:
-        shadow = self.for_writing(path, follow=False)
-        if os.path.isdir(shadow) and not os.path.islink(shadow):
-            for name in self.names_in(path):
-                self.bring_up(os.path.join(os.fsdecode(path), name))
-        return shadow
+    def _existing(self, path: Any) -> _Resolved:
+        resolved = self._resolve(path, follow=False)
+        if not (os.fspath(path) and os.path.lexists(resolved.place)):
+            raise _error(errno.ENOENT, path)
+        return resolved
+
+    def _for_creating(self, path: Any) -> str:
+        if self.exists(path):
+            raise _error(errno.EEXIST, path)
+        return self.for_writing(path, follow=False)
+
+    def _show_at(self, source: str, target: str) -> None:
+        self._lower.link(source, target)
+        self._new_names.add(os.path.basename(target))
 
 
 PLACES = Places()

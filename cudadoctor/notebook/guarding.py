@@ -1,0 +1,35 @@
+"""The guard in a notebook, where its notices are outputs of the cell."""
+
+from __future__ import annotations
+
+from ..device.guard import Guard
+from ..render import markup
+from ..render.wording import short_news
+from ..report import Report
+from .notebook import Notebook
+from .outlets import Outlet
+
+
+class CellGuard(Guard):
+    """Shows each bad value at once, and takes the notice back if the cell's own error shows the same."""
+
+    def __init__(self, notebook: Notebook) -> None:
+        super().__init__(notebook.program, self._warn)
+        self._notebook = notebook
+        self._notices: list[tuple[Report, Outlet]] = []
+
+    def show(self, report: Report) -> None:
+        notice = markup.notice(f"The guard stopped {short_news(report.findings[0])}", markup.BAD)
+        self._notices.append((report, Outlet(notice)))
+
+    def after_cell(self, error: BaseException | None) -> None:
+        for report, outlet in self._notices:
+            if report is getattr(error, "report", None) and self._notebook.front_end.can_update:
+                outlet.show(markup.NOTHING)
+        self._notices.clear()
+        self.shown_places.clear()
+
+    def _warn(self, text: str) -> None:
+        if text not in self._notebook.said_once:
+            self._notebook.said_once.add(text)
+            Outlet(markup.notice(text, markup.UNSURE))

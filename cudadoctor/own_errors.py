@@ -1,0 +1,51 @@
+"""Errors of cudadoctor's own. They are kept from the user's code, unless `CUDADOCTOR_STRICT=1` asks for them."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import traceback
+from collections.abc import Callable, Iterator
+
+from .program import is_library
+
+_log = logging.getLogger("cudadoctor")
+_listeners: list[Callable[[BaseException], None]] = []
+
+
+class OwnError(RuntimeError):
+    """An error of ours in another process. Its text is that process's traceback."""
+
+
+def is_strict() -> bool:
+    return os.environ.get("CUDADOCTOR_STRICT") == "1"
+
+
+def before_raising(listener: Callable[[BaseException], None]) -> None:
+    """Has the listener told of each error that strict mode raises, since something further up may swallow it."""
+    _listeners.append(listener)
+
+
+def hide(error: BaseException) -> None:
+    """Logs an error that has been caught. Strict mode raises it again, if it is ours."""
+    _log.debug("cudadoctor went on after an error", exc_info=error)
+    if is_strict() and _is_ours(error):
+        for listener in _listeners:
+            listener(error)
+        raise error
+
+
+def _is_ours(error: BaseException) -> bool:
+    """Whether it comes neither from the machine, as a full disk does, nor from the user's code or keyboard."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not isinstance(error, (OSError, MemoryError, KeyboardInterrupt)) and all(map(is_library, files))
+
+
+@contextlib.contextmanager
+def harmless() -> Iterator[None]:
+    """A context for work that may fail, and then costs only its own result."""
+    try:
+        yield
+    except Exception as error:
+        hide(error)

@@ -1,0 +1,92 @@
+"""Whether an error in a replay may come from the replay, and so would not happen on the user's GPU."""
+
+from __future__ import annotations
+
+import dis
+import os
+import re
+from types import FrameType
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ....program import OUR_FOLDER
+from ....rules.sites import TORCH_FOLDER
+from ..cuda import autocast, extensions
+from ..cuda.cards import CARDS
+from ..current import PASS
+from ..sandbox.places import PLACES
+from .faults import Raised
+
+# For the whole numbers, float32 and float64, CUDA has no op that the CPU lacks, but those in `kernels.SPECIAL`.
+_ONLY_THE_CPU_REFUSES = re.compile(
+    r"No CUDA GPUs|not compiled with CUDA|NVIDIA driver|CUDA (error|driver|backend)|from the '\w+' backend|libcuda"
+    r"|not linked with support for cuda|_cuda_\w+|[Tt]riton|not resizable|must be (a CUDA tensor|on CUDA)"
+    r"|not implemented for '(?!(Byte|Char|Short|Int|Long|Float|Double)')|\(CPU\)|(on|for) (the )?CPU\b(?! has shape)"
+    r"|Expected a cuda device|Permission denied|can't allocate memory|in a replay"
+)
+_ABOUT_THE_GPU = re.compile(
+    r"(?<![a-z])(cuda|gpus?|nvml|nccl|cudnn|cublas|nvidia|" + "|".join(extensions.HIDDEN) + r")(?![a-z])", re.IGNORECASE
+)
+_NAMES_A_HALF = re.compile(r"Half|BFloat16|float16")
+# The parts of torch that need a real GPU or a real compiler.
+_IMITATED = tuple(
+    os.path.join(TORCH_FOLDER, part) + os.sep
+    for part in ("cuda", "accelerator", "backends", "_dynamo", "_inductor", "_higher_order_ops", "distributed")
+)
+
+
+def is_our_limit(error: BaseException, message: str, kind: str, raised: Raised, frames: list[FrameType]) -> bool:
+    """Whether it may be the CPU or the pretend GPU that failed. `frames` are the error's, innermost first."""
+    if kind == "device":
+        return False
+    if isinstance(error, MemoryError) or _ONLY_THE_CPU_REFUSES.search(str(error)):
+        return True
+    if kind != "error":  # but the CPU's autocast gives some ops other dtypes than CUDA's does
+        return kind == "dtype" and autocast.was_used and bool(_NAMES_A_HALF.search(message))
+    if raised.op:
+        return raised.was_on_gpu and _is_valid_anywhere(error, raised)
+    return bool(_ABOUT_THE_GPU.search(message)) or _comes_from_the_imitation(error, frames)
+
+
+def is_doubtful(error: BaseException, kind: str) -> bool:
+    """Whether the replay has left out something that the code may have needed."""
+    lacks_something = bool(PASS.stand_ins) or PLACES.may_have_missed_a_file(str(error))
+    return lacks_something or (kind == "error" and PASS.errors_are_doubtful)
+
+
+def _is_valid_anywhere(error: BaseException, raised: Raised) -> bool:
+    """Whether an op that the CPU refused passes torch's checks for any device, which see only shapes and dtypes."""
+    assert raised.info
+    if raised.info.rule or raised.info.is_random or isinstance(error, torch.linalg.LinAlgError):
+        return False  # these refuse values
+    try:
+        args, kwargs = tree_map_only(Tensor, lambda one: one.to("meta"), (raised.args, raised.kwargs))
+        raised.info.op(*args, **kwargs)
+    except Exception:
+        return False
+    return True
+
+
+def _comes_from_the_imitation(error: BaseException, frames: list[FrameType]) -> bool:
+    if isinstance(error, AttributeError) and type(error.obj).__module__.startswith("cudadoctor."):
+        return True
+    if not frames:
+        return False
+    code = frames[0].f_code
+    if code.co_filename.startswith(OUR_FOLDER):
+        # torch's errors and the file system's pass through our wrappers; a fault of the wrappers looks different.
+        return isinstance(error, (AttributeError, KeyError, AssertionError, NotImplementedError))
+    if isinstance(error, TypeError) and re.search(r"\b(Cards?|Event|Stream|Scope)\b|<lambda>\(\)", str(error)):
+        return True
+    return code.co_filename.startswith(_IMITATED) or (code in CARDS.misled and _may_judge_a_figure(error))
+
+
+def _may_judge_a_figure(error: BaseException) -> bool:
+    """Whether the code has refused a value, calculated with it, or looked it up in a table."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    was_raised = last is not None and last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return was_raised or isinstance(error, (ArithmeticError, LookupError))
