@@ -32,7 +32,7 @@ def new_kernel(tmp_path):
 
     yield start
     for kernel in kernels:
-        kernel.close()
+        kernel.kill()
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +40,7 @@ def _healthy_kernel(tmp_path_factory):
     with started(tmp_path_factory.mktemp("kernel"), LOAD, IMPORTS, "torch.ones(1).cuda()") as kernel:
         # Each pass is a fork of its own, so keeping the worker changes nothing but the time.
         kernel.must("import cudadoctor.notebook.replays as replays; replays.Replays.dismiss_worker = lambda _: None")
+        kernel.must("import gc; gc.freeze()")  # or each reset would search all of torch for garbage
         yield kernel
 
 

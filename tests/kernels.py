@@ -102,6 +102,11 @@ class Kernel:
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=not self.manager.is_alive())
 
+    def kill(self):
+        """Quicker than `close`, since Python does not take torch apart."""
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+
     def restart(self):
         self.manager.restart_kernel(now=True)
         self.client.wait_for_ready(120)
@@ -201,7 +206,7 @@ def started(folder, *cells, **options):
             kernel.must(*cells)
         yield kernel
     finally:
-        kernel.close()
+        kernel.kill()
 
 
 def eventually(condition, seconds=20):

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-IMPORT_TRANSFORMS = f"sys.path.append({str(Path(__file__).parent)!r}); from transforms import results_of; sys.path.pop();"
 CLASSIFIER = """
 model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3)).cuda()
 optimizer = torch.optim.Adam(model.parameters())
@@ -66,6 +65,11 @@ FAULTS = [
     ("torch.normal(0.0, on_gpu(1.0, -2.0))", "normal", -2.0, [1], [0, "inf"]),
     ("torch._assert_async(bad[0] > 0, 'why')", "assert_async", 0, [], [1, 1]),
 ]
+
+
+def importing(module):
+    """A cell that imports one of the tests' modules."""
+    return f"sys.path.append({str(Path(__file__).parent)!r}); import {module}"
 
 
 def remarks(report):

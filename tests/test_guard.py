@@ -4,8 +4,7 @@ import sys
 import pytest
 
 from .kernels import environment, on_gpu
-from .programs import CLASSIFIER, FAULT_SETUP, FAULTS, IMPORT_TRANSFORMS, LOOKUP, TABLE, TRAIN, facts
-from .transforms import TRANSFORMS
+from .programs import CLASSIFIER, FAULT_SETUP, FAULTS, LOOKUP, TABLE, TRAIN, facts
 
 pytestmark = pytest.mark.gpu
 
@@ -95,15 +94,6 @@ def test_the_user_is_told_when_a_library_sets_the_stance_again(guarded):
     guarded.must(TABLE, "table = torch.compile(table, backend='eager')")
     shown = guarded.must("with torch.compiler.set_stance('default'):\n    table(ids[:1]), table(ids[:1])")
     assert shown.text.count("compiled code is no longer guarded") == 1
-
-
-@pytest.mark.parametrize("name", TRANSFORMS)
-def test_outputs_and_gradients_are_those_of_plain_torch(kernel, name):
-    kernel.must(IMPORT_TRANSFORMS, "%cudadoctor recorder off", f"plain = results_of({name!r})")
-    kernel.must("%cudadoctor recorder on", f"recorded = results_of({name!r})")
-    kernel.must(f"import cudadoctor\nwith cudadoctor.guard(): guarded = results_of({name!r})")
-    plain, recorded, guarded = kernel.value("[plain, recorded, guarded]")
-    assert plain == recorded == guarded != []
 
 
 def test_compiled_code_keeps_the_gradient_of_what_a_higher_order_op_closes_over(guarded):

@@ -159,7 +159,14 @@ def test_a_notebook_is_checked_cell_by_cell(terminal):
         ),
         *[
             (text, None)
-            for text in ("cat t.py", "python t.py; rm x", "python t.py *.csv", "python -c pass", "python 't", "torchrun")
+            for text in (
+                "cat t.py",
+                "python t.py; rm x",
+                "python t.py *.csv",
+                "python -c pass",
+                "python 't",
+                "torchrun",
+            )
         ],
     ],
 )

@@ -15,18 +15,32 @@ from .kernels import LOAD, ROOT, environment, on_gpu, started
 SELFTEST = [sys.executable, "-m", "cudadoctor", "selftest"]
 
 
-@pytest.mark.gpu
-def test_it_passes_with_torch_alone(tmp_path):
-    for name in ("IPython", "ipywidgets", "pandas", "psutil", "cloudpickle", "numpy"):
-        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
-    env = environment(tmp_path, PYTHONPATH=f"{tmp_path}:{ROOT}")
-    program = (  # with no time limit, since this machine may be busy with other tests
+def passing_selftest(folder, without, setup=""):
+    """What it prints, where some packages are missing. It has no time limit, since this machine may be busy."""
+    for name in without:
+        (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    env = environment(folder, PYTHONPATH=f"{folder}:{ROOT}")
+    program = (
         "from cudadoctor.cli import main, selftest; selftest._SECONDS_IN_ALL = selftest._SECONDS_FOR_A_CHECK = 900;"
-        "selftest._SECONDS_OF_TIMING = 1; raise SystemExit(main(['selftest']))"
+        f"selftest._SECONDS_OF_TIMING = 1; {setup} raise SystemExit(main(['selftest']))"
     )
     done = subprocess.run(on_gpu(sys.executable, "-c", program), env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "Nothing failed." in done.stdout, done.stdout + done.stderr
-    assert all(title in done.stdout for title in [*selftest.CHECKS.values(), "A training step", "Sampling"])
+    return done.stdout
+
+
+@pytest.mark.gpu
+def test_it_passes_with_torch_alone(tmp_path):
+    shown = passing_selftest(tmp_path, without=("IPython", "ipywidgets", "pandas", "psutil", "cloudpickle", "numpy"))
+    assert all(title in shown for title in [*selftest.CHECKS.values(), "A training step", "Sampling"])
+    assert shown.count("It needs the package") == len(selftest.STORIES)
+
+
+@pytest.mark.gpu
+def test_it_saves_restores_and_runs_a_script_without_ipython(tmp_path):
+    only_stories = "selftest.CHECKS = {'probe_sees_an_assert': 'The probe'}; selftest._time_loops = lambda _: True;"
+    shown = passing_selftest(tmp_path, without=("IPython", "ipywidgets", "pandas"), setup=only_stories)
+    assert shown.count("| passed") == 1 + len(selftest.STORIES)
 
 
 def test_it_says_when_there_is_no_gpu(tmp_path):
@@ -41,7 +55,7 @@ def test_it_says_when_there_is_no_gpu(tmp_path):
 def test_a_gpu_that_breaks_an_assumption_fails_it(tmp_path):
     program = (
         "from cudadoctor.cli import main, selftest; selftest.CHECKS = {'probe_sees_an_assert': 'The probe'};"
-        "selftest._time_loops = lambda deadline: True; raise SystemExit(main(['selftest']))"
+        "selftest.STORIES = {}; selftest._time_loops = lambda deadline: True; raise SystemExit(main(['selftest']))"
     )
     env = environment(tmp_path, GPUSIM_KERNELS="0")  # in which no kernel ever asserts
     done = subprocess.run(on_gpu(sys.executable, "-c", program), env=env, capture_output=True, text=True)

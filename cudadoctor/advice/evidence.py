@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

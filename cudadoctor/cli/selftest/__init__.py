@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from .race import MODES, race
 
-PASSED, FAILED, LIMIT = "passed", "FAILED", "known limit"
+PASSED, FAILED, LIMIT, NOT_RUN = "passed", "FAILED", "known limit", "not run"
 _NO_GPU = 3
-_SECONDS_IN_ALL, _SECONDS_FOR_A_CHECK, _SECONDS_OF_TIMING = 110, 40, 12
+_SECONDS_IN_ALL, _SECONDS_FOR_A_CHECK, _SECONDS_OF_TIMING = 170, 40, 12
 
 # Each is a function in checks.py.
 CHECKS = {
@@ -30,6 +30,13 @@ CHECKS = {
     "pinned_batch_can_be_freed": "Freeing a pinned batch after the fault is safe",
     "guard_stops_the_value": "The guard stops a bad value, and the GPU lives",
     "copy_is_exact": "A tensor's copy is exact",
+}
+# Each is a function in stories.py.
+STORIES = {
+    "training_is_saved": "A training is saved after the fault",
+    "save_is_restored": "A new process restores it",
+    "run_guards_and_saves": "`cudadoctor run --save` stops a script in time",
+    "run_records": "`cudadoctor run --recorder` explains its failure",
 }
 
 
@@ -48,24 +55,27 @@ def main() -> int:
         return _NO_GPU if machine.status == LIMIT else 1
     statuses = []
     _heading("Check", "Result", "Details")
-    for name, title in CHECKS.items():
-        result = _run(name, deadline)
-        _row(title, *result)
-        statuses.append(result.status)
+    with tempfile.TemporaryDirectory(prefix="cudadoctor-selftest-", ignore_cleanup_errors=True) as folder:
+        for name, title in (CHECKS | STORIES).items():
+            result = _run(name, deadline, folder)
+            _row(title, *result)
+            statuses.append(result.status)
     print()
     failures = statuses.count(FAILED) + (0 if _time_loops(deadline) else 1)
     print(f"\n{failures} failed. Please include all of this in a bug report." if failures else "\nNothing failed.")
+    if NOT_RUN in statuses:
+        print(f"{statuses.count(NOT_RUN)} were not run. Install what they need, and run the selftest again.")
     return 1 if failures else 0
 
 
-def _run(name: str, deadline: float) -> CheckResult:
+def _run(name: str, deadline: float, folder: str = "") -> CheckResult:
     """The check prints results as it goes, so the last one stands if its process is then killed."""
     seconds = min(deadline - time.monotonic(), _SECONDS_FOR_A_CHECK)
     blocking = "1" if name == "assert_text_arrives" else "0"
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
         try:
             done = subprocess.run(
-                [sys.executable, "-m", f"{__name__}.child", name],
+                [sys.executable, "-m", f"{__name__}.child", name, folder],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -87,7 +97,7 @@ def _time_loops(deadline: float) -> bool:
     try:
         times = race([sys.executable, "-m", f"{__name__}.loops"], MODES, _SECONDS_OF_TIMING, deadline)
     except TimeoutError:
-        print("This machine was too slow to time the loops within two minutes.")
+        print("This machine was too slow to time the loops within three minutes.")
         return True
     except RuntimeError as error:
         print(f"Timing the loops {FAILED}: {error}")

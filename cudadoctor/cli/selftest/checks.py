@@ -26,7 +26,7 @@ _ROWS, _BAD = 10, 77
 _PIPE_BYTES = 64 << 10
 
 
-def _require(condition: object, otherwise: str) -> None:
+def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise AssertionError(otherwise)
 
@@ -53,17 +53,17 @@ def _recording() -> Recorder:
 
 def _death() -> Sticky:
     death = probe()
-    _require(death, "The probe found the GPU healthy after a bad index.")
+    require(death, "The probe found the GPU healthy after a bad index.")
     assert death
     return death
 
 
 def probe_sees_an_assert() -> Iterator[CheckResult]:
     table, _, bad = _table_and_ids()
-    _require(not probe(), "The probe found a healthy GPU dead.")
+    require(not probe(), "The probe found a healthy GPU dead.")
     F.embedding(bad, table)
     death = _death()
-    _require(death.code == ASSERT, f"It saw error {death.code}: {death.message}")
+    require(death.code == ASSERT, f"It saw error {death.code}: {death.message}")
     yield CheckResult(PASSED, f"error {death.code}, {death.message}")
 
 
@@ -78,7 +78,7 @@ def recorder_names_the_value() -> Iterator[CheckResult]:
             F.embedding(good, table)
             launches += 2  # the recorder's copy, and the lookup
     found = [(finding.value, finding.position) for finding in recorder.culprits(_death())]
-    _require(found == [(_BAD, [2, 5])], f"It named {found or 'nothing'} instead of {_BAD} at [2, 5].")
+    require(found == [(_BAD, [2, 5])], f"It named {found or 'nothing'} instead of {_BAD} at [2, 5].")
     yield CheckResult(PASSED, f"{launches:,} launches ahead")
 
 
@@ -91,8 +91,8 @@ def late_copies_never_land() -> Iterator[CheckResult]:
     F.embedding(bad, table)
     behind.copy_(good, non_blocking=True)
     _death()
-    _require(before[2, 5] == _BAD and before.min() == 0, "The copy ahead of the fault did not arrive whole.")
-    _require((behind == -1).all(), "A copy behind the fault arrived.")
+    require(before[2, 5] == _BAD and before.min() == 0, "The copy ahead of the fault did not arrive whole.")
+    require((behind == -1).all(), "A copy behind the fault arrived.")
     yield CheckResult(PASSED, "the copy ahead of it did")
 
 
@@ -106,8 +106,8 @@ def large_tensor_is_summarized() -> Iterator[CheckResult]:
     totals.scatter_add_(0, index.expand(-1, 2), ones)
     extra = torch.cuda.max_memory_allocated() - before
     found = [(one.position, one.count, one.histogram[-1]["label"]) for one in recorder.culprits(_death())]
-    _require(found == [([3_000_000, 0], 6, str(_BAD))], f"The summary was wrong: {found}")
-    _require(extra <= 16e6, f"It took {extra / 1e6:.1f} MB.")
+    require(found == [([3_000_000, 0], 6, str(_BAD))], f"The summary was wrong: {found}")
+    require(extra <= 16e6, f"It took {extra / 1e6:.1f} MB.")
     yield CheckResult(PASSED, f"{extra / 1e6:.1f} MB for an index of 64 MB")
 
 
@@ -129,9 +129,9 @@ def assert_text_arrives() -> Iterator[CheckResult]:
     reader.join(5)
     text = b"".join(received)
     lines = [line for _, line in map(assert_text.split, text.decode(errors="replace").splitlines()) if line]
-    _require(lines, f"No assert line was recognised in {text[:200]!r}")
-    _require("an index out of range" in assert_text.family(lines[0]), f"This line was not understood: {lines[0]}")
-    _require(len(text) > _PIPE_BYTES, f"Only {len(text):,} bytes came, which is too few to fill the pipe.")
+    require(lines, f"No assert line was recognised in {text[:200]!r}")
+    require("an index out of range" in assert_text.family(lines[0]), f"This line was not understood: {lines[0]}")
+    require(len(text) > _PIPE_BYTES, f"Only {len(text):,} bytes came, which is too few to fill the pipe.")
     yield CheckResult(PASSED, f"{len(lines):,} lines, {len(text) // 1000:,} kB")
 
 
@@ -159,8 +159,8 @@ def guard_stops_the_value() -> Iterator[CheckResult]:
             F.embedding(bad, table)
     except IndexError as error:
         message = str(error).partition("\n")[0]
-    _require(message.startswith(f"{_BAD} at `[2, 5]`"), message)
-    _require(not probe(), "The GPU failed all the same.")
+    require(message.startswith(f"{_BAD} at `[2, 5]`"), message)
+    require(not probe(), "The GPU failed all the same.")
     yield CheckResult(PASSED, "IndexError")
 
 
@@ -179,7 +179,7 @@ def copy_is_exact() -> Iterator[CheckResult]:
         _death()
         for original, sighting in zip(originals, sightings):
             copy = torch.frombuffer(bytearray().join(mirror.copies[sighting.key].block.chunks()), dtype=torch.uint8)
-            _require(torch.equal(copy, original), f"The copy of {len(original):,} bytes differs.")
+            require(torch.equal(copy, original), f"The copy of {len(original):,} bytes differs.")
     finally:
         mirror.close()
     yield CheckResult(PASSED, "40 MB, after a change of one bit")

@@ -7,16 +7,19 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from ...torch_version import UnsupportedTorch, check_torch
-from . import FAILED, LIMIT, PASSED, CheckResult
+from . import FAILED, LIMIT, NOT_RUN, PASSED, STORIES, CheckResult
 
 
-def _results(name: str) -> Iterator[CheckResult]:
+def _results(name: str, folder: str) -> Iterator[CheckResult]:
     try:
         check_torch()
         if name == "machine":
             yield _machine()
+        elif name in STORIES:
+            yield from _story(name, Path(folder))
         else:
             from . import checks
 
@@ -25,6 +28,15 @@ def _results(name: str) -> Iterator[CheckResult]:
         yield CheckResult(FAILED, str(error))
     except Exception as error:
         yield CheckResult(FAILED, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
+
+
+def _story(name: str, folder: Path) -> Iterator[CheckResult]:
+    try:
+        from . import stories
+    except ModuleNotFoundError as error:  # the package was copied here, and not installed
+        yield CheckResult(NOT_RUN, f"It needs the package `{error.name}`.")
+        return
+    yield from getattr(stories, name)(folder)
 
 
 def _machine() -> CheckResult:
@@ -42,6 +54,6 @@ if __name__ == "__main__":
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # one check may abort, and must leave no dump behind
-    for result in _results(sys.argv[1]):
+    for result in _results(*sys.argv[1:]):
         print("\n" + json.dumps(result), flush=True)
     os._exit(0)  # destructors can abort on a dead context

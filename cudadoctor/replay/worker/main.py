@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import gc
 import importlib
 import itertools
 import json
@@ -18,7 +19,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import psutil
 
@@ -39,15 +40,16 @@ def main(own_path: list[str], first_modules: list[str]) -> None:
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # if memory runs out, the system should pick this process and not the kernel
 
-    from . import execution, fresh  # slow, so only once the watchdog is running
+    with _importing():
+        from . import execution, fresh  # slow, so only once the watchdog is running
 
-    fresh.remember(own_path, first_modules)
-    shell = None
-    if sys.argv[4] == CELLS:
-        from .shell import Shell
+        fresh.remember(own_path, first_modules)
+        shell = None
+        if sys.argv[4] == CELLS:
+            from .shell import Shell
 
-        shell = Shell.create(channel, sys.argv[3])
-    execution.prepare(channel)
+            shell = Shell.create(channel, sys.argv[3])
+        execution.prepare(channel)
     for line in requests:
         request = json.loads(line)
         if "warm" in request:
@@ -86,10 +88,21 @@ def _exit_with(kernel_id: int, folder: str) -> None:
     os._exit(0)
 
 
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """A context with no garbage collection, which would take a quarter of a large import's time to free little."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _import(modules: list[str]) -> None:
     """Imports libraries ahead of a pass. A failure is left for the pass to meet again, and report."""
     for name in modules:
-        with contextlib.suppress(Exception):
+        with _importing(), contextlib.suppress(Exception):
             importlib.import_module(name)
 
 
@@ -108,7 +121,7 @@ def _run_imports(statements: Iterable[ast.stmt]) -> None:
     """Runs the imports of heavy libraries, which every pass would otherwise repeat."""
     for statement in statements:
         if (packages := _imported_by(statement)) and packages <= _HEAVY:
-            with contextlib.suppress(Exception):
+            with _importing(), contextlib.suppress(Exception):
                 exec(compile(ast.Module([statement], []), "<imports>", "exec"), {})
 
 
