@@ -196,7 +196,7 @@ def test_the_value_is_printed_while_the_command_hangs(terminal, mode):
     command, log = on_gpu(*CUDADOCTOR, "run", *mode, PYTHON, "hangs.py"), terminal.folder / "log"
     options = {"cwd": terminal.folder, "env": terminal.environment | {"GPUSIM_LAG": "0"}, "stdin": subprocess.PIPE}
     with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr, **options):
-        assert eventually(lambda: re.search(r"Found .*917.*hangs\.py", log.read_text()), seconds=120)
+        assert eventually(lambda: re.search(r"Found .* hangs\.py.* 917 ", log.read_text()), seconds=120)
     assert log.read_text().count("cudadoctor: error: 917") == 1
 
 

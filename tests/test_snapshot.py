@@ -199,7 +199,8 @@ def test_training_may_use_the_disk_beyond_the_default_budget(in_process):
         "notebook.program.namespace['total'] = notebook['train()']",
         "notebook.run('import json; json.hidden = train'); notebook.run('total = json.hidden(); del json.hidden')",
         "with mock.patch.object(notebook.checkpoints, 'after_cell'): notebook.run('total = train()')",
-        "with mock.patch('cudadoctor.snapshot.checksum._sums', side_effect=KeyError): notebook.run('total = train()')",
+        "with mock.patch('cudadoctor.snapshot.checksum._sums', side_effect=KeyError):\n"
+        "    with mock.patch.dict(os.environ, CUDADOCTOR_STRICT='0'): notebook.run('total = train()')",
         "notebook.run('steps = (train() for _ in range(9))', 'total = next(steps)', 'del steps')",
     ],
     ids=["in a callback", "through a library", "a missed refresh", "an error in the checksum", "in a generator"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import platform
@@ -11,6 +12,8 @@ from pathlib import Path
 
 from ...torch_version import UnsupportedTorch, check_torch
 from . import FAILED, LIMIT, NOT_RUN, PASSED, STORIES, CheckResult
+
+_NEEDED_FOR_SAVING = ("numpy", "cloudpickle", "psutil", "filelock")
 
 
 def _results(name: str, folder: str) -> Iterator[CheckResult]:
@@ -32,10 +35,13 @@ def _results(name: str, folder: str) -> Iterator[CheckResult]:
 
 def _story(name: str, folder: Path) -> Iterator[CheckResult]:
     try:
-        from . import stories
-    except ModuleNotFoundError as error:  # the package was copied here, and not installed
+        for package in _NEEDED_FOR_SAVING:
+            importlib.import_module(package)
+    except ModuleNotFoundError as error:  # cudadoctor was copied here, and not installed
         yield CheckResult(NOT_RUN, f"It needs the package `{error.name}`.")
         return
+    from . import stories
+
     yield from getattr(stories, name)(folder)
 
 

@@ -59,7 +59,7 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
     _calls[route] += 1
     checked = False
     for number, (tensor, requirement) in enumerate(checks):
-        own = _marks_of(tensor, info, args, requirement.argument)
+        own = _marks_of(tensor, info, args, kwargs, requirement.argument)
         if own.unknown is not None:
             PASS.unchecked |= own.unknown
             if PASS.method == SCAN and not tensor.is_floating_point():
@@ -104,9 +104,9 @@ def report(fault: Fault, can_go_on: bool) -> None:
     _surveys[fault.route] = take_census(attribution, fault.has_fixed_range, can_go_on)
 
 
-def _marks_of(tensor: Tensor, info: Operator, args: Any, argument: str) -> marks.Marks:
+def _marks_of(tensor: Tensor, info: Operator, args: Any, kwargs: Any, argument: str) -> marks.Marks:
     """What a rule computes for itself has no marks, so it takes those of the argument that it came from."""
-    if not any(tensor is one for one in marks.tensors_in(args)):
+    if not any(tensor is one for one in marks.tensors_in((*args, *kwargs.values()))):
         tensor = args[info.arguments.index(argument) if argument in info.arguments else 0]
     return marks.of(tensor)
 
