@@ -31,6 +31,10 @@ def never_compiled(function: _Function) -> _Function:
         compiler = frames.set_eval_frame(None)
         try:
             return function(*args, **kwargs)
+        except Exception as error:
+            assert error.__traceback__
+            error.__traceback__ = error.__traceback__.tb_next  # so that `%debug` does not open here
+            raise
         finally:
             frames.set_eval_frame(compiler)
 

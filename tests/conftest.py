@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -13,11 +14,42 @@ torch.manual_seed(0)
 """
 
 
+class FailuresAtOnce:
+    """Prints each failure as it happens, since a run on a borrowed GPU may be cut off before its summary."""
+
+    def __init__(self, config):
+        self._config = config
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report):
+        if report.failed and "gpu" in report.keywords:
+            terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+            terminal.write_sep("_", f"FAILED {report.nodeid}", red=True)
+            terminal.write(f"{report.longreprtext}\n", flush=True)
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(FailuresAtOnce(config))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("libraries"):
+            item.add_marker(pytest.mark.long)
+            item.add_marker(pytest.mark.needs("transformers"))
+
+
 def pytest_runtest_setup(item):
+    cannot_run = pytest.fail if os.environ.get("CI") else pytest.skip
     if item.get_closest_marker("gpu") and not has_hardware() and (reason := why_no_simulator()):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"there is no GPU, and {reason}")
+        cannot_run(f"there is no GPU, and {reason}")
     if item.get_closest_marker("simulated") and has_hardware():
         pytest.skip("it uses a control that only the simulated GPU has")
+    for marker in item.iter_markers("needs"):
+        if missing := [name for name in marker.args if not importlib.util.find_spec(name)]:
+            cannot_run(f"it needs {', '.join(missing)}")
 
 
 @pytest.fixture

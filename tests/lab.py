@@ -12,9 +12,12 @@ import sys
 import textwrap
 
 import nbformat
-from playwright.sync_api import expect, sync_playwright
+import pytest
 
 from .kernels import environment, eventually, on_gpu
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 _SETTINGS = {
@@ -141,8 +144,8 @@ def serving(folder):
         server = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
     try:
         assert eventually(lambda: "is running at" in (folder / "server.log").read_text(), seconds=120)
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=chromium(), args=_QUIET)
+        with playwright.sync_playwright() as driver:
+            browser = driver.chromium.launch(executable_path=chromium(), args=_QUIET)
             yield Lab(folder, f"http://127.0.0.1:{port}", token, browser)
     finally:
         server.terminate()

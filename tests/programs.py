@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import pytest
+import torch
+
 CLASSIFIER = """
 model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3)).cuda()
 optimizer = torch.optim.Adam(model.parameters())
@@ -49,7 +52,10 @@ FAULTS = [
     ("x[:2].repeat_interleave(bad, 0, output_size=3)", "repeat_interleave", 77, [], [3, 3]),
     ("torch.segment_reduce(x, 'sum', lengths=on_gpu(6, -1), unsafe=True)", "segment_reduce", -1, [1], [0, "inf"]),
     ("torch.segment_reduce(x, 'sum', offsets=on_gpu(0, 4, 2))", "segment_reduce", 2, [2], [4, 5]),
-    ("torch._grouped_mm(x, x[:4].repeat(2, 1, 1), bad.int())", "grouped_mm", 77, [1], [0, 5]),
+    pytest.param(
+        *("torch._grouped_mm(x, x[:4].repeat(2, 1, 1), bad.int())", "grouped_mm", 77, [1], [0, 5]),
+        marks=pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this torch has no such op"),
+    ),
     ("F.cross_entropy(x[:2], bad)", "nll_loss", 77, [1], [0, 3]),
     ("F.cross_entropy(x[None, :, :2], bad[None])", "nll_loss", 77, [0, 1], [0, 4]),
     ("F.cross_entropy(x[:2], on_gpu(0, -100), ignore_index=255)", "nll_loss", -100, [1], [0, 3]),

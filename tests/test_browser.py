@@ -3,11 +3,10 @@
 import os
 
 import pytest
-from playwright.sync_api import expect
 
 from .conftest import IMPORTS
 from .kernels import LOAD
-from .lab import chromium, notebook_of, serving
+from .lab import chromium, expect, notebook_of, serving
 from .programs import CLASSIFIER, EVERY_STEP, IS_TRUE, LOOKUP, LOOP, TABLE, TRAIN
 
 pytestmark = [pytest.mark.gpu, pytest.mark.browser]
@@ -53,6 +52,7 @@ def test_from_the_failure_to_the_restore(lab):
         expect(failed).not_to_contain_text("widget")
 
 
+@pytest.mark.long
 def test_the_buttons_tell_the_truth(lab):
     setup = f"{IMPORTS}{CLASSIFIER}labels[:] = 7"
     guarded = "%cudadoctor guard on\nimport torch; torch.zeros(2).cuda()[torch.tensor([5]).cuda()]"
@@ -82,6 +82,7 @@ def test_the_buttons_tell_the_truth(lab):
         expect(visible.filter(has_text="went into cross_entropy")).to_have_count(1)
 
 
+@pytest.mark.long
 def test_a_slow_dataset_is_read_to_its_end_on_request(lab):
     setup = f"""{IMPORTS}{CLASSIFIER}labels[:] = torch.arange(64) % 2 * 7
 import cudadoctor.replay.session as session; session.CENSUS_SECONDS = 0.3
@@ -98,6 +99,7 @@ slow = Slow(); loader = DataLoader(slow, 8)"""
         expect(checked.get_by_role("button", name="Find all bad samples")).to_be_hidden()
 
 
+@pytest.mark.long
 def test_a_renamed_notebook_gets_its_latest_weights_back(lab):
     truth = f"{IS_TRUE.format('model.state_dict()')}; print('the same')"
     with lab.open(notebook_of("pass")) as tab:
@@ -117,6 +119,7 @@ def test_a_renamed_notebook_gets_its_latest_weights_back(lab):
         expect(tab.run(3).locator(".jp-OutputArea-output")).to_have_text("the same")
 
 
+@pytest.mark.long
 def test_the_menu_and_the_magic_restart_notebook_7(lab):
     cells = LOAD, IMPORTS + TABLE, LOOKUP, RESTORE, "%cudadoctor restart", "print('ids' in globals())"
     with lab.open(notebook_of(*cells), app="notebook") as tab:
@@ -129,6 +132,7 @@ def test_the_menu_and_the_magic_restart_notebook_7(lab):
         expect(tab.run(5).locator(".jp-OutputArea-output")).to_have_text("False")
 
 
+@pytest.mark.long
 def test_the_users_text_stays_text(lab):
     markup = "<script>window.ran = 1</script><img src=x onerror=window.ran=1> $a$"
     line = f"table(batch[{markup!r}]).sum().item()"

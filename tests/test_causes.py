@@ -8,7 +8,7 @@ import pytest
 from cudadoctor.advice.causes import CAUSES
 
 from .conftest import IMPORTS
-from .stories import LIBRARY_STORIES, LOOP, STORIES, classes
+from .stories import FRAME, LIBRARY_STORIES, LOOP, STORIES, classes
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +33,15 @@ def fixed(cells, fix):
     return [*cells[:at], line.sub(lambda found: textwrap.indent(fix["code"], found[1]), cells[at]), *cells[at + 1 :]]
 
 
-@pytest.mark.parametrize("name", [*STORIES, *(pytest.param(n, marks=pytest.mark.libraries) for n in LIBRARY_STORIES)])
+def marks_of(name):
+    if name in LIBRARY_STORIES:
+        return pytest.mark.libraries
+    if FRAME in STORIES[name].cells:
+        return [pytest.mark.long, pytest.mark.needs("pandas")]
+    return () if name == next(iter(STORIES)) else pytest.mark.long
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in STORIES | LIBRARY_STORIES])
 def test_cause(kernel, name):
     story, cause = (STORIES | LIBRARY_STORIES)[name], name.partition(":")[0]
     cells = [textwrap.dedent(cell).strip() for cell in story.cells]
@@ -56,6 +64,7 @@ def test_cause(kernel, name):
         assert kernel.finding(alike[-1])["cause"] != cause
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -83,6 +92,7 @@ def test_labels_of_one_split_are_not_converted_alone(kernel):
     assert (finding["cause"], finding["fix"]) == ("labels_counted_from_one", None)
 
 
+@pytest.mark.long
 def test_the_card_for_one_batch_offers_no_code_and_points_to_the_replay(new_kernel):
     kernel = new_kernel(*classes(outputs=3)[:-1])
     card = kernel.run(LOOP).text

@@ -63,6 +63,7 @@ CASES = {
 }
 
 
+@pytest.mark.needs("pandas")
 @pytest.mark.parametrize(("setup", "cell", "expected"), CASES.values(), ids=CASES)
 def test_it_names_each_bad_sample_as_the_notebook_would(kernel, setup, cell, expected):
     kernel.must(DATA, setup or "pass")
@@ -72,6 +73,7 @@ def test_it_names_each_bad_sample_as_the_notebook_would(kernel, setup, cell, exp
     assert not expected or f"{finding['value']}" in kernel.must(f"print({finding['sample']})").stdout
 
 
+@pytest.mark.needs("pandas")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_sample_and_its_class_are_named(kernel, workers):
     kernel.must(CLASSIFIER, f"loader = DataLoader(train_set, 8, shuffle=True, num_workers={workers})")
@@ -170,6 +172,7 @@ def test_a_sample_is_shown_with_the_file_that_it_opened(kernel):
     assert facts(finding["census"], "checked unreadable") == [11, 1]
 
 
+@pytest.mark.long
 def test_it_stops_in_time_and_the_button_lets_it_finish(kernel):
     kernel.must(DATA, OWN.replace("return X[at]", "time.sleep(0.01); return X[at]"), "own = Own()")
     kernel.must("import cudadoctor.replay.session as session; session.CENSUS_SECONDS = 0.3")

@@ -30,6 +30,7 @@ def statuses(records, *names):
     return [records[name].status for name in names]
 
 
+@pytest.mark.long
 def test_what_a_save_calls_whole_equals_a_run_that_never_failed(tmp_path):
     seen = collections.Counter()
     for seed in range(120):
@@ -150,6 +151,7 @@ def test_a_chain_that_is_too_deep_costs_only_itself(start):
     assert statuses(records, "head", "safe") == [Status.LOST, Status.WHOLE] and "too deeply" in records["head"].why
 
 
+@pytest.mark.needs("PIL")
 def test_a_save_from_a_healthy_context_has_no_notes_and_harms_nothing(start):
     notebook = start("""
         from PIL import Image
@@ -198,7 +200,7 @@ def test_a_save_from_a_healthy_context_has_no_notes_and_harms_nothing(start):
         ("import dataclasses as d\n@d.dataclass(frozen=True)\nclass K: a: tuple\nx = {K((1,)): frozenset([K(2)])}", "x.clear()", "repr(x), K((1,)) in x"),
         ("import functools; x = functools.partial([1].append, 2)", "x()", "x.func.__self__"),
         ("import enum\nclass E(enum.Enum): A = 1\nx = [E.A]", "x.clear()", "x == [E.A]"),
-        ("import tqdm; x = tqdm.tqdm([1], disable=True)", "x.iterable.clear(); x = tqdm.tqdm([], disable=True)", "x.iterable"),
+        pytest.param("import tqdm; x = tqdm.tqdm([1], disable=True)", "x.iterable.clear(); x = tqdm.tqdm([], disable=True)", "x.iterable", marks=pytest.mark.needs("tqdm")),
         ("x = nn.LazyLinear(1)", "x(torch.ones(3))", "repr(x)"),
         ("x = nn.Linear(1, 1).state_dict()", "x.move_to_end('weight')", "list(x), x._metadata"),
         ("x = torch.ones(2, 2).max(0)", "x.values.add_(1)", "x.values.tolist()"),

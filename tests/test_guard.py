@@ -16,7 +16,10 @@ def guarded(kernel):
     kernel.must("%cudadoctor guard off", "torch.cuda.synchronize()")
 
 
-@pytest.mark.parametrize("scope", ["torch.enable_grad()", "torch.inference_mode()"])
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    "scope", ["torch.enable_grad()", pytest.param("torch.inference_mode()", marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize(("code", "op", "value", "position", "valid"), FAULTS)
 def test_every_family_is_stopped_before_its_launch(guarded, scope, code, op, value, position, valid):
     guarded.must(FAULT_SETUP)
@@ -49,6 +52,7 @@ def test_training_goes_on_with_the_weights_it_had(guarded):
 
 
 @pytest.mark.ipython
+@pytest.mark.versions
 def test_the_error_carries_its_report_and_the_debugger_stops_at_the_guilty_line(guarded):
     guarded.must(TABLE, "def embed(chosen):\n    return table(chosen)")
     guarded.run("embed(ids)")
@@ -79,6 +83,7 @@ def test_a_fault_in_backward_is_stopped(guarded):
     assert guarded.report()["findings"][0]["line"] == "return grad[torch.tensor([0, 9]).cuda()]"
 
 
+@pytest.mark.versions
 def test_compiled_code_runs_eagerly_and_the_user_is_told(kernel):
     kernel.must(
         TABLE, "graphs = []; table = torch.compile(table, backend=lambda graph, _: graphs.append(graph) or graph)"
@@ -90,12 +95,14 @@ def test_compiled_code_runs_eagerly_and_the_user_is_told(kernel):
     assert kernel.value("len(graphs)") == 1
 
 
+@pytest.mark.versions
 def test_the_user_is_told_when_a_library_sets_the_stance_again(guarded):
     guarded.must(TABLE, "table = torch.compile(table, backend='eager')")
     shown = guarded.must("with torch.compiler.set_stance('default'):\n    table(ids[:1]), table(ids[:1])")
     assert shown.text.count("compiled code is no longer guarded") == 1
 
 
+@pytest.mark.versions
 def test_compiled_code_keeps_the_gradient_of_what_a_higher_order_op_closes_over(guarded):
     guarded.must("""
         weight, x = torch.ones(2).cuda().requires_grad_(), torch.tensor([2.0, 3.0]).cuda().requires_grad_()

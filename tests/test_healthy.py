@@ -1,10 +1,11 @@
 """Valid programs get no finding from a replay, and no other result under the guard."""
 
 import pytest
+import torch
 
 from .architectures import ARCHITECTURES
 from .commands import Terminal
-from .kernels import ROOT
+from .kernels import ROOT, has_hardware
 from .programs import importing, remarks
 from .transforms import TRANSFORMS
 
@@ -12,15 +13,28 @@ pytestmark = pytest.mark.gpu
 LIBRARIES = "import diffusers, torch_geometric, torchvision; from transformers import PreTrainedModel"
 
 
+def assert_same(found, plain):
+    """Exactly so, except on hardware, where two plain runs may add in different orders."""
+    tolerance = 1e-3 if has_hardware() else 0
+    torch.testing.assert_close(found, plain, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.versions
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_a_transform_has_the_outputs_and_gradients_of_plain_torch(kernel, name):
+    if name == "cond" and torch.__version__ < "2.7":
+        pytest.skip("this torch tries the branches on memory that it has not set, so their index fails by itself")
     kernel.must(importing("transforms"), "%cudadoctor recorder off", f"plain = transforms.results_of({name!r})")
     kernel.must("%cudadoctor recorder on", f"recorded = transforms.results_of({name!r})")
     kernel.must(f"import cudadoctor\nwith cudadoctor.guard(): guarded = transforms.results_of({name!r})")
     plain, recorded, guarded = kernel.value("[plain, recorded, guarded]")
-    assert plain == recorded == guarded != []
+    assert plain
+    assert_same(recorded, plain)
+    assert_same(guarded, plain)
 
 
+@pytest.mark.long
+@pytest.mark.versions
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_a_transform_is_not_blamed(kernel, name):
     report = kernel.check(f"{importing('transforms')}\ntransforms.results_of({name!r})")
@@ -40,7 +54,7 @@ def test_an_architecture_trains_the_same_under_the_guard_and_replays_clean(kerne
     kernel.must("%cudadoctor recorder off", f"plain = architectures.train({name!r})", "%cudadoctor recorder on")
     kernel.must(f"import cudadoctor\nwith cudadoctor.guard(): guarded = architectures.train({name!r})")
     kernel.must("torch.use_deterministic_algorithms(False)")
-    assert kernel.value("guarded") == kernel.value("plain")
+    assert_same(kernel.value("guarded"), kernel.value("plain"))
     kernel.clean(f"{LIBRARIES}\narchitectures.train({name!r})")
 
 
@@ -52,6 +66,7 @@ def test_the_architectures_pass_check(tmp_path):
     assert terminal.done.stdout.split() == list(ARCHITECTURES) and len(ARCHITECTURES) >= 30
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     "code",
     [

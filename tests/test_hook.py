@@ -33,6 +33,7 @@ def test_out_of_memory_needs_no_restart(kernel):
 
 
 @pytest.mark.ipython
+@pytest.mark.long
 def test_a_fault_of_ours_does_not_fail_the_cell(new_kernel):
     sabotage = "import cudadoctor.snapshot.checkpoint as checkpoint; checkpoint.Checkpoint = None"
     kernel = new_kernel(sabotage, CUDADOCTOR_STRICT="0")
@@ -42,6 +43,7 @@ def test_a_fault_of_ours_does_not_fail_the_cell(new_kernel):
 
 
 @pytest.mark.ipython
+@pytest.mark.long
 def test_loading_starts_no_context_and_unloading_turns_everything_off(new_kernel):
     kernel = new_kernel("%cudadoctor", "%cudadoctor guard on", "%%cudacheck\nx = torch.ones(2).cuda()")
     assert not kernel.value("torch.cuda.is_initialized()") and not workers(kernel)
@@ -55,6 +57,7 @@ def test_loading_starts_no_context_and_unloading_turns_everything_off(new_kernel
 
 
 @pytest.mark.ipython
+@pytest.mark.versions
 def test_the_card_explains_and_later_cells_get_one_line(new_kernel):
     # Hardware prints the assert lines only if a wait is the first call to meet the fault.
     kernel = new_kernel(TABLE, "table(ids[:1]);")
@@ -81,6 +84,7 @@ def test_the_card_explains_and_later_cells_get_one_line(new_kernel):
     ],
 )
 @pytest.mark.ipython
+@pytest.mark.long
 def test_a_silent_failure_stops_run_all(new_kernel, code):
     kernel = new_kernel(TABLE)
     failing, queued = kernel.start(code), kernel.start("reached = True")
@@ -102,6 +106,7 @@ def test_a_librarys_error_on_a_healthy_context_is_often_lack_of_memory(kernel, l
     assert f"{library} often means that the GPU is out of memory" in text and "no restart is needed" in text
 
 
+@pytest.mark.long
 def test_a_cublas_error_as_the_first_symptom(new_kernel):
     kernel = new_kernel(TABLE, "x = torch.ones(4, 4).cuda()")
     result = kernel.run("table(ids); time.sleep(0.5)\nfor _ in range(2000):\n    x @ x")
@@ -110,6 +115,7 @@ def test_a_cublas_error_as_the_first_symptom(new_kernel):
 
 
 @pytest.mark.simulated
+@pytest.mark.long
 @pytest.mark.parametrize("is_same_cell", [False, True])
 def test_the_assert_lines_of_a_subprocess_are_not_blamed(new_kernel, is_same_cell):
     line = "Loss.cu:9: kernel: block: [0,0,0], thread: [0,0,0] Assertion `t >= 0 && t < n_classes` failed."
@@ -126,6 +132,7 @@ def test_the_folded_line_is_not_glued_to_a_progress_bar(kernel):
     assert shown.startswith("\r50%|##  |\ncudadoctor: ") and shown.count("\n") == 2
 
 
+@pytest.mark.long
 def test_our_own_assert_line_names_the_family_where_the_recorder_saw_nothing(new_kernel):
     # Hardware prints the lines only if a wait is the first call to meet the fault.
     kernel = new_kernel("%cudadoctor recorder off", TABLE, "table(ids[:1]);")
@@ -134,6 +141,7 @@ def test_our_own_assert_line_names_the_family_where_the_recorder_saw_nothing(new
 
 
 @pytest.mark.simulated
+@pytest.mark.long
 def test_a_flood_of_assert_lines_inside_an_op_that_waits_does_not_hang(new_kernel):
     kernel = new_kernel("x = torch.empty(10, 4, device='cuda')", GPUSIM_KERNELS="0", GPUSIM_LAG="1000")
     line = b"IndexKernel.cu:1: operator(): block: [0,0,0], thread: [0,0,0] Assertion `index < sizes[i]` failed.\n"
@@ -142,6 +150,7 @@ def test_a_flood_of_assert_lines_inside_an_op_that_waits_does_not_hang(new_kerne
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="an older torch has no option that prevents the abort")
+@pytest.mark.long
 def test_freeing_a_pinned_batch_after_the_fault_does_not_abort_and_allocator_settings_stay(new_kernel):
     kernel = new_kernel("os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'max_split_size_mb:64'", TABLE)
     assert kernel.value("torch.cuda.memory_stats()['max_split_size']") == 64 << 20
@@ -158,7 +167,13 @@ def test_freeing_a_pinned_batch_after_the_fault_does_not_abort_and_allocator_set
     assert "77 at `[1, 1]`" in result.text and "are saved" in result.text
 
 
+@pytest.mark.versions
+def test_the_status_says_what_an_old_torch_turns_off(kernel):
+    assert ("Off on this torch" in kernel.must("%cudadoctor").text) == (torch.__version__ < "2.12")
+
+
 @pytest.mark.simulated
+@pytest.mark.long
 def test_another_sticky_error_has_its_own_explanation(new_kernel):
     kernel = new_kernel(TABLE)
     text = kernel.run("import gpusim; gpusim.fault(700)").text
@@ -167,6 +182,7 @@ def test_another_sticky_error_has_its_own_explanation(new_kernel):
     assert (report["source"], report["verdict"], report["error_code"]) == ("probe", "inconclusive", 700)
 
 
+@pytest.mark.long
 def test_freeing_a_variable_on_a_dead_context_does_not_abort(new_kernel):
     kernel = new_kernel(TABLE, "batch = torch.ones(9).cuda(); batch.record_stream(torch.cuda.Stream())")
     kernel.run(
@@ -189,6 +205,7 @@ def test_an_interrupt_during_the_snapshot_stops_the_cell(kernel):
 
 
 @pytest.mark.ipython
+@pytest.mark.long
 def test_loading_late_shows_the_card_and_finds_a_label_from_host_data(new_kernel):
     kernel = new_kernel(CLASSIFIER, TABLE, "labels[21] = 7", load=False)
     kernel.run(TRAIN + "torch.cuda.synchronize()")

@@ -31,7 +31,7 @@ def on_gpu(kernel, tmp_path):
 
     def run(function):
         kernel.must(f"""
-            import importlib, pathlib; sys.path.append({str(ROOT)!r})
+            import importlib, pathlib; sys.path.insert(0, {str(ROOT)!r})
             this = importlib.import_module({__name__!r})
             this.{function.__name__}(lambda *cells, **options: this.Notebook(
                 pathlib.Path({str(tmp_path)!r}), this.IMPORTS, this.TRAINING, *cells, checkpoint_seconds=0, **options))

@@ -13,12 +13,14 @@ def kernel(tmp_path_factory):
         yield kernel
 
 
+@pytest.mark.long
 def test_cuda_code_runs_unedited(kernel):
     report = kernel.check(f"{TABLE}\nassert torch.cuda.is_available()\n{LOOKUP}")
     assert report["context"] == "absent"
     assert facts(report["findings"][0], "value position where") == [77, [1, 1], "this cell, line 4"]
 
 
+@pytest.mark.long
 def test_a_training_loop_in_mixed_precision_is_clean(kernel):
     loop = TRAIN.replace("loss.backward()", "scaler.scale(loss).backward()")
     loop = loop.replace("optimizer.step()", "scaler.step(optimizer); scaler.update()")
@@ -27,17 +29,20 @@ def test_a_training_loop_in_mixed_precision_is_clean(kernel):
     )
 
 
+@pytest.mark.long
 def test_earlier_cells_that_fell_back_to_the_cpu_are_no_mismatch(kernel):
     kernel.must("device = 'cuda' if torch.cuda.is_available() else 'cpu'; table = nn.Embedding(3, 2).to(device)")
     assert kernel.finding("table(torch.tensor([3]).cuda())")["value"] == 3
 
 
+@pytest.mark.long
 def test_a_cell_that_failed_on_the_cpu_can_be_replayed(kernel):
     assert "IndexError" in kernel.run("nn.Embedding(3, 2)(torch.tensor([1, 4]))").error
     kernel.must("%cudacheck")
     assert facts(kernel.report()["findings"][0]) == ["embedding", 4, [1], [0, 2]]
 
 
+@pytest.mark.long
 def test_variables_survive_a_restart(kernel):
     kernel.must("kept = torch.arange(3)", "%cudadoctor restart")
     kernel.restart()

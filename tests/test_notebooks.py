@@ -46,6 +46,7 @@ def test_quickstart(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 @pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in STORIES])
 def test_story(name, tmp_path):
     shown = shown_by(name, tmp_path)
@@ -53,6 +54,7 @@ def test_story(name, tmp_path):
 
 
 @pytest.mark.packaging
+@pytest.mark.long
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_install_outside_the_checkout_runs_the_quickstart(route, tmp_path):
     def run(*command, folder=tmp_path, **variables):

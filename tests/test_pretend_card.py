@@ -9,6 +9,8 @@ from cudadoctor.replay.worker.cuda.api import FUNCTIONS
 from cudadoctor.replay.worker.cuda.cards import ANY_CARD
 from cudadoctor.replay.worker.cuda.streams import Event, Stream
 
+pytestmark = pytest.mark.versions
+
 NEED_NO_GPU = """CudaError DeferredCudaCallError OutOfMemoryError cudaStatus get_arch_list get_gencode_flags has_half
 has_magma is_initialized host_memory_stats host_memory_stats_as_nested_dict classproperty"""
 # Code that uses one of these gets no verdict.

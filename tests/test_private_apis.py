@@ -7,6 +7,7 @@ import pkgutil
 import re
 import subprocess
 import sys
+import typing
 
 import pytest
 import torch
@@ -26,7 +27,8 @@ LIBRARIES = ("accelerate", "datasets", "fastai", "lightning")
 @functools.cache
 def words_in(cls):
     """Attributes of its instances, and the like."""
-    return set(re.findall(r"\w+", "".join(inspect.getsource(base) for base in cls.__mro__ if base is not object)))
+    sources = [inspect.getsource(base) for base in cls.__mro__ if base not in (object, typing.Generic)]
+    return set(re.findall(r"\w+", "".join(sources)))
 
 
 def exists(owner, name):

@@ -35,6 +35,7 @@ def test_it_adds_no_waits(kernel):
     assert off == on > 0
 
 
+@pytest.mark.versions
 def test_errors_and_compiled_graphs_are_unchanged(kernel):
     seen = []
     for state in ("off", "on"):
@@ -53,6 +54,7 @@ def test_errors_and_compiled_graphs_are_unchanged(kernel):
     assert "Recorder: on" in kernel.must("%cudadoctor").text
 
 
+@pytest.mark.long
 def test_it_keeps_nothing_alive_and_its_memory_is_fixed(kernel):
     kernel.must("""
         import gc, tracemalloc, weakref
@@ -106,6 +108,7 @@ def test_its_own_fault_turns_it_off_with_one_notice(kernel, lenient):
     assert "Recorder: on" in kernel.must("%cudadoctor").text
 
 
+@pytest.mark.long
 def test_the_culprit_survives_a_host_that_runs_far_ahead(new_kernel):
     kernel = new_kernel(
         "net = nn.ModuleDict({'words': nn.Embedding(10, 1)}).cuda()",
@@ -119,6 +122,7 @@ def test_the_culprit_survives_a_host_that_runs_far_ahead(new_kernel):
     assert kernel.report()["matches_recorder"] is True
 
 
+@pytest.mark.long
 def test_a_large_mask_is_reduced_on_the_device(new_kernel):
     kernel = new_kernel("mask = torch.zeros(16, 512, 512).long().cuda(); mask[9, 300, 7:10] = 255")
     finding = recorded(kernel, "F.cross_entropy(torch.zeros(16, 2, 512, 512).cuda(), mask)")
@@ -127,6 +131,7 @@ def test_a_large_mask_is_reduced_on_the_device(new_kernel):
     assert finding["cause"] == "mask_of_0_and_255"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("switch", ["recorder", "guard"])
 def test_no_tensor_costs_more_than_16_mb_of_device_memory(kernel, switch):
     kernel.must("""
@@ -154,6 +159,7 @@ def test_no_tensor_costs_more_than_16_mb_of_device_memory(kernel, switch):
     assert max(extra) <= 16e6, extra
 
 
+@pytest.mark.long
 def test_it_still_sees_after_many_indices_on_the_cpu_and_a_stream_that_has_gone_quiet(new_kernel):
     kernel = new_kernel(TABLE, "rows, order = torch.zeros(4).cuda(), torch.arange(4); good = order.cuda()")
     many = "with torch.cuda.stream(torch.cuda.Stream()):\n    rows[good]\n"
@@ -162,17 +168,20 @@ def test_it_still_sees_after_many_indices_on_the_cpu_and_a_stream_that_has_gone_
     assert kernel.report()["exact"]
 
 
+@pytest.mark.long
 def test_a_bad_index_on_the_cpu_is_named(new_kernel):
     finding = recorded(new_kernel("rows, order = torch.zeros(4).cuda(), torch.arange(5)"), "rows[order]")
     assert facts(finding, "value variable") == [4, "order[4]"]
 
 
+@pytest.mark.long
 def test_a_process_that_never_uses_cuda_has_no_hooks(new_kernel):
     kernel = new_kernel("%cudadoctor guard on", "nn.Embedding(2, 2)(torch.tensor([1]))")
     is_hooked = "torch._C._dispatch_has_kernel_for_dispatch_key('aten::embedding', 'BackendSelect')"
     assert kernel.value(f"[{is_hooked}, torch.ones(1).cuda().item(), {is_hooked}]") == [False, 1, True]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "broken", ["cudadoctor.device.recorder.finding_in_values", "cudadoctor.advice.causes.Advice.hint"]
 )
@@ -184,6 +193,7 @@ def test_a_bug_in_the_diagnosis_stops_neither_the_card_nor_the_save(new_kernel, 
     assert ("10 at `[1, 1]`" if "advice" in broken else "an error of its own") in text
 
 
+@pytest.mark.long
 def test_several_threads_and_streams(new_kernel):
     kernel = new_kernel(
         TABLE,
@@ -200,6 +210,7 @@ def test_several_threads_and_streams(new_kernel):
 
 
 @pytest.mark.simulated
+@pytest.mark.long
 def test_a_second_device(new_kernel):
     kernel = new_kernel(GPUSIM_DEVICES="3")
     kernel.must("ids = torch.tensor([1, 77], device='cuda:1'); rows = torch.zeros(5, device='cuda:1')")
@@ -209,6 +220,7 @@ def test_a_second_device(new_kernel):
     assert kernel.shown.stdout == "cuda:1\n"
 
 
+@pytest.mark.long
 def test_a_fault_in_backward(new_kernel):
     kernel = new_kernel("x, labels = torch.rand(2, 3, requires_grad=True), torch.tensor([0, 1]).cuda()")
     finding = recorded(kernel, "loss = F.cross_entropy(x.cuda(), labels)\nlabels.data[1] = 9\nloss.backward()")
@@ -216,6 +228,7 @@ def test_a_fault_in_backward(new_kernel):
 
 
 @pytest.mark.simulated
+@pytest.mark.long
 @pytest.mark.parametrize(("code", "blamed"), [(700, True), (710, False)])
 def test_a_value_that_cuda_does_not_check_is_blamed_only_for_a_bad_address_and_as_a_guess(new_kernel, code, blamed):
     kernel = new_kernel("import gpusim; scores, targets = torch.rand(4, 1, 3).cuda(), torch.tensor([[1, 3]]).cuda()")
@@ -224,6 +237,7 @@ def test_a_value_that_cuda_does_not_check_is_blamed_only_for_a_bad_address_and_a
 
 
 @pytest.mark.simulated
+@pytest.mark.long
 def test_it_blames_nothing_that_it_did_not_see_fail(new_kernel):
     kernel = new_kernel(TABLE)
     kernel.run("ids.gather(0, ids[None])")  # rejected on the host, with a bad value in it

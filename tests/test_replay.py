@@ -9,6 +9,8 @@ from .programs import CAST_BY_CUDA, CASTS, CLASSIFIER, FAULT_SETUP, FAULTS, LOOK
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.versions
+@pytest.mark.long
 @pytest.mark.parametrize(("code", "op", "value", "position", "valid"), FAULTS)
 def test_every_family_is_found(kernel, code, op, value, position, valid):
     kernel.must(FAULT_SETUP)
@@ -25,6 +27,7 @@ def same_output(kernel, code):
     return report
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     "code",
     [
@@ -99,6 +102,12 @@ def test_a_half_consumed_iterator_goes_on_and_is_not_consumed(kernel, workers):
     same_output(kernel, "print([y.tolist() for _, y in batches])")
 
 
+@pytest.mark.versions
+def test_a_weight_that_is_mapped_from_a_file_of_its_own_stays_on_the_gpu(kernel):
+    kernel.must("weight = torch.ones(3000, 3000).cuda()")
+    same_output(kernel, "print(weight.device, (weight @ torch.ones(3000).cuda())[0].item())")
+
+
 def test_the_kernel_is_untouched(kernel):
     state = "[random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist(), "
     state += "torch.cuda.get_rng_state().tolist(), model[0].weight.tolist(), labels.tolist(), 'fresh' in globals()]"
@@ -111,6 +120,7 @@ def test_the_kernel_is_untouched(kernel):
 
 
 @pytest.mark.ipython
+@pytest.mark.versions
 def test_it_starts_from_before_the_failed_cell(new_kernel):
     kernel = new_kernel(TABLE, "ids[1, 1] = 9; shared = [ids]; spare = torch.ones(1).cuda(); host = np.zeros(1)")
     cell = f"ids.data += 1; host += 1\nprint(ids.tolist(), host)\n{LOOKUP}"
@@ -128,6 +138,7 @@ def test_it_starts_from_before_the_failed_cell(new_kernel):
     assert report["findings"][0]["value"] == 11 and "ids" in named(report, "variable_assigned_since")
 
 
+@pytest.mark.long
 def test_the_failed_cell_may_be_the_first_to_use_the_gpu(new_kernel):
     kernel = new_kernel("table, ids = nn.Embedding(10, 4), torch.tensor([9])")
     kernel.run("ids += 1\ntable.cuda()(ids.cuda()).sum().item()")
@@ -136,6 +147,7 @@ def test_the_failed_cell_may_be_the_first_to_use_the_gpu(new_kernel):
     assert (report["source"], report["exact"], report["findings"][0]["value"]) == ("replay", True, 10)
 
 
+@pytest.mark.long
 def test_a_failure_that_the_cpu_does_not_repeat_is_not_reproduced(new_kernel):
     kernel = new_kernel("rows = torch.zeros(5).cuda(); torch.cuda.manual_seed(3)")
     kernel.must("first = torch.rand(1, device='cuda').item(); torch.cuda.manual_seed(3)")
@@ -146,6 +158,7 @@ def test_a_failure_that_the_cpu_does_not_repeat_is_not_reproduced(new_kernel):
     assert "not reproduced" in text and "`rand` drew random numbers" in text and "guard on" in text
 
 
+@pytest.mark.long
 def test_an_error_that_the_gpu_run_did_not_have_is_no_finding(new_kernel):
     kernel = new_kernel(TABLE, "import json; json.patched = True")
     kernel.run(f"json.patched\n{LOOKUP}")
@@ -171,6 +184,7 @@ def test_an_error_that_is_no_rules_is_a_finding(kernel, code, kind):
     assert facts(kernel.finding(code), "kind line") == [kind, code]
 
 
+@pytest.mark.versions
 def test_an_error_in_backward_names_the_forward_line(kernel):
     finding = kernel.finding("""
         x = torch.ones(2, device='cuda', requires_grad=True)
@@ -198,6 +212,7 @@ def test_timing_magics(kernel, magic):
 
 
 @pytest.mark.ipython
+@pytest.mark.needs("tqdm", "matplotlib")
 def test_output_progress_bars_and_plots_come_through(kernel):
     kernel.must("from tqdm.auto import tqdm; import matplotlib.pyplot as plt")
     kernel.clean("for step in tqdm(range(3)):\n    print(step)\nplt.plot([1, 2]); plt.show()\n'last value'")
@@ -226,6 +241,7 @@ def test_shell_commands_are_not_run(kernel, code):
     ],
 )
 @pytest.mark.ipython
+@pytest.mark.long
 def test_a_replay_that_cannot_finish_says_why(kernel, code, options, words):
     kernel.must("numbers = (number for number in range(3))")
     report = kernel.check(code, options)
@@ -256,6 +272,7 @@ def test_an_interrupt_stops_the_worker_and_says_how_far_it_got(kernel):
     assert not psutil.Process(kernel.manager.provisioner.pid).children()
 
 
+@pytest.mark.long
 def test_the_worker_goes_with_the_kernel_and_leftovers_are_swept(new_kernel, tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     kernel = new_kernel("big = torch.ones(1 << 20).cuda()", TMPDIR=str(temporary))
@@ -271,6 +288,7 @@ def test_the_worker_goes_with_the_kernel_and_leftovers_are_swept(new_kernel, tmp
     assert not list(temporary.glob("cudadoctor-*"))
 
 
+@pytest.mark.long
 def test_where_the_worker_cannot_fork(new_kernel, tmp_path):
     """As on Windows and macOS: a fresh worker for each pass, with no Landlock and no loader processes."""
     kernel = new_kernel(CLASSIFIER, "labels[21] = 7; loader = DataLoader(train_set, 8, num_workers=2)")

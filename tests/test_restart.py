@@ -28,6 +28,7 @@ def test_jupyter_restarts_on_request_even_with_a_thread_alive(new_kernel):
     assert eventually(lambda: not kernel.manager.is_alive())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("setup", "variables", "menu"),
     [
@@ -46,6 +47,7 @@ def test_hosted_notebooks_have_a_button_that_saves_and_restarts(new_kernel, setu
     assert list(kernel.state_folder.glob("*.state"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("setup", "variables", "words"),
     [
@@ -61,6 +63,7 @@ def test_a_kernel_that_nothing_would_relaunch_never_exits(new_kernel, setup, var
     assert not eventually(lambda: not kernel.manager.is_alive(), seconds=3)
 
 
+@pytest.mark.needs("pandas")
 def test_the_replay_button_and_its_table(new_kernel):
     kernel = new_kernel(TABLE, "ids = (torch.arange(12_000) * 7 % 12_000 + 10).cuda()")
     card = kernel.run(LOOKUP)
@@ -80,6 +83,8 @@ def test_the_replay_button_and_its_table(new_kernel):
     assert kernel.value(f"[len({frame}), {frame}.attrs['count']]") == [10_000, 12_000]
 
 
+@pytest.mark.long
+@pytest.mark.needs("nbconvert")
 def test_a_batch_run_does_not_exit_and_the_next_one_finds_its_save(tmp_path):
     def run(name, *cells):
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, [LOAD, *cells])))
@@ -97,6 +102,7 @@ def test_a_batch_run_does_not_exit_and_the_next_one_finds_its_save(tmp_path):
     assert "waiting" in run("a") and "waiting" not in run("b")
 
 
+@pytest.mark.long
 def test_terminal_ipython(tmp_path):
     def session(*lines):
         program, *arguments = on_gpu(sys.executable, "-m", "IPython", "--simple-prompt", "--colors=nocolor")

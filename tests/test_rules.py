@@ -14,6 +14,7 @@ from cudadoctor.rules.fault import finding_in_values
 from cudadoctor.rules.sites import Site
 from cudadoctor.rules.table import UNKNOWN_OPS
 
+pytestmark = pytest.mark.versions
 aten = torch.ops.aten
 CASES = {}
 

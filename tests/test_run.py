@@ -132,6 +132,7 @@ def test_a_command_that_uses_no_gpu_has_no_verdict(terminal):
 
 
 @gpu
+@pytest.mark.versions
 def test_the_guard_names_the_line_and_saves_the_weights(terminal):
     done = terminal.run("run", "--save", "weights", "--report", "report.json", PYTHON, "train.py", gpu=True)
     [finding], last_words = terminal.report["findings"], done.stderr.rpartition("\n\n")[2]
@@ -145,6 +146,7 @@ def test_the_guard_names_the_line_and_saves_the_weights(terminal):
 
 
 @gpu
+@pytest.mark.long
 @pytest.mark.parametrize(("mode", "runs_compiled"), [([], False), (["--recorder"], True)])
 def test_a_healthy_gpu_run_is_silent_and_light(terminal, mode, runs_compiled):
     code = """
@@ -162,6 +164,8 @@ def test_a_healthy_gpu_run_is_silent_and_light(terminal, mode, runs_compiled):
 
 
 @gpu
+@pytest.mark.long
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("ending", "status"),
     [
@@ -190,6 +194,7 @@ LOOKUP = "import sys, torch\ntable, tokens = torch.nn.Embedding(5, 2).cuda(), to
 
 
 @gpu
+@pytest.mark.long
 @pytest.mark.parametrize("mode", [[], ["--recorder"]], ids=["guard", "recorder"])
 def test_the_value_is_printed_while_the_command_hangs(terminal, mode):
     terminal.write({"hangs.py": f"{LOOKUP}try: table(tokens)\nfinally: sys.stdin.read()"})
@@ -201,6 +206,7 @@ def test_the_value_is_printed_while_the_command_hangs(terminal, mode):
 
 
 @gpu
+@pytest.mark.long
 def test_a_process_on_another_node_prints_its_own_diagnosis(terminal):
     launcher = """
         import json, os, subprocess, sys
@@ -220,6 +226,7 @@ def test_nccls_watchdog_is_told_not_to_abort_unless_the_user_has_chosen(terminal
 
 @gpu
 @pytest.mark.simulated
+@pytest.mark.long
 def test_tritons_error_is_taken_for_cudas(terminal):
     error = "RuntimeError('Triton Error [CUDA]: device-side assert triggered')"
     terminal.write({"fused.py": f"{LOOKUP}table(tokens)\nraise {error}"})
@@ -245,6 +252,7 @@ TORCHRUN = [PYTHON, "-m", "torch.distributed.run", "--standalone", "--local-addr
 
 
 @gpu
+@pytest.mark.long
 @pytest.mark.parametrize(
     "command", [["--save", "weights", *TORCHRUN], ["--recorder", PYTHON]], ids=["torchrun", "spawn"]
 )

@@ -34,6 +34,7 @@ def row(text, name):
 
 
 @gpu
+@pytest.mark.versions
 def test_training_ends_with_the_same_weights_as_a_run_that_never_failed(new_kernel):
     fix = "labels[21] = 2"
     kernel = new_kernel(CLASSIFIER, TRAIN, fix, TRAIN)
@@ -48,6 +49,8 @@ def test_training_ends_with_the_same_weights_as_a_run_that_never_failed(new_kern
 
 @gpu
 @pytest.mark.ipython
+@pytest.mark.long
+@pytest.mark.needs("pandas")
 def test_the_whole_namespace_comes_back(new_kernel):
     kernel = new_kernel(
         CLASSIFIER,
@@ -106,6 +109,7 @@ def test_the_whole_namespace_comes_back(new_kernel):
 
 
 @gpu
+@pytest.mark.long
 def test_what_cannot_be_loaded_or_was_not_copied_costs_only_its_variables(new_kernel):
     kernel = new_kernel("%config CudaDoctor.snapshot_memory_mb = 1", TABLE)
     (kernel.folder / "gone.py").write_text("class Thing: pass")
@@ -120,6 +124,7 @@ def test_what_cannot_be_loaded_or_was_not_copied_costs_only_its_variables(new_ke
 
 
 @gpu
+@pytest.mark.long
 def test_a_failed_save_is_said_and_does_not_restart(new_kernel):
     kernel = new_kernel(TABLE, "large = np.ones(1 << 20)", JPY_SESSION_NAME="a.ipynb")
     kernel.must("import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (1 << 20, r.RLIM_INFINITY))")  # as on a full disk
@@ -131,6 +136,7 @@ def test_a_failed_save_is_said_and_does_not_restart(new_kernel):
 
 
 @gpu
+@pytest.mark.long
 def test_autosave_can_be_turned_off_and_discard_keeps_nothing(new_kernel):
     kernel = new_kernel("%config CudaDoctor.autosave = False", TABLE)
     assert "not saved yet" in kernel.run(LOOKUP).text and not kernel.state_folder.exists()
@@ -147,6 +153,7 @@ def test_autosave_can_be_turned_off_and_discard_keeps_nothing(new_kernel):
 
 
 @gpu
+@pytest.mark.long
 def test_two_notebooks_never_mix(new_kernel):
     new_kernel("secret = 1", "%cudadoctor restart", JPY_SESSION_NAME="a.ipynb")
     other = new_kernel(load=False, JPY_SESSION_NAME="b.ipynb")
@@ -155,6 +162,7 @@ def test_two_notebooks_never_mix(new_kernel):
 
 
 @gpu
+@pytest.mark.long
 def test_a_second_failure_does_not_replace_a_save_that_was_never_restored(kernel):
     kernel.must(
         "%cudadoctor delete", "first = 1", "%cudadoctor restart", "del first; second = 2", "%cudadoctor restart"

@@ -56,6 +56,7 @@ def program(rng):
     return f"{data}\ntotal = 0\nfor x, y in loader:\n    " + "\n    ".join(body)
 
 
+@pytest.mark.long
 def test_the_scan_agrees_with_the_full_replay_on_generated_programs(kernel):
     kernel.must(SETUP)
     methods = []
@@ -76,6 +77,7 @@ def test_the_scan_agrees_with_the_full_replay_on_generated_programs(kernel):
     assert set(methods) == {("scan", "found"), ("full", "found"), ("full", "clean")}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("trap", TRAPS)
 def test_a_placeholder_never_becomes_a_finding(kernel, trap):
     kernel.must(SETUP)

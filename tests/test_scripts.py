@@ -22,6 +22,7 @@ def terminal(tmp_path):
     return Terminal(tmp_path, FILES)
 
 
+@pytest.mark.versions
 def test_a_script_gets_its_bad_samples_and_its_files_are_left_alone(terminal):
     assert terminal.check("--all", "train.py") == 1
     [finding] = terminal.report["findings"]
@@ -31,12 +32,14 @@ def test_a_script_gets_its_bad_samples_and_its_files_are_left_alone(terminal):
     assert sorted(os.listdir(terminal.folder)) == ["engine.py", "report.json", "train.py"]
 
 
+@pytest.mark.long
 def test_a_fix_names_a_line_inside_main(terminal):
     assert terminal.check("train.py", "5") == 1
     fix = terminal.report["findings"][0]["fix"]
     assert facts(fix, "code where") == ["model = nn.Linear(4, 5).cuda()", "train.py, line 12"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("command", "is_launched"),
     [
@@ -57,6 +60,7 @@ def test_check_takes_the_command_that_people_type(terminal, command, is_launched
 
 
 @gpu
+@pytest.mark.long
 def test_a_cell_that_starts_a_tool_as_a_module_is_skipped(kernel):
     assert "command_skipped" in remarks(kernel.check("!python -m pytest t.py"))
 
@@ -77,6 +81,7 @@ def test_a_script_sees_what_python_would_show_it(terminal):
     assert terminal.check(*arguments) == 0 and terminal.done.stdout == plain.stdout != ""
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "code", "topic"),
     [([], "raise SystemExit(4)", "exited"), (["--timeout", "1"], "while True: pass", "timed_out")],
@@ -109,6 +114,7 @@ else:
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["env://", "tcp://127.0.0.1:{port}"])
 def test_a_distributed_script_runs_alone_and_joins_no_job(terminal, method):
     terminal.write({"ddp.py": DISTRIBUTED})
@@ -133,6 +139,7 @@ def notebook_file(*cells):
     return nbformat.writes(nbformat.v4.new_notebook(cells=code))
 
 
+@pytest.mark.long
 def test_a_notebook_is_checked_cell_by_cell(terminal):
     setup = f"import torch, torch.nn as nn, own\n{TABLE}\n\ndef look():\n    return {LOOKUP}"
     cells = f"%pip install nothing\n{LOAD}", setup, "%%cudacheck\n1 / 0", "", "%%time\nlook()"
@@ -175,6 +182,7 @@ def test_only_a_command_that_just_starts_a_script_is_read(text, command):
 
 
 @gpu
+@pytest.mark.long
 def test_a_shell_command_gets_a_hint_that_works_and_can_be_checked(kernel):
     for name, text in FILES.items():
         (kernel.folder / name).write_text(text)
@@ -192,6 +200,7 @@ def test_a_shell_command_gets_a_hint_that_works_and_can_be_checked(kernel):
 
 @gpu
 @pytest.mark.ipython
+@pytest.mark.long
 def test_a_timed_command_and_a_bash_cell_get_the_hint_too(kernel):
     for name, text in FILES.items():
         (kernel.folder / name).write_text(text)
@@ -206,6 +215,7 @@ def test_a_timed_command_and_a_bash_cell_get_the_hint_too(kernel):
 
 @gpu
 @pytest.mark.ipython
+@pytest.mark.long
 def test_after_a_late_load_from_top_is_offered_and_finds_the_value(new_kernel):
     kernel = new_kernel(TABLE, "open('runs', 'a').write('x')", load=False)
     assert (

@@ -30,6 +30,7 @@ def passing_selftest(folder, without, setup=""):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_it_passes_with_torch_alone(tmp_path):
     shown = passing_selftest(tmp_path, without=("IPython", "ipywidgets", "pandas", "psutil", "cloudpickle", "numpy"))
     assert all(title in shown for title in [*selftest.CHECKS.values(), "A training step", "Sampling"])
@@ -37,12 +38,14 @@ def test_it_passes_with_torch_alone(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_it_saves_restores_and_runs_a_script_without_ipython(tmp_path):
     only_stories = "selftest.CHECKS = {'probe_sees_an_assert': 'The probe'}; selftest._time_loops = lambda _: True;"
     shown = passing_selftest(tmp_path, without=("IPython", "ipywidgets", "pandas"), setup=only_stories)
     assert shown.count("| passed") == 1 + len(selftest.STORIES)
 
 
+@pytest.mark.long
 def test_it_says_when_there_is_no_gpu(tmp_path):
     done = subprocess.run(
         SELFTEST, env=environment(tmp_path, CUDA_VISIBLE_DEVICES="-1"), capture_output=True, text=True

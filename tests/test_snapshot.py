@@ -76,6 +76,7 @@ def test_an_unchanged_model_costs_one_wait(kernel):
 
 
 @gpu
+@pytest.mark.long
 def test_what_does_not_fit_is_named_and_never_passes_for_data(new_kernel):
     kernel = new_kernel("%config CudaDoctor.snapshot_memory_mb = 1", TABLE, "scores = torch.rand(1000, 1000).cuda()")
     assert "1 tensor left out, because there was not enough memory" in kernel.must("%cudadoctor").text
@@ -108,6 +109,7 @@ def test_no_object_is_changed_or_consumed(kernel):
 
 
 @gpu
+@pytest.mark.long
 def test_awkward_objects_cost_a_caveat_at_worst(new_kernel):
     kernel = new_kernel(
         TABLE,
@@ -169,6 +171,7 @@ def in_process(kernel, tmp_path):
 
 
 @gpu
+@pytest.mark.long
 def test_what_a_save_calls_whole_equals_a_run_that_never_failed(in_process, tmp_path):
     in_process.must(f"for seed in range(1000, 1040): generated.check(seed, Path({str(tmp_path)!r}), 'cuda')")
 
@@ -250,6 +253,7 @@ def test_an_optimizer_that_was_used_after_the_failure_still_belongs_to_its_model
 
 
 @gpu
+@pytest.mark.long
 def test_unprotected_weights_are_mentioned_once_and_only_when_they_are_trained(new_kernel):
     kernel = new_kernel("%config CudaDoctor.snapshot_memory_mb = 0.1")
     shown = [kernel.must(cell).text for cell in ("big = nn.Linear(300, 300).cuda()", MODEL, "train();")]
@@ -269,6 +273,7 @@ def test_slow_copying_shows_a_line_that_then_disappears(kernel):
 
 
 @gpu
+@pytest.mark.long
 def test_snapshots_can_be_turned_off(new_kernel):
     kernel = new_kernel("%config CudaDoctor.snapshots = False", TABLE, "kept = [1]")
     assert kernel.value(f"{MIRROR}.downloads") == 0
@@ -278,6 +283,7 @@ def test_snapshots_can_be_turned_off(new_kernel):
 
 @gpu
 @pytest.mark.ipython
+@pytest.mark.long
 def test_a_hidden_request_is_not_a_cell(new_kernel):
     kernel = new_kernel(TABLE, "kept = [1]")
     before = kernel.value(f"{MIRROR}.downloads")
@@ -289,6 +295,7 @@ def test_a_hidden_request_is_not_a_cell(new_kernel):
 
 
 @gpu
+@pytest.mark.long
 @pytest.mark.parametrize("interrupted", ["watch.probe", "watch.Recorder.culprits"])
 def test_an_interrupt_between_the_failure_and_the_save_loses_nothing(new_kernel, interrupted):
     interrupt_once = f"""
@@ -308,6 +315,7 @@ def test_an_interrupt_between_the_failure_and_the_save_loses_nothing(new_kernel,
 
 @gpu
 @pytest.mark.ipython
+@pytest.mark.long
 def test_loading_does_not_import_torch_and_one_cell_can_import_it_and_fail(tmp_path):
     with started(tmp_path, LOAD, "%cudadoctor", "%cudadoctor guard off", "import sys; ids = [76]") as kernel:
         assert not kernel.value("'torch' in sys.modules or 'numpy' in sys.modules")
@@ -317,6 +325,7 @@ def test_loading_does_not_import_torch_and_one_cell_can_import_it_and_fail(tmp_p
         assert kernel.report()["matches_recorder"] and kernel.report()["exact"]
 
 
+@pytest.mark.long
 def test_a_notebook_with_no_gpu_takes_no_checkpoints(tmp_path):
     with started(tmp_path, LOAD, "import sys, torch; data = [1]", gpu=False) as kernel:
         assert kernel.value(

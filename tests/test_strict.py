@@ -25,6 +25,7 @@ def test_between_cells(kernel):
     assert "'NoneType' object is not callable" in str(results[1].error)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("command", [["check"], ["run", sys.executable]], ids=["worker", "script"])
 @pytest.mark.parametrize("strict", ["0", "1"])
 def test_in_another_process(tmp_path, command, strict):

@@ -18,6 +18,7 @@ def command_in(text):
     return re.findall(r"`(%cudadoctor (?:restore|export)[^`]*)`", text)[0]
 
 
+@pytest.mark.versions
 def test_one_big_cell_and_then_run_all_with_the_bug_still_there(new_kernel):
     kernel = new_kernel(load=False)
     card = kernel.run(f"{LOAD}\n{EVERY_STEP}\n{LOOP.format(steps=9)}").text
@@ -38,6 +39,7 @@ def test_one_big_cell_and_then_run_all_with_the_bug_still_there(new_kernel):
 
 
 @pytest.mark.ipython
+@pytest.mark.long
 def test_weights_survive_a_kill_but_not_a_clean_shutdown(tmp_path):
     def left():
         return list((tmp_path / "tmp").glob("cudadoctor-*"))
@@ -99,6 +101,7 @@ def test_trainers(new_kernel, trainer):
         kernel.must(LOAD, command_in(card), IS_TRUE.format("trainer.model.state_dict()"))
 
 
+@pytest.mark.long
 def test_compiled_code_is_not_compiled_again(kernel):
     kernel.must(EVERY_STEP, """
         graphs = []

@@ -73,6 +73,7 @@ LONG_RUN = "for epoch in range(10):" + TRAIN.replace("loader", "batches()").repl
 
 
 @gpu
+@pytest.mark.long
 def test_a_clean_scan_is_the_answer_where_the_full_replay_would_be_slow(kernel):
     kernel.must(HEAVY)
     report = kernel.clean(LONG_RUN)
@@ -87,6 +88,7 @@ def test_a_clean_scan_is_the_answer_where_the_full_replay_would_be_slow(kernel):
 
 
 @gpu
+@pytest.mark.long
 def test_an_interrupt_says_what_was_checked(kernel):
     kernel.must(CLASSIFIER)
     report = interrupted(kernel, f"{TRAIN}done = iter(DataLoader([0])); next(done); time.sleep(600)", "9 batches")
@@ -132,6 +134,7 @@ def test_a_nan_that_a_distribution_rejects(kernel):
 
 
 @gpu
+@pytest.mark.long
 def test_work_that_was_skipped_or_goes_on_elsewhere(kernel):
     kernel.must(NET, "import threading, multiprocessing")
     assert kernel.check("!python train.py")["verdict"] == "inconclusive"
@@ -142,6 +145,7 @@ def test_work_that_was_skipped_or_goes_on_elsewhere(kernel):
 
 
 @gpu
+@pytest.mark.long
 def test_fixes_that_were_made_in_other_cells(new_kernel):
     kernel = new_kernel(CLASSIFIER, "labels[21] = 3")
     (engine := kernel.folder / "engine.py").write_text(
@@ -165,6 +169,7 @@ def test_fixes_that_were_made_in_other_cells(new_kernel):
 
 @gpu
 @pytest.mark.ipython
+@pytest.mark.long
 def test_a_late_load_replays_the_first_failure_and_marks_made_up_numbers(new_kernel):
     kernel = new_kernel(CLASSIFIER, "labels[21] = 3; loader = DataLoader(train_set, 8)", load=False)
     assert kernel.run(f"{TRAIN}    print(loss.item())").error and kernel.run("torch.ones(1).cuda()").error

@@ -13,7 +13,7 @@ from typing import Any
 from ..places import Cell
 from ..remarks import Topic
 from ..render import terminal
-from ..replay.commands import Command, command_of, is_python
+from ..replay.commands import Command, command_of, is_python, starts_python
 from ..replay.job import CELLS, SCRIPTS, Job
 from ..replay.process import Workers
 from ..replay.progress import Progress
@@ -93,7 +93,7 @@ def _command(words: list[str]) -> Command:
     if command := command_of(words):
         return command
     is_program = shutil.which(words[0]) and not os.path.isfile(words[0])
-    if is_program or is_python(words[0]) or words[0].endswith(".sh"):
+    if is_program or starts_python(words[0]) or words[0].endswith(".sh"):
         raise BadUsage(f"`check` cannot run `{shlex.join(words)}`. Give it a command such as {_FORMS}.")
     return Command(words)
 

@@ -114,6 +114,10 @@ def is_python(path: str) -> bool:
     return bool(_PYTHON.fullmatch(program_name(path)))
 
 
+def starts_python(path: str) -> bool:
+    return is_python(path) or program_name(path) in ("torchrun", "accelerate", "accelerate-launch")
+
+
 def _run_by_python(words: list[str]) -> Command | None:
     match words:
         case ["-W" | "-X", _, *rest]:

@@ -44,7 +44,8 @@ class _Loader(Loader):
         if "missing" in entry:
             storage, unknown = UntypedStorage(size, device="cpu"), frozenset([variable])
         elif "path" in entry:
-            storage = UntypedStorage.from_file(entry["path"], shared=False, nbytes=size)
+            # A slice, since torch 2.6 forgets the marks on the mapping itself.
+            storage = UntypedStorage.from_file(entry["path"], shared=False, nbytes=size)[:]
         else:
             storage = self._whole[entry["start"] + offset : entry["start"] + offset + size]
             if size < _SMALLEST_MAPPED and self._users[block] == 1:
