@@ -28,7 +28,13 @@ class FailuresAtOnce:
             terminal.write(f"{report.longreprtext}\n", flush=True)
 
 
+def missing_among(packages):
+    return ", ".join(name for name in packages if not importlib.util.find_spec(name))
+
+
 def pytest_configure(config):
+    if missing := missing_among(["IPython", "ipywidgets", "pandas", "cloudpickle", "psutil", "filelock"]):
+        raise pytest.UsageError(f"Install what cudadoctor itself needs, or most tests would fail: {missing}")
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(FailuresAtOnce(config))
 
@@ -48,8 +54,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("simulated") and has_hardware():
         pytest.skip("it uses a control that only the simulated GPU has")
     for marker in item.iter_markers("needs"):
-        if missing := [name for name in marker.args if not importlib.util.find_spec(name)]:
-            cannot_run(f"it needs {', '.join(missing)}")
+        if missing := missing_among(marker.args):
+            cannot_run(f"it needs {missing}")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from cudadoctor.advice.causes import CAUSES
 
 from .conftest import IMPORTS
-from .stories import FRAME, LIBRARY_STORIES, LOOP, STORIES, classes
+from .stories import LIBRARY_STORIES, LOOP, STORIES, classes
 
 pytestmark = pytest.mark.gpu
 
@@ -36,8 +36,6 @@ def fixed(cells, fix):
 def marks_of(name):
     if name in LIBRARY_STORIES:
         return pytest.mark.libraries
-    if FRAME in STORIES[name].cells:
-        return [pytest.mark.long, pytest.mark.needs("pandas")]
     return () if name == next(iter(STORIES)) else pytest.mark.long
 
 

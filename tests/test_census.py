@@ -63,7 +63,6 @@ CASES = {
 }
 
 
-@pytest.mark.needs("pandas")
 @pytest.mark.parametrize(("setup", "cell", "expected"), CASES.values(), ids=CASES)
 def test_it_names_each_bad_sample_as_the_notebook_would(kernel, setup, cell, expected):
     kernel.must(DATA, setup or "pass")
@@ -73,7 +72,6 @@ def test_it_names_each_bad_sample_as_the_notebook_would(kernel, setup, cell, exp
     assert not expected or f"{finding['value']}" in kernel.must(f"print({finding['sample']})").stdout
 
 
-@pytest.mark.needs("pandas")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_sample_and_its_class_are_named(kernel, workers):
     kernel.must(CLASSIFIER, f"loader = DataLoader(train_set, 8, shuffle=True, num_workers={workers})")

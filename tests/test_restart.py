@@ -63,7 +63,6 @@ def test_a_kernel_that_nothing_would_relaunch_never_exits(new_kernel, setup, var
     assert not eventually(lambda: not kernel.manager.is_alive(), seconds=3)
 
 
-@pytest.mark.needs("pandas")
 def test_the_replay_button_and_its_table(new_kernel):
     kernel = new_kernel(TABLE, "ids = (torch.arange(12_000) * 7 % 12_000 + 10).cuda()")
     card = kernel.run(LOOKUP)

@@ -50,7 +50,6 @@ def test_training_ends_with_the_same_weights_as_a_run_that_never_failed(new_kern
 @gpu
 @pytest.mark.ipython
 @pytest.mark.long
-@pytest.mark.needs("pandas")
 def test_the_whole_namespace_comes_back(new_kernel):
     kernel = new_kernel(
         CLASSIFIER,
