@@ -74,7 +74,7 @@ class EagerStance:
         if _is_for_torch(sys._getframe(1)):
             return compiler if is_ours else chosen
         if is_ours:
-            _drop_advice_to_compile()
+            drop_advice_to_compile()
         self._on_call(chosen is not None)
         return chosen
 
@@ -86,8 +86,8 @@ def _is_for_torch(wrapper: FrameType) -> bool:
 
 
 @functools.cache
-def _drop_advice_to_compile() -> None:
-    """Silences the warning that `flex_attention` was not compiled, once the user is seen to compile."""
+def drop_advice_to_compile() -> None:
+    """Silences the warning that `flex_attention` was not compiled, for where that is our doing."""
     when_imported(
         "torch.nn.attention.flex_attention",
         lambda module: vars(module).get("_WARNINGS_SHOWN", set()).add("flex_attention_performance"),

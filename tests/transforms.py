@@ -54,6 +54,11 @@ def vmap(table, ids):
 
 
 @transform
+def vmap_with_numbers(table, ids):
+    return torch.vmap(lambda row: table[0, :2] * (row * 8.0 / 2) + 2 / (row + 1) + torch.where(row > 0, 1.0, row))(ids)
+
+
+@transform
 def grad_of_each_sample(table, ids):
     def loss(weights, row):
         return F.cross_entropy(F.embedding(row, weights), row)

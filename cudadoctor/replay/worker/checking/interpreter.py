@@ -40,6 +40,8 @@ class Interpreter(TorchDispatchMode):
             if info.is_composite:  # these arrive whole under inference_mode
                 with Interpreter():
                     return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            if info.takes_a_tensor and not isinstance(args[0], Tensor) and not marks.tensors_in(args):
+                return op(*args, **kwargs)  # torch made a tensor of a number, as `vmap` does, and we get the number
             PASS.operations += 1
             if PASS.method != SCAN:
                 training.note_line(sys._getframe(1))

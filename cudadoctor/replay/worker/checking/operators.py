@@ -37,6 +37,7 @@ class Operator:
         self.reads_only_shape = bool(_READS_ONLY_SHAPE.fullmatch(self.name))
         self.mixes_devices = bool(MIXING_OPS.match(self.name))
         self.is_advanced_index = self.rule is not None and self.rule.name == "index"
+        self.takes_a_tensor = bool(schema.arguments) and isinstance(schema.arguments[0].type, torch.TensorType)
         self.arguments = [argument.name for argument in schema.arguments]
         self._written = [
             (at, argument.name)

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator
 
+from ....compiling import drop_advice_to_compile
 from ..patching import around
 
 
 def install() -> None:
     around(HigherOrderOperator, "__call__", _call)
+    drop_advice_to_compile()
 
 
 def _call(dispatch: Callable[..., Any], op: HigherOrderOperator, *args: Any, **kwargs: Any) -> Any:
