@@ -1,7 +1,5 @@
 """Small notebook cells that several test files use."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -71,11 +69,6 @@ FAULTS = [
     ("torch.normal(0.0, on_gpu(1.0, -2.0))", "normal", -2.0, [1], [0, "inf"]),
     ("torch._assert_async(bad[0] > 0, 'why')", "assert_async", 0, [], [1, 1]),
 ]
-
-
-def importing(module):
-    """A cell that imports one of the tests' modules."""
-    return f"sys.path.append({str(Path(__file__).parent)!r}); import {module}"
 
 
 def remarks(report):

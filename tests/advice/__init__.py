@@ -1,0 +1,1 @@
+"""Tests of the causes, each with a story."""

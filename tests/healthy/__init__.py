@@ -1,0 +1,1 @@
+"""Tests that valid programs are neither changed nor blamed."""

@@ -1,0 +1,1 @@
+"""Tests of the extension in a kernel and in a browser."""

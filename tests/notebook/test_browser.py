@@ -1,0 +1,148 @@
+"""The product as a newcomer meets it."""
+
+import os
+
+import pytest
+
+from ..conftest import IMPORTS
+from ..kernels import LOAD
+from ..lab import chromium, expect, notebook_of, serving
+from ..programs import CLASSIFIER, EVERY_STEP, IS_TRUE, LOOKUP, LOOP, TABLE, TRAIN
+
+pytestmark = [pytest.mark.gpu, pytest.mark.browser]
+RESTORE = f"{LOAD}\n%cudadoctor restore"
+BUTTONS = ".jp-OutputArea button:visible"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    if not chromium():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH, nor named by $CHROMIUM")
+    with serving(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+def test_from_the_failure_to_the_restore(lab):
+    setup = f"{IMPORTS}{TABLE}\nids = (torch.arange(25) * 7 % 25 + 10).cuda()"
+    with lab.open(notebook_of(LOAD, setup, LOOKUP, RESTORE, "print(ids.device, ids[:3].tolist())")) as tab:
+        failed = tab.run(0, 1, 2)
+        headline = "10 at [0] went into table, which takes 0 to 9"
+        expect(failed).to_contain_text(headline)
+        expect(failed).to_contain_text("The CUDA context is corrupted")
+
+        failed.get_by_role("button", name="Replay on the CPU").click()
+        table = failed.locator(".cudadoctor-table")
+        first_row = table.locator("tr").nth(1).locator("td")
+        expect(table).to_contain_text("Rows 1 to 10 of 25")
+        table.get_by_role("button", name="Next").click()
+        expect(first_row).to_have_text(["[10]", "30", "0 to 9", "ids[10]"])
+        table.locator("select").select_option(label="Sort by value")
+        table.get_by_role("button", name="Descending").click()
+        expect(first_row).to_have_text(["[7]", "34", "0 to 9", "ids[7]"])
+
+        tab.restart_from(failed)
+        expect(failed.locator(BUTTONS)).to_have_count(0)  # so no later work can be lost to an old card
+        expect(restored := tab.run(3)).to_contain_text("variables came back")
+        expect(restored).to_contain_text("%cudadoctor guard on")
+        expect(tab.run(4)).to_contain_text("cuda:0 [10, 17, 24]")
+
+        tab.save_and_reload()
+        expect(failed.locator(".cudadoctor", has_text=headline)).to_have_count(2)
+        expect(failed.get_by_role("cell", name="ids[9]")).to_be_visible()
+        expect(failed).not_to_contain_text("widget")
+
+
+@pytest.mark.long
+def test_the_buttons_tell_the_truth(lab):
+    setup = f"{IMPORTS}{CLASSIFIER}labels[:] = 7"
+    guarded = "%cudadoctor guard on\nimport torch; torch.zeros(2).cuda()[torch.tensor([5]).cuda()]"
+    with lab.open(notebook_of(LOAD, setup, TRAIN, "%cudadoctor guard on", f"{LOAD}\n{guarded}")) as tab:
+        failed = tab.run(0, 1, 2)
+        replay, stop = (failed.get_by_role("button", name=name) for name in ("Replay on the CPU", "Stop the replay"))
+        visible = failed.locator(".cudadoctor:visible")
+        replay.click()
+        expect(failed).to_contain_text("Starting")
+        stop.click()
+        expect(failed).to_contain_text("You interrupted the replay. It had got this far: Starting.")
+
+        tab.save_and_reload()
+        replay.dblclick()
+        expect(visible.filter(has_text="Replaying on the CPU")).to_have_count(1)
+        expect(visible.filter(has_text="64 of 64 samples")).to_have_count(1)
+        expect(failed.locator(".cudadoctor-table")).to_contain_text("Rows 1 to 10 of 64")
+        expect(visible.filter(has_text="You interrupted")).to_have_count(0)
+        expect(tab.run(3)).to_contain_text("you still must restart")
+
+        tab.restart_from_the_menu()
+        expect(failed.locator(BUTTONS)).to_have_count(0)
+        expect(tab.run(4)).to_contain_text("Your variables are not lost, and the GPU does not need a restart")
+        tab.save_and_reload()
+        expect(failed.get_by_text("model not found").first).to_be_attached()
+        expect(failed).not_to_contain_text("model not found", use_inner_text=True)
+        expect(visible.filter(has_text="went into cross_entropy")).to_have_count(1)
+
+
+@pytest.mark.long
+def test_a_slow_dataset_is_read_to_its_end_on_request(lab):
+    setup = f"""{IMPORTS}{CLASSIFIER}labels[:] = torch.arange(64) % 2 * 7
+import cudadoctor.replay.session as session; session.CENSUS_SECONDS = 0.3
+class Slow(Dataset):
+    def __len__(self): return 64
+    def __getitem__(self, at): time.sleep(0.03); return train_set[at]
+slow = Slow(); loader = DataLoader(slow, 8)"""
+    with lab.open(notebook_of(LOAD, setup, f"%%cudacheck{TRAIN}")) as tab:
+        expect(checked := tab.run(0, 1, 2)).to_contain_text("samples that were read")
+        checked.get_by_role("button", name="Find all bad samples").click()
+        expect(checked).to_contain_text("32 of 64 samples")
+        expect(checked.locator(".cudadoctor-table")).to_contain_text("Rows 1 to 10 of 32")
+        expect(checked).not_to_contain_text("samples that were read")
+        expect(checked.get_by_role("button", name="Find all bad samples")).to_be_hidden()
+
+
+@pytest.mark.long
+def test_a_renamed_notebook_gets_its_latest_weights_back(lab):
+    truth = f"{IS_TRUE.format('model.state_dict()')}; print('the same')"
+    with lab.open(notebook_of("pass")) as tab:
+        tab.create_notebook()
+        tab.fill(f"{LOAD}\n{EVERY_STEP}", IMPORTS + LOOP.format(steps=9), f"{RESTORE} --latest", truth)
+        tab.run(0)
+        tab.rename("mnist.ipynb")
+        expect(failed := tab.run(1)).to_contain_text("weights from step 5")
+
+        tab.create_notebook()  # which takes the name that the first one's kernel still has
+        tab.fill(RESTORE)
+        expect(tab.run(0)).to_contain_text("No variables are saved")
+
+        tab.command("docmanager:open", path="mnist.ipynb")
+        tab.restart_from(failed)
+        expect(tab.run(2)).to_contain_text("from step 5")
+        expect(tab.run(3).locator(".jp-OutputArea-output")).to_have_text("the same")
+
+
+@pytest.mark.long
+def test_the_menu_and_the_magic_restart_notebook_7(lab):
+    cells = LOAD, IMPORTS + TABLE, LOOKUP, RESTORE, "%cudadoctor restart", "print('ids' in globals())"
+    with lab.open(notebook_of(*cells), app="notebook") as tab:
+        expect(tab.run(0, 1, 2, 2)).to_contain_text("still corrupted. It failed in cell 3, line 1: 77 at [1, 1]")
+        tab.restart_from_the_menu()
+        expect(tab.run(3)).to_contain_text("variables came back")
+        expect(tab.run(4)).to_contain_text("Restarting.")
+        tab.page.locator(".jp-Dialog", has_text="restart automatically").get_by_role("button").last.click()
+        tab.wait_until_ready()
+        expect(tab.run(5).locator(".jp-OutputArea-output")).to_have_text("False")
+
+
+@pytest.mark.long
+def test_the_users_text_stays_text(lab):
+    markup = "<script>window.ran = 1</script><img src=x onerror=window.ran=1> $a$"
+    line = f"table(batch[{markup!r}]).sum().item()"
+    setup = f"{IMPORTS}{TABLE}\nbatch = {{{markup!r}: torch.tensor([10]).cuda()}}; del ids\n"
+    setup += f"words = {{word: at for at, word in enumerate([*'0123456789', {markup!r}])}}"
+    with lab.open(notebook_of(LOAD, setup, line, "%cudacheck")) as tab:
+        for output in (tab.run(0, 1, 2), tab.run(3)):
+            card = output.locator(".cudadoctor").first
+            expect(card).to_contain_text(f"10 ({markup}) at [0]")
+            expect(card.locator("pre").first).to_have_text(line)
+        expect(output.locator(".cudadoctor-table td")).to_contain_text([f"batch[{markup!r}][0]", markup])
+        expect(tab.page.locator(".cudadoctor :is(script, img, mjx-container)")).to_have_count(0)
+        assert tab.page.evaluate("window.ran") is None

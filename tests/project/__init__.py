@@ -1,0 +1,1 @@
+"""Tests of the manual, the private APIs and strict mode."""

@@ -1,0 +1,1 @@
+"""Tests of the replay: its passes, its census and its sandbox."""
