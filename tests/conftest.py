@@ -6,12 +6,19 @@ import pytest
 from .kernels import LOAD, Kernel, has_hardware, started, why_no_simulator
 
 os.environ.setdefault("CUDADOCTOR_STRICT", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # threads that spin would take the core of another test
 
 IMPORTS = """
+__import__("gc").set_threshold(100_000)  # collecting takes a quarter of a large import's time
 import os, sys, random, time, numpy as np, torch, torch.nn as nn, torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 torch.manual_seed(0)
 """
+
+
+def start_afresh(kernel, cells=()):
+    # Unless they are frozen, each reset searches all the libraries for garbage.
+    kernel.must("%reset -f\n__import__('gc').freeze()", "%reset -f in", IMPORTS, *cells)
 
 
 class FailuresAtOnce:
@@ -78,14 +85,13 @@ def _healthy_kernel(tmp_path_factory):
     with started(tmp_path_factory.mktemp("kernel"), LOAD, IMPORTS, "torch.ones(1).cuda()") as kernel:
         # Each pass is a fork of its own, so keeping the worker changes nothing but the time.
         kernel.must("import cudadoctor.notebook.replays as replays; replays.Replays.dismiss_worker = lambda _: None")
-        kernel.must("import gc; gc.freeze()")  # or each reset would search all of torch for garbage
         yield kernel
 
 
 @pytest.fixture
 def kernel(_healthy_kernel):
     """Shared by the tests of a file, which must leave its context alive."""
-    _healthy_kernel.must("%reset -f", "%reset -f in", IMPORTS)
+    start_afresh(_healthy_kernel)
     return _healthy_kernel
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from cudadoctor.advice.causes import CAUSES
 
-from ..conftest import IMPORTS
+from ..conftest import start_afresh
 from .stories import LIBRARY_STORIES, LOOP, STORIES, classes
 
 pytestmark = pytest.mark.gpu
@@ -15,10 +15,6 @@ pytestmark = pytest.mark.gpu
 
 def test_every_cause_has_a_story():
     assert {name.partition(":")[0] for name in STORIES | LIBRARY_STORIES} == {cause.__name__ for cause in CAUSES}
-
-
-def start_afresh(kernel, cells):
-    kernel.must("%reset -f", "%reset -f in", IMPORTS, *cells)
 
 
 def edited(cells, old, new):
