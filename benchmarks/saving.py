@@ -13,10 +13,10 @@ def seconds(action):
 
 def one_round():
     import os
-    from cudadoctor.snapshot.frozen import Frozen
-    from cudadoctor.snapshot.reach import ALL
-    from cudadoctor.snapshot.restoring import restore
-    from cudadoctor.snapshot.saving import save_the_failure
+    from cudadoctor.moment.frozen import Frozen
+    from cudadoctor.moment.reach import ALL
+    from cudadoctor.saves.restoring import restore
+    from cudadoctor.saves.saving import save_the_failure
     store, limits = doctor.notebook.store, doctor.notebook.config.snapshot_limits(patient=True)
     frozen = Frozen(doctor.notebook.copying.checkpoints.before_cell(ALL, limits), is_late=False)
     times = [
@@ -37,7 +37,7 @@ def extra_megabytes():
     def watch():
         while not done.wait(0.002): sizes.append(process.memory_info().rss)
     (thread := threading.Thread(target=watch)).start()
-    from cudadoctor.snapshot.saving import save_the_present
+    from cudadoctor.saves.saving import save_the_present
     save_the_present(doctor.notebook.copying.checkpoints, doctor.notebook.store)
     done.set(), thread.join(), doctor.notebook.store.saves()[0].delete()
     return (max(sizes) - sizes[0]) / 1e6

@@ -7,18 +7,18 @@ import time
 import cloudpickle
 
 from cudadoctor.device import optimizers
+from cudadoctor.moment.checkpoint import Checkpoints
+from cudadoctor.moment.copies.budget import Limits
+from cudadoctor.moment.frozen import Frozen
+from cudadoctor.moment.process import environment
+from cudadoctor.moment.reach import reach_of
+from cudadoctor.moment.training.pace import Pace
+from cudadoctor.moment.training.progress import InsideCell
 from cudadoctor.program import Program
-from cudadoctor.snapshot import environment
-from cudadoctor.snapshot.budget import Limits
-from cudadoctor.snapshot.checkpoint import Checkpoints
-from cudadoctor.snapshot.frozen import Frozen
-from cudadoctor.snapshot.owners import Owner
-from cudadoctor.snapshot.reach import reach_of
-from cudadoctor.snapshot.restoring import restore
-from cudadoctor.snapshot.saving import save_the_failure, save_the_present
-from cudadoctor.snapshot.store import Store
-from cudadoctor.snapshot.training.pace import Pace
-from cudadoctor.snapshot.training.progress import InsideCell
+from cudadoctor.saves.owners import Owner
+from cudadoctor.saves.restoring import restore
+from cudadoctor.saves.saving import save_the_failure, save_the_present
+from cudadoctor.saves.store import Store
 
 IMPORTS = "import collections, gc, io, os, random, threading, weakref, numpy as np, torch; from torch import nn"
 

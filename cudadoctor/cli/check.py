@@ -10,6 +10,7 @@ import sys
 import warnings
 from typing import Any
 
+from ..machine.memory import memory_for_a_replay
 from ..places import Cell
 from ..remarks import Topic
 from ..render import terminal
@@ -20,7 +21,6 @@ from ..replay.progress import Progress
 from ..replay.session import Options, Request, Session
 from ..replay.verdict import Circumstances
 from ..report import Report
-from ..snapshot.memory import memory_for_a_replay
 from ..torch_version import UnsupportedTorch, check_installed_torch
 from .usage import BadUsage, require_a_place_for_the_report, write_report
 

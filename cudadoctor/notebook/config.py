@@ -8,10 +8,9 @@ from pathlib import Path
 from traitlets import Bool, Float, Unicode
 from traitlets.config import Configurable
 
-from ..snapshot.budget import Limits
-from ..snapshot.memory import memory_for_a_replay, recently_available_memory
-from ..snapshot.store import default_folder
-from ..snapshot.training.pace import Pace
+from ..machine.memory import memory_for_a_replay, recently_available_memory
+from ..moment import Limits, Pace
+from ..saves import default_folder
 
 _MB = 1_000_000
 

@@ -8,17 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..device.gpus import may_have_gpu
+from ..moment import ALL, NO_ROOM, NO_TIME, Checkpoint, Checkpoints, Frozen, InsideCell, Key, Reach, settings
 from ..program import Program
 from ..render import markup
-from ..snapshot import settings
-from ..snapshot.checkpoint import Checkpoint, Checkpoints
-from ..snapshot.frozen import Frozen
-from ..snapshot.mirror import NO_ROOM, NO_TIME, Key
-from ..snapshot.owners import Owner
-from ..snapshot.reach import ALL, Reach
-from ..snapshot.saving import Saved
-from ..snapshot.survivors import Survivors
-from ..snapshot.training.progress import InsideCell
+from ..saves import Owner, Saved, Survivors
 from .config import CudaDoctor
 from .outlets import Outlet
 

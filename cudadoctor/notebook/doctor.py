@@ -15,10 +15,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from .. import own_errors
 from ..device.gpus import may_have_gpu
 from ..imports import when_imported
+from ..moment import Reach, environment, reach_of
 from ..program import stack
 from ..render import markup
-from ..snapshot import environment
-from ..snapshot.reach import Reach, reach_of
 from ..torch_version import UnsupportedTorch, check_torch
 from . import save_list
 from .notebook import Notebook

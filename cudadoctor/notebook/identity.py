@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from ..snapshot.owners import Owner
+from ..saves import Owner
 from . import front_ends
 
 _MOST_CELLS = 200

@@ -6,13 +6,12 @@ import textwrap
 
 from ..device.diagnosis import report_of
 from ..device.probe import ASSERT, Sticky
+from ..moment import Frozen, edited_by, reach_of
 from ..own_errors import hide
 from ..places import Cell
 from ..render import markup
 from ..render.markup import Markup
-from ..snapshot.frozen import Frozen
-from ..snapshot.reach import edited_by, reach_of
-from ..snapshot.saving import Saved, save_the_failure
+from ..saves import Saved, save_the_failure
 from . import save_cards
 from .notebook import Notebook
 

@@ -12,10 +12,10 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 
+from ..machine.memory import size_text
 from ..render import markup
 from ..render.wording import UNCOMPILED
 from ..report import counted, seconds
-from ..snapshot.memory import size_text
 from . import save_commands, save_list
 from .doctor import Doctor
 from .outlets import Outlet

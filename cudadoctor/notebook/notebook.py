@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from ..moment import Reach, reach_of
 from ..program import Program
-from ..snapshot.reach import Reach, reach_of
-from ..snapshot.store import Store, default_folder
+from ..saves import Store, default_folder
 from . import front_ends
 from .config import CudaDoctor
 from .copying import Copying

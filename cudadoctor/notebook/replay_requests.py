@@ -7,15 +7,13 @@ import sys
 
 from ..advice import witnesses
 from ..device.gpus import visible_gpus
+from ..moment import Reach, State, edited_by, modules
+from ..objects import is_imported
 from ..places import Cell
 from ..remarks import Remark, Topic
 from ..replay.job import Job
 from ..replay.session import Options, Request
 from ..replay.verdict import Circumstances, Failure
-from ..snapshot import modules
-from ..snapshot.kinds import is_imported
-from ..snapshot.reach import Reach, edited_by
-from ..snapshot.state import State
 from .incident import Incident
 from .notebook import Notebook
 

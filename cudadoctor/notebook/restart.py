@@ -9,7 +9,7 @@ from ..own_errors import hide
 from ..render import markup
 from ..render.markup import Markup
 from ..report import listed
-from ..snapshot.saving import Saved, save_the_present
+from ..saves import Saved, save_the_present
 from . import front_ends, save_cards
 from .incident import Incident
 from .notebook import Notebook

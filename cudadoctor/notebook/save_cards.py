@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import errno
 
+from ..archive import Best
+from ..machine.memory import size_text
+from ..objects import Status
 from ..render import markup
 from ..render.markup import Markup
 from ..report import counted, listed
-from ..snapshot.contents import Best
-from ..snapshot.memory import size_text
-from ..snapshot.records import Status
-from ..snapshot.save import KEPT_DAYS
-from ..snapshot.saving import Saved
-from ..snapshot.store import Store
+from ..saves import KEPT_DAYS, Saved, Store
 from . import save_list
 
 _GROUPS = {

@@ -8,16 +8,14 @@ from typing import NamedTuple
 
 from IPython.core.error import UsageError
 
+from ..archive import Best, Contents, Damaged, Unreadable
+from ..moment import Weights, environment
 from ..render import markup
 from ..render.markup import Markup
 from ..report import counted
-from ..snapshot import environment
-from ..snapshot.archive import Damaged, Unreadable
-from ..snapshot.contents import Best, Contents
-from ..snapshot.save import Save
-from ..snapshot.saving import the_present, weights_of
-from ..snapshot.store import Store
-from ..snapshot.weights import Weights
+from ..saves import Save, Store, the_present, weights_of
+from ..saves import export as export_weights
+from ..saves import restore as restore_variables
 from . import restore_cards, save_list
 from .doctor import Doctor
 from .outlets import Outlet
@@ -37,9 +35,7 @@ def restore(doctor: Doctor, which: str, *, latest: bool, overwrite: bool) -> Non
         archive.require_this_python()
         environment.apply(archive.manifest.get("environment", {}))  # torch reads some of it as it is imported
         doctor.with_torch()
-        from ..snapshot import restoring
-
-        result = restoring.restore(archive, doctor.notebook.program, overwrite)
+        result = restore_variables(archive, doctor.notebook.program, overwrite)
     except (Unreadable, OSError) as error:
         if isinstance(error, Damaged):
             save.mark_as_damaged()
@@ -66,8 +62,6 @@ class _Source(NamedTuple):
 
 def export(doctor: Doctor, folder: str, which: str, *, latest: bool) -> None:
     doctor.with_torch()
-    from ..snapshot import exporting
-
     try:
         for source in _sources(doctor, which, latest):
             weights = source.read()
@@ -75,7 +69,7 @@ def export(doctor: Doctor, folder: str, which: str, *, latest: bool) -> None:
                 break
         else:
             raise Unreadable("no model or optimizer was found whose weights can still be read")
-        files = exporting.export([one for one in weights if one.state], Path(folder).expanduser().absolute())
+        files = export_weights([one for one in weights if one.state], Path(folder).expanduser().absolute())
     except (Unreadable, OSError) as error:
         raise UsageError(f"The export did not finish: {error}. Your saves are as they were.") from None
     about = [markup.sentence(f"These are the weights {source.words}.")]

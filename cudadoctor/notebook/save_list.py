@@ -5,13 +5,12 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
+from ..archive import Best, Contents
+from ..machine.memory import size_text
 from ..render import markup
 from ..render.markup import NOTHING, Markup
 from ..report import counted, duration, listed
-from ..snapshot.contents import Best, Contents
-from ..snapshot.memory import size_text
-from ..snapshot.save import KEPT_DAYS, Save
-from ..snapshot.store import MOST_SAVES, SHARE_OF_DISK, Store
+from ..saves import KEPT_DAYS, MOST_SAVES, SHARE_OF_DISK, Save, Store
 
 _RULE = (
     f"A notebook keeps up to {MOST_SAVES} saves, in up to {SHARE_OF_DISK:.0%} of the free disk, for {KEPT_DAYS} days."

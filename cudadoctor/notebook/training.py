@@ -9,9 +9,9 @@ from typing import Any
 from ..device import optimizers
 from ..device.hooks import must_stand_aside
 from ..device.probe import probe
+from ..moment import InsideCell
 from ..own_errors import hide
 from ..render import markup
-from ..snapshot.training.progress import InsideCell
 from .config import CudaDoctor
 from .copying import Copying
 from .outlets import Outlet

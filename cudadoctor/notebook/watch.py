@@ -15,12 +15,12 @@ from ..device.pinned import make_freeing_safe
 from ..device.probe import ASSERT, Sticky, devices_in_use, is_cuda_error, library_behind, probe
 from ..device.recorder import Recorder
 from ..device.startup import when_cuda_starts
+from ..moment import keep_alive
 from ..places import Cell
 from ..render import markup
 from ..replay.progress import Listener
 from ..replay.session import Options, Request
 from ..report import Report, publish
-from ..snapshot.frozen import keep_alive
 from . import cells, replay_requests
 from .folding import AssertFilter
 from .guarding import CellGuard

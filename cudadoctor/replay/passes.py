@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..machine import scratch
+from ..machine.memory import size_text
 from ..own_errors import OwnError
 from ..remarks import Remark, Topic
 from ..report import Census, Finding
-from ..snapshot import scratch
-from ..snapshot.memory import size_text
 from .job import Job
 from .process import Workers
 from .progress import Listener, Progress

@@ -14,8 +14,8 @@ from typing import IO, Any
 
 import psutil
 
+from ..machine import scratch
 from ..program import MAIN, is_users_module
-from ..snapshot import scratch
 from .job import CELLS
 from .system import NO_GPUS
 

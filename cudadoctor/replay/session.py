@@ -7,14 +7,14 @@ import math
 import re
 from typing import NamedTuple
 
+from ..archive import write_for_replay
+from ..machine import scratch
+from ..moment import State, own_name
+from ..objects import Status
 from ..places import name_places
 from ..program import is_users_module
 from ..remarks import Remark, Topic
 from ..report import Report
-from ..snapshot import archive, scratch
-from ..snapshot.records import Status
-from ..snapshot.roots import own_name
-from ..snapshot.state import State
 from .job import FULL, SCAN, TRACE, Job
 from .passes import Passes, PassLimits, Stopped
 from .process import Workers, libraries
@@ -201,7 +201,7 @@ class Session:
     def _write(self, state: State) -> None:
         path, job = self._folder / "state", self._job
         with path.open("wb") as file:
-            records = archive.write_for_replay(state, file)
+            records = write_for_replay(state, file)
         job.archive, job.modules = str(path), libraries(state.graph.modules)
         job.absent = sorted(set(state.program.variables()) - set(state.names))
         # With no GPU, `device` meant the CPU when the earlier cells ran, so their tensors are all there.

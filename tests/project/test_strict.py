@@ -19,7 +19,7 @@ def test_in_a_kernel(kernel):
 
 
 def test_between_cells(kernel):
-    kernel.must("from unittest import mock; patch = mock.patch('cudadoctor.snapshot.hostdata.secure', None)")
+    kernel.must("from unittest import mock; patch = mock.patch('cudadoctor.moment.hostdata.secure', None)")
     results = [kernel.run(cell) for cell in ("patch.start();", "pass", "patch.stop()")]
     kernel.run("patch.stop()")
     assert "'NoneType' object is not callable" in str(results[1].error)

@@ -7,8 +7,8 @@ import types
 import numpy as np
 import torch
 
-from cudadoctor.snapshot.budget import Limits
-from cudadoctor.snapshot.records import Status
+from cudadoctor.moment.copies.budget import Limits
+from cudadoctor.objects.records import Status
 
 from ..in_process import IMPORTS, Notebook
 

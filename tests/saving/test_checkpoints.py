@@ -8,9 +8,11 @@ import tracemalloc
 import pytest
 import torch
 
-from cudadoctor.snapshot import archive, environment, revive
-from cudadoctor.snapshot.budget import Rank, Thing, plan
-from cudadoctor.snapshot.records import Status
+from cudadoctor import archive
+from cudadoctor.moment.copies.budget import Rank, Thing, plan
+from cudadoctor.moment.process import environment
+from cudadoctor.objects import revive
+from cudadoctor.objects.records import Status
 
 from ..in_process import IMPORTS, Notebook
 from . import generated

@@ -5,11 +5,11 @@ import sys
 import pytest
 import torch
 
-from cudadoctor.snapshot.budget import Limits
-from cudadoctor.snapshot.contents import Best
-from cudadoctor.snapshot.exporting import export
-from cudadoctor.snapshot.saving import save_the_failure
-from cudadoctor.snapshot.training.pace import SHARE, Pace
+from cudadoctor.archive.contents import Best
+from cudadoctor.moment.copies.budget import Limits
+from cudadoctor.moment.training.pace import SHARE, Pace
+from cudadoctor.saves.exporting import export
+from cudadoctor.saves.saving import save_the_failure
 
 from ..in_process import IMPORTS, Notebook
 from ..kernels import ROOT

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from cudadoctor.snapshot.checksum import checksums
-from cudadoctor.snapshot.memory import available_memory
-from cudadoctor.snapshot.reach import EVERYTHING, reach_of
+from cudadoctor.machine.memory import available_memory
+from cudadoctor.moment.copies.checksum import checksums
+from cudadoctor.moment.reach import EVERYTHING, reach_of
 
 from ..kernels import LOAD, ROOT, started
 from ..programs import CLASSIFIER, LOOKUP, TABLE, TRAIN, named
@@ -158,7 +158,7 @@ def in_process(kernel, tmp_path):
         sys.path.insert(0, {str(ROOT)!r})
         from pathlib import Path
         from unittest import mock
-        from cudadoctor.snapshot.budget import Limits
+        from cudadoctor.moment.copies.budget import Limits
         from tests import in_process
         from tests.saving import generated
         def start(*cells, **limits):
@@ -203,7 +203,7 @@ def test_training_may_use_the_disk_beyond_the_default_budget(in_process):
         "notebook.program.namespace['total'] = notebook['train()']",
         "notebook.run('import json; json.hidden = train'); notebook.run('total = json.hidden(); del json.hidden')",
         "with mock.patch.object(notebook.checkpoints, 'after_cell'): notebook.run('total = train()')",
-        "with mock.patch('cudadoctor.snapshot.checksum._sums', side_effect=KeyError):\n"
+        "with mock.patch('cudadoctor.moment.copies.checksum._sums', side_effect=KeyError):\n"
         "    with mock.patch.dict(os.environ, CUDADOCTOR_STRICT='0'): notebook.run('total = train()')",
         "notebook.run('steps = (train() for _ in range(9))', 'total = next(steps)', 'del steps')",
     ],

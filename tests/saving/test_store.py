@@ -9,10 +9,10 @@ import time
 import pytest
 
 from cudadoctor.notebook import save_cards, save_list
-from cudadoctor.snapshot.owners import Owner
-from cudadoctor.snapshot.save import DAY, KEPT_DAYS
-from cudadoctor.snapshot.saving import save_the_present
-from cudadoctor.snapshot.store import Store
+from cudadoctor.saves.owners import Owner
+from cudadoctor.saves.save import DAY, KEPT_DAYS
+from cudadoctor.saves.saving import save_the_present
+from cudadoctor.saves.store import Store
 
 from ..in_process import IMPORTS, Notebook
 

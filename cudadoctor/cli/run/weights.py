@@ -48,10 +48,8 @@ def _turn(mailbox: Mailbox) -> Iterator[bool]:
 
 
 def _save(frames: list[FrameType], folder: Path, fault: Fault) -> list[Remark]:
-    from ...snapshot.checkpoint import Checkpoints
-    from ...snapshot.exporting import export
-    from ...snapshot.saving import the_present, weights_of
-    from ...snapshot.training.frames import local_models
+    from ...moment import Checkpoints, local_models
+    from ...saves import export, the_present, weights_of
 
     outermost = next((frame for frame in reversed(frames) if is_users_file(frame.f_code.co_filename)), frames[-1])
     script = Script.of(outermost)

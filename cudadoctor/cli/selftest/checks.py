@@ -17,9 +17,8 @@ from ...device.guard import guarding
 from ...device.pinned import PinnedMemory, make_freeing_safe
 from ...device.probe import ASSERT, Sticky, probe
 from ...device.recorder import Recorder
+from ...moment import Limits, Mirror, Rank, Sighting, Thing
 from ...program import Program
-from ...snapshot.budget import Limits, Rank, Thing
-from ...snapshot.mirror import Mirror, Sighting
 from . import FAILED, LIMIT, PASSED, CheckResult
 
 _ROWS, _BAD = 10, 77

@@ -17,17 +17,9 @@ import torch
 
 from ...device import optimizers
 from ...device.probe import probe
+from ...moment import Checkpoints, Frozen, InsideCell, Limits, Pace, keep_alive, reach_of
 from ...program import MAIN, Program
-from ...snapshot.budget import Limits
-from ...snapshot.checkpoint import Checkpoints
-from ...snapshot.frozen import Frozen, keep_alive
-from ...snapshot.owners import Owner
-from ...snapshot.reach import reach_of
-from ...snapshot.restoring import restore
-from ...snapshot.saving import save_the_failure
-from ...snapshot.store import Store
-from ...snapshot.training.pace import Pace
-from ...snapshot.training.progress import InsideCell
+from ...saves import Owner, Store, restore, save_the_failure
 from . import PASSED, CheckResult
 from .checks import require
 

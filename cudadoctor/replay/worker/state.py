@@ -12,13 +12,11 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from ...archive import Archive, Loader
+from ...moment import Root, modules, own_name, settings
+from ...objects import Inert, Missing, Unavailable, state_tensor
 from ...program import Program
 from ...remarks import Topic
-from ...snapshot import modules, settings
-from ...snapshot.archive import Archive
-from ...snapshot.loader import Loader
-from ...snapshot.roots import Root, own_name
-from ...snapshot.substitutes import Inert, Missing, Unavailable
 from ..job import Job
 from .cuda import marks, randomness
 from .current import PASS
@@ -85,7 +83,7 @@ def load(job: Job, program: Program) -> Loader:
     around(Missing, "_refuse_use", lambda _, missing: PASS.stop(Topic.OBJECT_NEEDED(why=missing.why_missing)))
     around(Inert, "__call__", _call_inert)
     if loader.settings.get("cuda_random"):
-        randomness.set_state(settings.state_tensor(loader.settings["cuda_random"][0]))
+        randomness.set_state(state_tensor(loader.settings["cuda_random"][0]))
     settings.apply(loader.settings)
     return loader
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from ....snapshot.kinds import kind_of
+from ....objects import kind_of
 from ..cuda.redirects import Redirects
 from ..sandbox.places import PLACES
 

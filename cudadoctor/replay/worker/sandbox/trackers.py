@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ....imports import when_imported
+from ....objects import Inert
 from ....remarks import Topic
-from ....snapshot.substitutes import Inert
 from ..current import PASS
 from ..patching import around
 

@@ -1,0 +1,51 @@
+"""The one way to recognise a library's objects. It imports no library, and runs none of an object's code.
+
+A class is named with its package, as in "sklearn.LabelEncoder" or "torch.nn.Module". The name may stop at any package
+around the class's module, so it still holds when the library moves its private files.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+TENSOR = "torch.Tensor"
+MODEL = "torch.nn.Module"
+OPTIMIZER = "torch.optim.Optimizer"
+ARRAY = "numpy.ndarray"
+
+
+def is_instance(value: Any, *names: str) -> bool:
+    """Whether a value is of one of these classes, or of a subclass."""
+    return not lineage_of(type(value)).isdisjoint(names)
+
+
+def belongs_to(cls: type, *packages: str) -> bool:
+    """Whether this very class was defined in one of these packages, such as "peft" or "google.colab"."""
+    return any(package in packages for package in _packages_of(cls))
+
+
+def lineage_of(cls: type) -> frozenset[str]:
+    """Every name of a class and of its bases."""
+    return frozenset(name for base in class_field(cls, "__mro__") for name in names_of(base))
+
+
+def names_of(cls: type) -> list[str]:
+    """Every name of this very class. The fullest is the last."""
+    name = class_field(cls, "__name__")
+    return [f"{package}.{name}" for package in _packages_of(cls)]
+
+
+def class_field(cls: type, name: str) -> Any:
+    """One of `type`'s own attributes, such as `__mro__`, without asking the metaclass."""
+    return vars(type)[name].__get__(cls)
+
+
+def module_of(cls: type) -> str:
+    module = class_field(cls, "__module__") if "__module__" in class_field(cls, "__dict__") else cls.__module__
+    return module if type(module) is str else ""
+
+
+def _packages_of(cls: type) -> Iterator[str]:
+    return itertools.accumulate(module_of(cls).split("."), "{}.{}".format)

@@ -1,0 +1,44 @@
+"""The program at one moment, in memory: its variables as a graph, copies of their tensors, and its settings."""
+
+from .checkpoint import Checkpoint, Checkpoints, is_training_in_a_thread
+from .copies.budget import Limits, Rank, Thing
+from .copies.mirror import NO_ROOM, NO_TIME, Key, Mirror, Sighting
+from .frozen import Frozen, keep_alive
+from .process import environment, modules, settings
+from .reach import ALL, Reach, edited_by, reach_of
+from .roots import Root, own_name
+from .state import State
+from .training.frames import local_models
+from .training.pace import Pace
+from .training.progress import InsideCell
+from .weights import Weights
+
+__all__ = [
+    "ALL",
+    "NO_ROOM",
+    "NO_TIME",
+    "Checkpoint",
+    "Checkpoints",
+    "Frozen",
+    "InsideCell",
+    "Key",
+    "Limits",
+    "Mirror",
+    "Pace",
+    "Rank",
+    "Reach",
+    "Root",
+    "Sighting",
+    "State",
+    "Thing",
+    "Weights",
+    "edited_by",
+    "environment",
+    "is_training_in_a_thread",
+    "keep_alive",
+    "local_models",
+    "modules",
+    "own_name",
+    "reach_of",
+    "settings",
+]

@@ -1,0 +1,61 @@
+"""Checksums taken on the device, since `Tensor._version` misses many writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ...objects.buffers import as_bytes
+from ...own_errors import hide
+
+_WORDS = 768 << 10  # the weights and one product of this length are 12 MB of scratch
+_MOST_DOWNLOADED = 32 << 10  # so few bytes cost less to fetch than to launch kernels for
+
+
+def checksums(storages: Sequence[UntypedStorage]) -> list[int | None]:
+    """One for each storage, with one wait for each device. None where it could not be taken."""
+    results: list[int | None] = [None] * len(storages)
+    for device in {storage.device for storage in storages}:
+        places = [at for at, storage in enumerate(storages) if storage.device == device]
+        try:
+            sums = _sums([as_bytes(storages[at]) for at in places])
+        except Exception as error:
+            torch.cuda.synchronize(device)  # which raises if the context is dead
+            if not isinstance(error, torch.OutOfMemoryError):
+                hide(error)
+            continue
+        for at, value in zip(places, sums):
+            results[at] = value
+    return results
+
+
+def _pieces(data: Tensor) -> list[Tensor]:
+    # 32-bit words: in 64-bit ones, two flipped sign bits would cancel.
+    whole = len(data) // 4 * 4
+    pieces = list(data[:whole].view(torch.int32).split(_WORDS)) if whole else []
+    return [*pieces, data[whole:]] if whole < len(data) else pieces
+
+
+def _sums(contents: list[Tensor]) -> list[int]:
+    sizes = [len(data) for data in contents]
+    if sum(sizes) <= _MOST_DOWNLOADED:
+        whole = torch.cat(contents) if len(contents) > 1 else contents[0]
+        contents = [data.clone() for data in whole.cpu().split(sizes)]
+    storages, device = [_pieces(data) for data in contents], contents[0].device
+    pieces = [piece for storage in storages for piece in storage]
+    weights = _weights(max(map(len, pieces), default=0), device)
+    product = torch.empty_like(weights)
+    sums = torch.empty(len(pieces), dtype=torch.int64, device=device)
+    for piece, total in zip(pieces, sums):
+        size = len(piece)
+        torch.sum(torch.mul(weights[:size], piece, out=product[:size]), 0, out=total)
+    values = iter(sums.tolist())
+    return [hash(tuple(str(next(values)) for _ in storage)) for storage in storages]
+
+
+def _weights(size: int, device: torch.device) -> Tensor:
+    """A different odd number for each place, so that a reordering changes the sum. Draws no random numbers."""
+    weights = torch.arange(1, size + 1, device=device).mul_(0x2545F4914F6CDD1D)
+    return weights.bitwise_xor_(weights >> 29).mul_(0x5851F42D4C957F2D).bitwise_or_(1)

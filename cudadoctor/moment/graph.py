@@ -1,0 +1,187 @@
+"""Some variables as they were at one moment: inert nodes, which keep no object of the user's alive by themselves."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import enum
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..libraries import TENSOR
+from ..objects.buffers import Buffer, address_of, is_storage
+from ..objects.kinds import Kind
+from ..program import Program
+from .copies.blocks import Block
+from .copies.budget import Thing
+
+Link = tuple[int]
+"""A node's number, as it stands among constants. No constant is a plain tuple."""
+
+TOO_LARGE = "was too large to copy. If the failed cell changed it, those changes are included"
+
+
+class Holds(enum.Enum):
+    """What a node's contents are."""
+
+    PLAIN = "`contents` are its items, and `fields` its `__dict__`, its setting and its slots"
+    RECIPE = "`contents` are the parts of a reduced value, as pickle defines that"
+    SPAN = "`contents` are the recipe of a tensor or an array, and `fields` its state, if that needs nodes"
+    CLASS = "`contents` are one of the program's classes, and `fields` its attributes' names and then their values"
+    CONSTANT = "`contents` are the object itself"
+    KEPT = "`contents` are a Kept"
+
+
+class Node(NamedTuple):
+    """One object, as it was."""
+
+    holds: Holds
+    kind: Kind
+    contents: Any
+    fields: Any = ()
+    original: weakref.ref[Any] | None = None
+
+
+@dataclass(eq=False)
+class Kept:
+    """An object that could not be copied, and so is read when the state is written."""
+
+    identity: int
+    cls: type
+    variable: str
+    size: int = 0
+    strong: Any = None
+    weak: weakref.ref[Any] | None = None
+    doubt: str | None = None
+    """Why it may no longer be as it was, if a cell has run since."""
+    fingerprint: tuple[Callable[[Any], Any], Any] | None = None
+    """A function and what it gave. If it still gives that, there is no doubt."""
+    has_waited: bool = False
+    """Whether a cell has run since it was kept."""
+    may_hold: bool = False
+    """Whether it may be kept alive through a cell: it holds no GPU memory and no open resource."""
+
+    @classmethod
+    def of(cls, item: Any, kind: Kind, variable: str, doubt: str | None, size: int | None = None) -> Kept:
+        """Keeps an object by reference. It may be held if its size is known."""
+        weak = weakref.ref(item) if kind.takes_weak_references else None
+        return cls(id(item), kind.cls, variable, size or 0, item, weak, doubt, may_hold=size is not None)
+
+    def get(self) -> Any:
+        return self.weak() if self.strong is None and self.weak else self.strong
+
+    def doubt_about(self, item: Any) -> str | None:
+        return None if self.fingerprint and self.fingerprint[0](item) == self.fingerprint[1] else self.doubt
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    """One storage or array, as a part of a block."""
+
+    variable: str
+    device: str
+    address: int
+    size: int
+    storage: weakref.ref[Any] | None
+    offset: int = 0
+    block: Block | None = None
+    kept: Kept | None = None
+    """The owner of the whole block, where that is on the host and was too large to copy."""
+    thing: Thing | None = None
+    version: int = 0
+
+
+@dataclass(eq=False)
+class Graph:
+    """The nodes of some variables."""
+
+    program: Program
+    nodes: list[Node] = field(default_factory=list)
+    roots: dict[str, Any] = field(default_factory=dict)
+    """Each variable's link or constant."""
+    links: dict[int, Link] = field(default_factory=dict)
+    """By the id that each object had. Another may have taken that id since."""
+    spans: list[Span] = field(default_factory=list)
+    span_numbers: dict[int, int] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)
+    """Every name that was looked for, bound or not."""
+    modules: set[str] = field(default_factory=set)
+    files: set[str] = field(default_factory=set)
+    """Of the program's functions."""
+
+    def copy(self) -> Graph:
+        """One that can be added to."""
+        parts = {name: part if name == "program" else copy.copy(part) for name, part in vars(self).items()}
+        return Graph(**parts)
+
+    def items_at(self, link: Any) -> list[Any]:
+        """A plain container's items, as links and constants. Anything else has none."""
+        node = self.nodes[link[0]] if type(link) is tuple else None
+        return list(node.contents) if node and node.holds is Holds.PLAIN else []
+
+    def dict_at(self, link: Any) -> dict[Any, Any]:
+        items = self.items_at(link)
+        return dict(zip(items, items[len(items) // 2 :]))
+
+    def attributes_at(self, link: Link) -> dict[str, Any]:
+        node = self.nodes[link[0]]
+        attributes = self.dict_at(node.fields[0]) if node.holds is Holds.PLAIN and node.fields else {}
+        return {name: value for name, value in attributes.items() if type(name) is str}
+
+    def span_at(self, link: Any) -> Span | None:
+        """A dense tensor's span."""
+        node = self.nodes[link[0]] if type(link) is tuple else None
+        is_tensor = node and node.holds is Holds.SPAN and TENSOR in node.kind.lineage
+        return self.spans[node.contents[1][0]] if node and is_tensor else None
+
+    def leading_to(self, is_wanted: Callable[[Span], bool]) -> set[Link]:
+        """Each tensor with such a span, and each object that holds one, however indirectly."""
+        holders = collections.defaultdict(list)
+        for number, node in enumerate(self.nodes):
+            contents = node.contents if node.holds in (Holds.PLAIN, Holds.RECIPE) else ()
+            for part in (*contents, *node.fields):
+                if type(part) is tuple:
+                    holders[part].append((number,))
+        links = ((number,) for number in range(len(self.nodes)))
+        waiting, found = [link for link in links if (span := self.span_at(link)) and is_wanted(span)], set()
+        while waiting:
+            if (link := waiting.pop()) not in found:
+                found.add(link)
+                waiting += holders[link]
+        return found
+
+    def is_unchanged_root(self, name: str, item: Any) -> bool:
+        """Whether this variable is still bound to the object that it had."""
+        link = self.links.get(id(item))
+        return link is not None and link == self.roots.get(name) and self.nodes[link[0]].kind.cls is type(item)
+
+    def proven_link(self, item: Any) -> Link | None:
+        """The link to this very object, if its id is not the only sign of that."""
+        link = self.links.get(id(item))
+        node = link and self.nodes[link[0]]
+        if not node or node.kind.cls is not type(item):
+            return None
+        if node.holds is Holds.KEPT:
+            return link if node.contents.get() is item else None
+        if node.holds in (Holds.CLASS, Holds.CONSTANT):
+            return link if node.contents is item else None
+        if node.holds is Holds.SPAN and TENSOR in node.kind.lineage:
+            from ..objects.tensors import is_view_of
+
+            span, _, place, *_ = node.contents[1]
+            storage = self.spans[span].storage
+            return link if storage and is_view_of(item, storage(), place) else None
+        return link if node.original and node.original() is item else None
+
+    def is_span_of(self, number: int, owner: Buffer, may_be_new: bool) -> bool:
+        """Whether the span that has this owner's id is really its own.
+
+        A new array can have a freed one's id and address.
+        """
+        span = self.spans[number]
+        if is_storage(owner):
+            return span.storage is not None and span.storage() is owner
+        is_held = span.kept is not None and span.kept.get() is owner
+        return is_held or (not may_be_new and address_of(owner) == (span.address, span.size))

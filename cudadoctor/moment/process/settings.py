@@ -1,0 +1,100 @@
+"""The process-wide state that a cell's results depend on: random generators, and torch's defaults and switches."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import random
+import sys
+from typing import Any
+
+from ...objects.buffers import state_tensor
+
+# Below `torch.backends`. The older names come first, since setting one changes the newer ones.
+_SWITCHES = (
+    *(f"cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    *(f"cuda.matmul.allow_{name}" for name in ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction")),
+    "cuda.matmul.allow_fp16_accumulation",
+    *(f"{place}fp32_precision" for place in ("", "cuda.matmul.", "cudnn.", "cudnn.conv.", "cudnn.rnn.")),
+)
+_MATMUL_PRECISION = "float32_matmul_precision"
+
+
+def read(device_alive: bool) -> dict[str, Any]:
+    """The settings as they are now. It has no keys for a library that is not imported."""
+    settings: dict[str, Any] = {"python_random": random.getstate(), "folder": _working_folder()}
+    if numpy_random := sys.modules.get("numpy.random"):
+        settings["numpy_random"] = numpy_random.get_state(legacy=False)
+    if torch := sys.modules.get("torch"):
+        on_gpu = device_alive and torch.cuda.is_initialized()
+        # `get_default_device()` would allocate there.
+        default_device = getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None)
+        settings |= {
+            "torch_random": _state_bytes(torch.get_rng_state()),
+            "cuda_random": list(map(_state_bytes, torch.cuda.get_rng_state_all())) if on_gpu else [],
+            "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+            "device": default_device and str(default_device),
+            "grad_enabled": torch.is_grad_enabled(),
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+            "deterministic_warns": torch.is_deterministic_algorithms_warn_only_enabled(),
+            "switches": _switches(torch),
+        }
+    return settings
+
+
+def apply(settings: dict[str, Any]) -> None:
+    """What a replay and a restore have in common. The folder, CUDA's generators and the switches are not."""
+    import numpy as np
+    import torch
+
+    random.setstate(settings["python_random"])
+    if "numpy_random" in settings:
+        np.random.set_state(settings["numpy_random"])
+    if "torch_random" in settings:
+        torch.set_rng_state(state_tensor(settings["torch_random"]))
+        torch.set_default_dtype(getattr(torch, settings["dtype"]))
+        torch.set_grad_enabled(settings["grad_enabled"])
+        if settings["deterministic"]:
+            torch.use_deterministic_algorithms(True, warn_only=settings["deterministic_warns"])
+        if settings["device"]:
+            torch.set_default_device(settings["device"])
+
+
+def apply_switches(settings: dict[str, Any]) -> None:
+    import torch
+
+    for path, value in settings.get("switches", {}).items():
+        if _switches(torch).get(path) != value:
+            with contextlib.suppress(AttributeError, RuntimeError):  # this torch is not the one that saved it
+                if path == _MATMUL_PRECISION:
+                    torch.set_float32_matmul_precision(value)
+                else:
+                    *owners, name = path.split(".")
+                    setattr(functools.reduce(getattr, owners, torch.backends), name, value)
+
+
+def _state_bytes(state: Any) -> bytes:
+    return state.numpy().tobytes()
+
+
+def _switches(torch: Any) -> dict[str, Any]:
+    switches = {}
+    for path in (_MATMUL_PRECISION, *_SWITCHES):
+        try:
+            is_precision = path == _MATMUL_PRECISION
+            switches[path] = (
+                torch.get_float32_matmul_precision()
+                if is_precision
+                else functools.reduce(getattr, path.split("."), torch.backends)
+            )
+        except (AttributeError, RuntimeError):  # torch refuses an older name once a newer one has been set
+            continue
+    return switches
+
+
+def _working_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None

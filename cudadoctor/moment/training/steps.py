@@ -1,0 +1,87 @@
+"""Counts optimizer steps. A count belongs to the weights, since they often outlive their optimizer."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from ..copies.mirror import Key, key_of
+from ..walk import undisturbed
+
+
+@dataclass(slots=True)
+class _Run:
+    """One optimizer, and its steps that have not yet been added to its weights' totals."""
+
+    optimizer: weakref.ref[Any]
+    keys: list[Key]
+    is_on_gpu: bool
+    steps: int = 0
+
+
+class Steps:
+    """The optimizer steps that each weight has had."""
+
+    def __init__(self) -> None:
+        self.taken = 0
+        """By all optimizers."""
+        self._runs: dict[int, _Run] = {}
+        self._totals: dict[Key, int] = {}
+        self._stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def count(self, optimizer: Any) -> bool:
+        """Counts one step, and returns whether the optimizer's weights are on a GPU."""
+        run = self._runs.get(id(optimizer))
+        if run is None or run.optimizer() is not optimizer:
+            self._settle()
+            keys = keys_of(parameters_of(optimizer))
+            is_on_gpu = any(storage.is_cuda for key in keys if (storage := key()) is not None)
+            run = self._runs[id(optimizer)] = _Run(weakref.ref(optimizer), keys, is_on_gpu)
+        run.steps += 1
+        self.taken += 1
+        return run.is_on_gpu
+
+    def credit(self, totals: dict[Key, int]) -> None:
+        """Adds the steps of weights that a restore has brought back."""
+        self._totals = self._totals | totals
+
+    def totals(self) -> dict[Key, int]:
+        """The steps by each weight's storage. The dict never changes afterwards."""
+        self._settle()
+        return self._totals
+
+    def recent_optimizers(self) -> list[Any]:
+        """The optimizers that have stepped since the last call."""
+        self._settle()
+        optimizers = list(self._stepped.values())
+        self._stepped.clear()
+        return optimizers
+
+    def _settle(self) -> None:
+        for identity, run in list(self._runs.items()):
+            optimizer = run.optimizer()
+            if run.steps:
+                earlier, keys = self._totals, run.keys if optimizer is None else keys_of(parameters_of(optimizer))
+                moved_from = dict(zip(keys, run.keys))  # `.to()` gives a weight a new storage
+                self._totals = {key: steps for key, steps in earlier.items() if key() is not None} | {
+                    key: earlier.get(key, earlier.get(moved_from.get(key, key), 0)) + run.steps for key in keys
+                }
+                run.keys, run.steps = keys, 0
+                if optimizer is not None:
+                    self._stepped[identity] = optimizer
+            if optimizer is None:
+                self._runs.pop(identity, None)
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    groups = object.__getattribute__(optimizer, "__dict__").get("param_groups", ())
+    return [weight for group in groups for weight in group["params"]]
+
+
+def keys_of(tensors: list[Any]) -> list[Key]:
+    """The storage of each that has one."""
+    torch = sys.modules["torch"]
+    with undisturbed():
+        return [key_of(torch.Tensor.untyped_storage(one)) for one in tensors if torch._C._has_storage(one)]

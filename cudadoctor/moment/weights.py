@@ -1,0 +1,208 @@
+"""The `state_dict` of each model and optimizer in a graph. It is read from the nodes, so no class is needed."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ..libraries import MODEL, OPTIMIZER, class_field
+from ..objects.kinds import kind_of
+from .copies.blocks import Block
+from .copies.mirror import Key
+from .graph import Graph, Holds, Link, Span
+from .roots import Root, own_name
+
+_PLAIN = (int, float, bool, str, type(None))
+_OWN_WAYS = {"state_dict", "_save_to_state_dict", "get_extra_state"}
+_DEEPEST = 6
+
+
+class Stored(NamedTuple):
+    """A tensor, as a part of a block."""
+
+    block: Block
+    offset: int
+    size: int
+    dtype: str
+    place: Any
+    """Its storage offset, shape and strides."""
+
+
+class Weights(NamedTuple):
+    """The `state_dict` of one model or optimizer."""
+
+    name: str
+    """An expression for the model or optimizer, where the user's code had one."""
+    is_model: bool
+    is_local: bool
+    steps: int
+    state: dict[Any, Any]
+    """Empty if `lacks` says why there is none."""
+    lacks: str = ""
+    """A sentence on what the real `state_dict` would have besides."""
+
+
+def mapped(state: Any, function: Callable[[Stored], Any]) -> Any:
+    """A state with each of its tensors replaced."""
+    if type(state) is Stored:
+        return function(state)
+    if type(state) is dict:
+        return {key: mapped(value, function) for key, value in state.items()}
+    return type(state)(mapped(one, function) for one in state) if type(state) in (list, tuple) else state
+
+
+class _Gone(Exception):
+    """Says why a tensor has no copy."""
+
+
+def weights_in(graph: Graph, block_of: Callable[[Span], Block], steps: dict[Key, int]) -> list[Weights]:
+    """One that has no name of its own is listed only if it adds to the others."""
+    reader, found, covered = _Reader(graph, block_of), [], set[Link]()
+    for name, link, is_variable, is_local in _places(graph):
+        is_model = MODEL in graph.nodes[link[0]].kind.lineage
+        tensors = [one for _, one in tensors_of(graph, link)] if is_model else reader.parameters(link)
+        parts = set(tensors) if is_model else {link}
+        if tensors and (is_variable or not parts <= covered):
+            covered |= parts
+            spans = filter(None, map(graph.span_at, tensors))
+            most = max((steps.get(span.storage, 0) for span in spans if span.storage), default=0)
+            try:
+                state, lacks = reader.model(link) if is_model else reader.optimizer(link)
+            except _Gone as error:
+                state, lacks = {}, f"A tensor is missing, because {error}."
+            except (LookupError, TypeError):
+                state, lacks = {}, "It holds objects that a plain file cannot."
+            found.append(Weights(name, is_model, is_local, most, state, lacks))
+    return found
+
+
+def tensors_of(graph: Graph, model: Link) -> Iterator[tuple[str, Link]]:
+    """The parameters and buffers that its `state_dict` would have, each with its key."""
+    for prefix, module in _modules_of(graph, model, "", ()):
+        node, parts = graph.nodes[module[0]], graph.attributes_at(module)
+        if node.holds is Holds.RECIPE and "torch.jit._script.ScriptModule" in node.kind.lineage:
+            own = graph.dict_at(graph.items_at(node.contents[1])[1])
+        else:
+            own = graph.dict_at(parts.get("_parameters")) | graph.dict_at(parts.get("_buffers"))
+        transient = graph.items_at(parts.get("_non_persistent_buffers_set"))
+        yield from ((prefix + name, one) for name, one in own.items() if one and name not in transient)
+
+
+def _modules_of(graph: Graph, module: Link, prefix: str, outer: tuple[Link, ...]) -> Iterator[tuple[str, Link]]:
+    yield prefix, module
+    for name, child in graph.dict_at(graph.attributes_at(module).get("_modules")).items():
+        if child and child not in outer:
+            yield from _modules_of(graph, child, f"{prefix}{name}.", (*outer, module))
+
+
+def _places(graph: Graph) -> Iterator[tuple[str, Link, bool, bool]]:
+    """Each model and optimizer: a name, its link, whether it is itself a variable, and whether it is only local."""
+    seen: set[Link] = set()
+    for is_local in (False, True):
+        roots = {name: link for name, link in graph.roots.items() if type(link) is tuple}
+        waiting = collections.deque(
+            (own_name(name), link, 0)
+            for name, link in roots.items()
+            if (Root.LOCAL.has(name) if is_local else Root.VARIABLE.has(name))
+        )
+        while waiting:
+            name, link, depth = waiting.popleft()
+            is_variable = not (depth or is_local)
+            if link in seen and not is_variable:
+                continue
+            seen.add(link)
+            lineage, parts = graph.nodes[link[0]].kind.lineage, graph.attributes_at(link)
+            if MODEL in lineage or (OPTIMIZER in lineage and "param_groups" in parts):
+                kind = "model" if MODEL in lineage else "optimizer"
+                yield kind if "._" in name else name, link, is_variable, is_local
+            elif OPTIMIZER in lineage:  # a wrapper, such as accelerate's
+                waiting.extendleft((name, one, depth) for one in parts.values() if _is(graph, one, OPTIMIZER))
+                continue
+            if depth < _DEEPEST and OPTIMIZER not in lineage:
+                inner = _named_parts(graph, link, MODEL in lineage)
+                waiting += [(name + step, one, depth + 1) for step, one in inner if type(one) is tuple]
+
+
+def _is(graph: Graph, link: Any, lineage: str) -> bool:
+    return type(link) is tuple and lineage in graph.nodes[link[0]].kind.lineage
+
+
+def _named_parts(graph: Graph, link: Link, is_model: bool) -> list[tuple[str, Any]]:
+    parts = [(f".{name}", one) for name, one in graph.attributes_at(link).items() if not (is_model and name[:1] == "_")]
+    if graph.nodes[link[0]].kind.is_dict:
+        return parts + [(f"[{key!r}]", one) for key, one in graph.dict_at(link).items() if type(key) in _PLAIN]
+    return parts + [(f"[{at}]", one) for at, one in enumerate(graph.items_at(link)) if type(one) is tuple]
+
+
+class _Reader:
+    def __init__(self, graph: Graph, block_of: Callable[[Span], Block]) -> None:
+        self._graph, self._block_of = graph, block_of
+
+    def model(self, link: Link) -> tuple[dict[str, Any], str]:
+        graph, state, lacks = self._graph, {}, ""
+        if any(self._has_own_way(module) for _, module in _modules_of(graph, link, "", ())):
+            lacks = "It has the parameters and buffers, but nothing that the model's own `state_dict` code adds."
+        for key, tensor in tensors_of(graph, link):
+            try:
+                state[key] = self._tensor(tensor)
+            except _Gone as error:
+                if graph.span_at(tensor) and graph.nodes[tensor[0]].contents[1][-1]:
+                    raise  # it was being trained, and half a model is of no use
+                lacks = f"It has only the trained parameters and what else was copied. The rest is missing: {error}."
+        return state, lacks if state else "None of its tensors was copied."
+
+    def parameters(self, optimizer: Link) -> list[Link]:
+        return [one for group in self._groups(optimizer) for one in self._graph.items_at(group.get("params"))]
+
+    def optimizer(self, link: Link) -> tuple[dict[str, Any], str]:
+        graph, numbers = self._graph, {one: at for at, one in enumerate(self.parameters(link))}
+        states = graph.attributes_at(link)["state"]
+        if graph.nodes[states[0]].holds is not Holds.PLAIN:
+            raise _Gone("it was too large to copy")
+        groups = [
+            {key: self._plain(value) for key, value in group.items() if key != "params"}
+            | {"params": [numbers[one] for one in graph.items_at(group["params"])]}
+            for group in self._groups(link)
+        ]
+        # State for a weight that is no longer in any group has no number to go by.
+        own = {key: value for key, value in graph.dict_at(states).items() if key in numbers or type(key) in _PLAIN}
+        state = {numbers.get(key, key): self._plain(value) for key, value in own.items()}
+        return {"state": state, "param_groups": groups}, ""
+
+    def _groups(self, optimizer: Link) -> list[dict[Any, Any]]:
+        graph = self._graph
+        return list(map(graph.dict_at, graph.items_at(graph.attributes_at(optimizer)["param_groups"])))
+
+    def _has_own_way(self, module: Link) -> bool:
+        graph, node = self._graph, self._graph.nodes[module[0]]
+        classes = [one for one in class_field(node.kind.cls, "__mro__") if not one.__module__.startswith("torch.")]
+        has_hooks = graph.items_at(graph.attributes_at(module).get("_state_dict_hooks"))
+        return bool(has_hooks) or any(_OWN_WAYS & class_field(one, "__dict__").keys() for one in classes)
+
+    def _plain(self, link: Any) -> Any:
+        """A value as types that `torch.load(weights_only=True)` opens. Raises TypeError for any other."""
+        if type(link) in _PLAIN:
+            return link
+        if type(link) is not tuple:
+            if "numpy.number" in kind_of(type(link)).lineage:  # as a scheduler makes of a learning rate
+                return link.item()
+            raise TypeError
+        graph, node = self._graph, self._graph.nodes[link[0]]
+        if node.holds is Holds.PLAIN and node.kind.is_dict:
+            return {self._plain(key): self._plain(value) for key, value in graph.dict_at(link).items()}
+        if node.holds is Holds.PLAIN and node.kind.base in (list, tuple):
+            return node.kind.base(map(self._plain, node.contents))
+        if graph.span_at(link):
+            return self._tensor(link)
+        raise TypeError
+
+    def _tensor(self, link: Link) -> Stored:
+        span = self._graph.span_at(link)
+        if span is None:
+            raise _Gone("it is not a plain dense tensor")
+        block = self._block_of(span)
+        if why := block.why_missing():
+            raise _Gone(why)
+        _, dtype, place, *_ = self._graph.nodes[link[0]].contents[1]
+        return Stored(block, span.offset, span.size, str(dtype).removeprefix("torch."), place)

@@ -1,0 +1,46 @@
+"""The bytes behind tensors and arrays, which stay out of the pickles."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor, UntypedStorage
+
+Buffer = Any
+"""What owns some bytes: a torch storage or a NumPy array."""
+
+
+def is_storage(owner: Buffer) -> bool:
+    return hasattr(type(owner), "data_ptr")
+
+
+def address_of(owner: Buffer) -> tuple[int, int]:
+    """Where a buffer's bytes start, and how many there are."""
+    if is_storage(owner):
+        return owner.data_ptr(), owner.nbytes()
+    return owner.__array_interface__["data"][0], owner.nbytes
+
+
+def bytes_of(owner: Buffer) -> memoryview:
+    """A view of a buffer's bytes on the host.
+
+    Valid while `owner` lives. `Tensor.numpy()` would leave the user's storage unresizable.
+    """
+    address, size = address_of(owner)
+    return memoryview((ctypes.c_char * size).from_address(address) if size else b"").cast("B")
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    """A storage as a tensor of bytes, on its own device."""
+    import torch
+
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def state_tensor(state: bytes) -> Tensor:
+    """A random generator's state, as torch takes it."""
+    import torch
+
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)

@@ -1,0 +1,110 @@
+"""What stands for an object that could not be copied, or that must not be touched."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, NamedTuple, NoReturn
+
+
+class CannotCopy(Exception):
+    """Says why, for the user."""
+
+
+class TooLarge(Exception):
+    """An object is more work to copy than its variable has left."""
+
+
+class Unavailable(Exception):
+    """A substitute was used as if it were the real thing."""
+
+
+class Verbatim(NamedTuple):
+    """A value that is known never to change, so that it needs no nodes."""
+
+    value: Any
+
+
+class _Unusable:
+    """A substitute that refuses any use, so that it can never pass for the real thing."""
+
+    def _refuse_use(self) -> NoReturn:
+        raise NotImplementedError
+
+    def _use(self, *_: Any, **__: Any) -> NoReturn:
+        self._refuse_use()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._use()
+
+    __call__ = __iter__ = __next__ = __len__ = __bool__ = __contains__ = __enter__ = __exit__ = _use
+    __getitem__ = __setitem__ = __setattr__ = __index__ = __float__ = __format__ = __array__ = _use
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _use
+    __lt__ = __le__ = __gt__ = __ge__ = _use
+
+
+class Missing(_Unusable):
+    """What stands, in a loaded state, for an object that could not be copied."""
+
+    made: ClassVar[int] = 0
+
+    def __init__(self, reason: str, variable: str = "") -> None:
+        """With a `variable`, the reason is a sentence about it that lacks its subject."""
+        Missing.made += 1
+        self.__dict__["why_missing"] = f"`{variable}` {reason}" if variable else reason
+
+    def _refuse_use(self) -> NoReturn:
+        raise Unavailable(self.why_missing)
+
+    @classmethod
+    def __torch_function__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        found = (arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Missing))
+        next(found, Missing("a value in a list could not be copied"))._use()
+
+
+class Sealed(_Unusable):
+    """What stands for a tensor or an open file in a twin.
+
+    A `__getstate__` can pass it on or drop it, but not use it.
+    """
+
+    def seal(self, recipe: Any) -> Sealed:
+        object.__setattr__(self, "sealed_recipe", recipe)
+        return self
+
+    def close(self) -> None:
+        """Does nothing. Datasets close their handle before they drop it."""
+
+    def _refuse_use(self) -> NoReturn:
+        raise Unavailable("a sealed object was used")
+
+    __str__ = __repr__ = _Unusable._use
+
+
+class Inert:
+    """Accepts every call and does nothing: a progress bar, a widget, a tracker's run."""
+
+    made: ClassVar[int] = 0
+
+    def __init__(self, caveat: str | None = None, attributes: dict[str, Any] | None = None) -> None:
+        Inert.made += 1
+        self.__dict__.update(attributes or {}, inert_caveat=caveat)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self()
+
+    def __call__(self, *_: Any, **__: Any) -> Inert:
+        return self
+
+    def _pass_on(self, *_: Any) -> Inert:
+        return self()
+
+    __enter__ = __getitem__ = __setitem__ = _pass_on
+
+    def __exit__(self, *_: Any) -> None:
+        return None
+
+    def __iter__(self) -> NoReturn:
+        Missing(self.inert_caveat or "an object that belongs to the notebook's page cannot be copied")._use()

@@ -1,0 +1,147 @@
+"""Saves a state for after the restart, with what a restore needs besides the variables."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
+
+from ..archive.contents import Best
+from ..archive.file import Writer, most_steps
+from ..archive.holdings import Holdings
+from ..moment import hostdata
+from ..moment.checkpoint import Checkpoints
+from ..moment.frozen import Frozen, Latest
+from ..moment.process import environment, modules
+from ..moment.reach import Reach
+from ..moment.roots import Root
+from ..moment.state import State
+from ..moment.weights import Weights, weights_in
+from ..objects.kinds import ATOMS
+from ..objects.records import Record, Status
+from ..own_errors import hide
+from .save import Save
+from .store import Store
+
+_LONG_CELL = 30  # seconds
+_ASKED = "You asked for it."
+
+
+class Saved(NamedTuple):
+    """What has come of an attempt to save."""
+
+    file: Save | None
+    """None if there was nothing to save."""
+    records: dict[str, Record]
+    """For the moment that keeps the most."""
+    pushed_out: list[Save]
+    why_no_latest: Exception | None = None
+
+    @property
+    def lost(self) -> list[str]:
+        return [name for name, record in self.records.items() if not record.comes_back]
+
+
+def save_the_present(checkpoints: Checkpoints, store: Store, replacing: Save | None = None) -> Saved:
+    """Saves on a healthy context. The GPU can still be read, so nothing is given up for the sake of a budget."""
+    return _save(store, replacing, lambda writer: _moment(writer, the_present(checkpoints)) | {"cell": _ASKED})
+
+
+def the_present(checkpoints: Checkpoints) -> State:
+    state = State(checkpoints.now(Reach(frozenset())))
+    state.leave_out_star_imports()
+    state.add(state.program.variables())
+    return state
+
+
+def save_the_failure(frozen: Frozen, store: Store, cell: str | None = None, replacing: Save | None = None) -> Saved:
+    """Saves the state from before the failed cell, and as far as that got. `cell` tells the user which it was."""
+    errors: list[Exception] = []
+
+    def write(writer: Writer) -> dict[str, Any]:
+        state, unfinished = frozen.for_saving()
+        manifest = _moment(writer, state) | {"cell": cell, "unfinished": unfinished, "is_after_a_failure": True}
+        try:
+            with writer.all_or_nothing():
+                if latest := frozen.as_far_as_it_got():
+                    manifest["latest"] = _latest(writer, latest, frozen, manifest)
+        except Exception as error:  # there may be room for one moment alone, and that one must not be lost
+            errors.append(error)
+            hide(error)
+        return manifest
+
+    return _save(store, replacing, write)._replace(why_no_latest=next(iter(errors), None))
+
+
+def weights_of(state: State) -> list[Weights]:
+    """The weights in a state, without saving it."""
+    hostdata.borrow(state.walk)
+    holdings = Holdings(state)
+    return weights_in(state.graph, lambda span: holdings.block_of(span)[0], state.checkpoint.steps)
+
+
+def _save(store: Store, replacing: Save | None, write: Callable[[Writer], dict[str, Any]]) -> Saved:
+    manifest: dict[str, Any] = {}
+
+    def write_file(file: IO[bytes]) -> bool:
+        writer = Writer(file)
+        manifest.update(write(writer), saved_at=time.time())
+        writer.finish(manifest)
+        return manifest["has_work"] or manifest.get("latest", {}).get("has_work", False)
+
+    file = store.add(write_file)
+    if file and replacing:
+        replacing.delete()
+    latest = manifest.get("latest")
+    records = (latest if latest and latest["best"] is not Best.RESTORE else manifest)["records"]
+    variables = {name: record for name, record in records.items() if Root.VARIABLE.has(name)}
+    return Saved(file, variables, store.make_room() if file else [])
+
+
+def _moment(writer: Writer, state: State) -> dict[str, Any]:
+    for name in state.stars:
+        state.walk.meet_module(name)
+    state.add()
+    changes, written = environment.changes(state.checkpoint.environ, state.program), writer.state(state)
+    variables = [name for name in state.names if written["records"][name].status is not Status.LOST]
+    has_weights = any(one["state"] for one in written["weights"])
+    return written | {
+        "has_work": has_weights or bool(changes.values) or not all(map(state.is_import, variables)),
+        "unfinished": [],
+        "stars": state.stars,
+        "environment": changes.values,
+        "withheld": changes.withheld,
+        "versions": modules.versions(state.graph.modules),
+        "stamps": {
+            name: modules.stamp_of(name) for name in state.graph.modules if Root.MODULE.named(name) in state.graph.roots
+        },
+    }
+
+
+def _latest(writer: Writer, latest: Latest, frozen: Frozen, before: dict[str, Any]) -> dict[str, Any]:
+    state, step, moment = latest.state, frozen.step, _moment(writer, latest.state)
+    kept = [name for name in state.names if moment["records"][name].status is not Status.LOST]
+    created = [name for name in latest.changed if name in kept and not state.is_import(name)]
+    results = [name for name in created if type(state.values[name]) not in ATOMS and not callable(state.values[name])]
+    if most_steps(before) > most_steps(moment):  # the cell has built the model again, as it does when run twice
+        best = Best.RESTORE
+    elif step:
+        holders = state.graph.leading_to(lambda span: span.storage in step.trained)
+        roots = (state.graph.roots[name] for name in kept)
+        best = Best.RESTORE_LATEST if any(type(one) is tuple and one in holders for one in roots) else Best.EXPORT
+    elif not before["has_work"]:
+        best = Best.RESTORE_LATEST
+    else:
+        # A short cell costs little to run again. Its logs would be ahead of its weights, and its edits made twice.
+        is_long = frozen.failed_at - frozen.checkpoint.taken_at >= _LONG_CELL
+        has_built = not frozen.has_trained and not frozen.checkpoint.bound.issuperset(results)
+        best = Best.RESTORE_LATEST if results and (is_long or has_built) else Best.RESTORE
+    return moment | {
+        "best": best,
+        "step": step and step.number,
+        "seconds_lost": frozen.failed_at - state.checkpoint.taken_at,
+        "has_diverged": frozen.has_diverged,
+        "at_failure": latest.at_failure,
+        "from_checkpoint": latest.from_checkpoint,
+        "created": results or created,
+    }

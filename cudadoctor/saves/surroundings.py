@@ -1,0 +1,123 @@
+"""Restores what is not a variable: folders, the environment, the user's modules, star imports and torch's settings."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ..archive.loader import Loader
+from ..moment.process import modules, settings
+from ..moment.roots import Root
+from ..objects.buffers import state_tensor
+from ..objects.kinds import ATOMS, Form, kind_of
+from ..objects.substitutes import Inert
+from ..report import listed
+
+
+class Surroundings:
+    """The steps of a restore that are not about variables. Format 1 has only some of the manifest's keys."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._manifest, self._program = loader, loader.manifest, loader.program
+
+    def before_the_gpu_starts(self) -> None:
+        import torch
+
+        self._program.restored_source += [f"os.environ[{name!r}]" for name in self._manifest.get("environment", ())]
+        if withheld := [name for name in self._manifest.get("withheld", ()) if name not in os.environ]:
+            self._loader.note(
+                f"Secrets and CUDA settings are never saved. Set these in `os.environ` again: {listed(withheld)}."
+            )
+        if self._manifest.get("visible_devices") and not torch.cuda.is_initialized():
+            os.environ.setdefault("CUDA_VISIBLE_DEVICES", self._manifest["visible_devices"])
+
+    def before_loading(self) -> None:
+        """The user's own modules, and their relative paths, are found from these folders."""
+        folder = self._loader.settings["folder"]
+        if folder and folder != os.getcwd() and os.path.isdir(folder):
+            os.chdir(folder)
+            self._loader.note(f"The working folder is `{folder}` again.")
+        sys.path += [entry for entry in self._manifest["path"] if entry not in sys.path and os.path.exists(entry)]
+
+    def import_again(self) -> None:
+        self._program.restored_source += [f"import {name}" for name in self._manifest["submodules"]]
+        for name, keys in self._manifest.get("stars", {}).items():
+            with self._about(f"`from {name} import *` failed"):
+                members = vars(importlib.import_module(name))
+                for key in members.keys() & keys:
+                    self._program.namespace.setdefault(key, members[key])
+                self._program.restored_source.append(f"from {name} import *")
+        self._compare_versions()
+
+    def set_settings(self) -> None:
+        """The values on the user's modules, the random state, and torch's switches."""
+        import torch
+
+        for name, stamp in self._manifest.get("stamps", {}).items():
+            with self._about(f"The values that you had set on `{name}` did not come back"):
+                self._set_values_on(name, stamp)
+        saved = self._loader.settings
+        settings.apply(saved)
+        settings.apply_switches(saved)
+        states = saved.get("cuda_random")
+        for device, state in enumerate(states[: torch.cuda.device_count()] if states else ()):
+            torch.cuda.set_rng_state(state_tensor(state), device)
+
+    @contextlib.contextmanager
+    def _about(self, failure: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._loader.note(f"{failure} ({type(error).__name__}: {error}).")
+
+    def _set_values_on(self, name: str, stamp: int | None) -> None:
+        loader, module = self._loader, importlib.import_module(name)
+        now, saved = modules.values_on(name), loader.values[Root.MODULE.named(name)]
+        shared = {
+            id(value) for key, value in loader.values.items() if Root.VARIABLE.has(key) and type(value) not in ATOMS
+        }
+        usable = {
+            path: value
+            for path, value in saved.items()
+            # A private object is the module's own machinery, which its import has made anew.
+            if (type(value) in ATOMS or not path.rpartition(".")[2].startswith("_"))
+            and type(value) is not Inert
+            and not loader.what_is_missing(value)
+        }
+        changed = {path for path, value in usable.items() if path not in now or not _alike(value, now[path])}
+        if modules.stamp_of(name) != stamp:
+            if changed:
+                paths = listed(f"{name}.{path}" for path in changed)
+                loader.note(f"`{name}` was edited after the save, so these values were not restored: {paths}.")
+            return
+        for path, value in usable.items():
+            if path in changed or id(value) in shared:
+                setattr(*modules.place_of(module, path), value)
+
+    def _compare_versions(self) -> None:
+        saved = self._manifest.get("versions", {})
+        now = modules.versions(saved)
+        if changed := [f"{name} {saved[name]} is now {now[name]}" for name in now if now[name] != saved[name]]:
+            self._loader.note(
+                f"Some libraries have changed since the save, so check what came back: {', '.join(changed)}."
+            )
+
+
+def _alike(one: Any, other: Any, depth: int = 6) -> bool:
+    """Whether two values are surely equal. A module keeps its own then, since its functions may hold that very one."""
+    kind = kind_of(type(one))
+    if one is other or type(one) is not type(other) or not depth:
+        return one is other
+    if kind.form is Form.CONSTANT:
+        return bool(one == other)
+    if kind.form is not Form.PLAIN or kind.slots:
+        return False
+    parts = [
+        [*(kind.items_of(item) if kind.is_container else ()), kind.attributes and kind.attributes.__get__(item)]
+        for item in (one, other)
+    ]
+    return len(parts[0]) == len(parts[1]) and all(_alike(a, b, depth - 1) for a, b in zip(*parts))

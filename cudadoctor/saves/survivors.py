@@ -1,0 +1,91 @@
+"""Keeps a list of the copied weights beside the mirror's files, so that they outlive a kernel that is killed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from ..archive.contents import Best
+from ..archive.file import Writer
+from ..machine import scratch
+from ..moment.checkpoint import Checkpoint, Checkpoints
+from ..moment.copies.blocks import Block
+from ..moment.copies.budget import Rank
+from ..moment.copies.mirror import NEVER_COPIED
+from ..moment.graph import Span
+from ..moment.training.progress import Step
+from ..moment.weights import Weights, weights_in
+from .owners import Owner
+from .save import write_label
+
+
+class Survivors:
+    """The list of weights that would outlive the kernel.
+
+    It holds the blocks that its list names, so their files stay until there is a new list.
+    """
+
+    def __init__(self, checkpoints: Checkpoints, owner: Callable[[], Owner]) -> None:
+        self._checkpoints, self._owner = checkpoints, owner
+        self._before: list[Weights] = []
+        self._latest: list[Weights] = []
+        self._trained: set[int] = set()
+        self._mirror_was = (0, 0)
+        self._path: Path | None = None
+
+    def after_cell(self) -> None:
+        if self._have_weights_changed():
+            self._write(weights_at(self._checkpoints.of_the_models()))
+        elif self._latest:
+            self._write(self._before)
+
+    def after_step(self, step: Step) -> None:
+        self._write(self._before, step)
+
+    def take_as_safe(self) -> None:
+        """Notes that the weights are in a save as they are now, so that they need no new list until they change."""
+        self._have_weights_changed()
+
+    def withdraw(self) -> None:
+        """Removes the list, since a save has all that it would."""
+        self.take_as_safe()
+        self._write([])
+
+    def _have_weights_changed(self) -> bool:
+        mirror = self._checkpoints.mirror
+        if not self._checkpoints.saw_training or self._mirror_was == (mirror.downloads, mirror.size):
+            return False
+        trained = {
+            hash((id(key), copy.checksum)) for key, copy in mirror.copies.items() if copy.thing.rank is Rank.TRAINABLE
+        }
+        earlier, self._trained, self._mirror_was = self._trained, trained, (mirror.downloads, mirror.size)
+        return trained != earlier
+
+    def _write(self, before: list[Weights], step: Step | None = None) -> None:
+        latest = weights_at(step.checkpoint) if step else []
+        with contextlib.suppress(OSError):  # on a full disk, the old list and its files stay
+            if any(one.state for one in (*before, *latest)):
+                self._path = self._checkpoints.mirror.files.folder() / scratch.SURVIVING_WEIGHTS
+                write_label(self._path, self._owner())
+                with scratch.replacing(self._path) as file:
+                    writer = Writer(file, names_files=True)
+                    later = step and {"step": step.number, "best": Best.EXPORT, "weights": writer.weights(latest)}
+                    writer.finish(
+                        {"records": {}, "weights": writer.weights(before)} | ({"latest": later} if later else {})
+                    )
+            elif self._path:
+                self._path.unlink(missing_ok=True)
+            self._before, self._latest = before, latest
+
+
+def weights_at(checkpoint: Checkpoint) -> list[Weights]:
+    """The weights that the checkpoint has copied. A model that is only on the CPU and too large for that has none."""
+    return weights_in(checkpoint.graph, functools.partial(_copy_of, checkpoint), checkpoint.steps)
+
+
+def _copy_of(checkpoint: Checkpoint, span: Span) -> Block:
+    copy = checkpoint.copies.get(span.storage) if span.storage else None
+    block = span.block or (copy and copy.block)
+    return block if block and block.size >= span.size else Block(span.device, span.size, missing=NEVER_COPIED)
