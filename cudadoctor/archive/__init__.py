@@ -1,7 +1,19 @@
 """A moment as one file: writing it, and loading it. docs/saved-state.md describes the format."""
 
-from .contents import Best, Contents, contents_of
-from .file import Archive, Damaged, Unreadable, write_for_replay
+from .contents import Contents, contents_of
 from .loader import Loader
+from .manifest import Best, StoredSpan
+from .reader import Archive, Damaged, Unreadable
+from .writer import write_for_replay
 
-__all__ = ["Archive", "Best", "Contents", "Damaged", "Loader", "Unreadable", "contents_of", "write_for_replay"]
+__all__ = [
+    "Archive",
+    "Best",
+    "Contents",
+    "Damaged",
+    "Loader",
+    "StoredSpan",
+    "Unreadable",
+    "contents_of",
+    "write_for_replay",
+]

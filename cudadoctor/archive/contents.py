@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..moment.roots import Root
-from .file import Archive, most_steps
-
-
-class Best(str, enum.Enum):
-    """The command that keeps the most. The values are part of the saved format."""
-
-    RESTORE = "restore"
-    RESTORE_LATEST = "restore --latest"
-    EXPORT = "export"
+from .manifest import Best, most_steps
+from .reader import Archive
 
 
 class Contents(NamedTuple):
@@ -39,18 +31,16 @@ class Contents(NamedTuple):
 
 
 def contents_of(archive: Archive) -> Contents:
-    """Saves from before checkpoints inside a cell lack these keys."""
-    latest: dict[str, Any] = archive.manifest.get("latest", {})
-    best = Best(latest.get("best", Best.RESTORE))
-    records = (archive if best is Best.RESTORE else archive.at_latest()).records
+    latest = archive.at_latest().manifest
+    records = archive.records if latest["best"] is Best.RESTORE else latest["records"]
     return Contents(
         variables=sum(record.comes_back for name, record in records.items() if Root.VARIABLE.has(name)),
         steps=max(most_steps(archive.manifest), most_steps(latest)),
-        cell=archive.manifest.get("cell"),
-        best=best,
-        has_latest=bool(latest),
-        step=latest.get("step"),
-        seconds_lost=latest.get("seconds_lost", 0),
-        has_diverged=latest.get("has_diverged", False),
-        created=latest.get("created", []),
+        cell=archive.manifest["cell"],
+        best=latest["best"],
+        has_latest=bool(archive.manifest["latest"]),
+        step=latest["step"],
+        seconds_lost=latest["seconds_lost"],
+        has_diverged=latest["has_diverged"],
+        created=latest["created"],
     )

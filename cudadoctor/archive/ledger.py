@@ -9,11 +9,13 @@ from ..libraries import MODEL, OPTIMIZER
 from ..moment.graph import Graph
 from ..moment.roots import Root
 from ..moment.weights import tensors_of
-from ..objects import revive
-from ..objects.kinds import ATOMS, kind_finder
+from ..objects.entries.tensors import TensorParts
+from ..objects.kinds import ATOMS
 from ..objects.records import Record, Status, combined
+from ..objects.substitutes import unsealed
+from ..objects.table import kind_finder
 from .pickler import Pickler
-from .twins import Twins, unsealed
+from .twins import Twins
 
 _NO_MODEL = "belongs to a model that was not saved. Create it again once you have built that model again"
 _ITSELF_GONE = Record(Status.LOST, "works only in this kernel")
@@ -52,9 +54,9 @@ class Ledger:
     def _flaws_of(self, item: Any) -> Iterator[Record | None]:
         yield self._pickler.flaws.get(id(item))
         yield self._pickler.doubts.get(id(item))
-        reduced = self._pickler.parts.get(id(item))
-        if reduced and (reduced[0] is revive.tensor or reduced[0] is revive.array):
-            yield self._span_flaws[reduced[1][0]]
+        recipe = self._pickler.recipes.get(id(item))
+        if recipe and recipe.span is not None:
+            yield self._span_flaws[recipe.span]
 
     def _parts_of(self, value: Any) -> Iterator[Any]:
         """Each object that had to be pickled for this one."""
@@ -65,16 +67,20 @@ class Ledger:
                 continue
             seen.add(id(item))
             yield item
-            kind, reduced = self._kind_of(type(item)), pickler.parts.get(id(item))
             if id(item) in pickler.large:
                 waiting += pickler.large[id(item)].values()
-                continue
-            if reduced and reduced[0] is revive.tensor:  # which is whole without its gradient
-                waiting += [reduced[2]["attributes"], reduced[2]["hooks"]] if len(reduced) > 2 else []
-            elif reduced:
-                waiting += reduced[1:3]
-            if kind.is_container and (not reduced or any(one is not None for one in reduced[3:5])):
-                waiting += kind.items_of(item)
+            else:
+                waiting += self._inside(item)
+
+    def _inside(self, item: Any) -> list[Any]:
+        kind = self._kind_of(type(item))
+        recipe = self._pickler.recipes.get(id(item))
+        if recipe is None:
+            return kind.items_of(item) if kind.is_container else []
+        if type(recipe.arguments) is TensorParts:  # a tensor is whole without its gradient
+            return [part for name, part in (recipe.state or {}).items() if name != "grad"]
+        has_items = kind.is_container and (recipe.items is not None or recipe.pairs is not None)
+        return [recipe.arguments, recipe.state, *(kind.items_of(item) if has_items else ())]
 
     def _is(self, twin: Any, lineage: str) -> bool:
         return lineage in self._kind_of(type(twin)).lineage
@@ -83,10 +89,10 @@ class Ledger:
         """What is left of a model's `state_dict`, if that includes every trainable weight."""
         graph, weights, has_trainable = self._graph, {}, False
         for path, link in tensors_of(graph, graph.roots[model]):
-            if graph.span_at(link):
-                span, *_, is_trainable = graph.nodes[link[0]].contents[1]
-                if (flaw := self._span_flaws[span]) is None or flaw.comes_back:
-                    weights[path], has_trainable = self._twins.of(link), has_trainable or is_trainable
-                elif is_trainable:
+            if parts := graph.tensor_at(link):
+                if (flaw := self._span_flaws[parts.span]) is None or flaw.comes_back:
+                    weights[path] = self._twins.of(link)
+                    has_trainable |= parts.needs_grad
+                elif parts.needs_grad:
                     return {}
         return weights if has_trainable else {}

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..moment.graph import Graph, Holds, Kept, Node
-from ..objects import revive
-from ..objects.kinds import Form, Kind, SlotState, kind_of
-from ..objects.substitutes import Sealed, Verbatim
+from ..objects.entries.plain import set_contents
+from ..objects.kinds import Form, Kind, SlotState
+from ..objects.substitutes import Sealed, Verbatim, sealed
+from ..objects.table import kind_of
 
 _UNBUILT = object()
 
@@ -45,7 +46,7 @@ class Twins:
         hashing = [(number, node) for number, node in new if self._fill(self.objects[number], node)]
         for number, node in reversed(hashing):
             try:
-                revive.set_contents(self.objects[number], node.kind.base, self.of_all(node.contents))
+                set_contents(self.objects[number], node.kind.base, self.of_all(node.contents))
             except Exception:
                 self.incomplete.append(self.objects[number])
 
@@ -62,7 +63,7 @@ class Twins:
         """
 
         def seal(value: Any) -> Any:
-            return value if kind_of(type(value)).form in (Form.CONSTANT, Form.CLASS) else seal_original(value)
+            return value if kind_of(type(value)).form in (Form.CONSTANT, Form.CLASS) else sealed(value)
 
         items = kind.items_of(item) if kind.is_container else []
         twin = self._new(kind, items)
@@ -70,7 +71,7 @@ class Twins:
             kind.attributes.__get__(twin).update({key: seal(one) for key, one in kind.attributes.__get__(item).items()})
         setting, *slots = kind.fields_of(item)
         _set_fields(twin, kind, setting, list(map(seal, slots)))
-        revive.set_contents(twin, kind.base, items)
+        set_contents(twin, kind.base, items)
         return twin
 
     def release(self) -> None:
@@ -110,10 +111,11 @@ class Twins:
         """Fills a twin. Returns whether its items are still to be put in, because other twins are among its keys."""
         kind = node.kind
         if node.holds is Holds.RECIPE:
-            twin.seal(tuple(self.of_all(node.contents)))
-        elif node.holds is Holds.SPAN:
             recipe = node.contents
-            twin.seal((*recipe[:2], self.of(node.fields[0]), *recipe[3:]) if node.fields else recipe)
+            build, arguments, state = self.of_all([recipe.build, recipe.arguments, recipe.state])
+            twin.seal(recipe._replace(build=build, arguments=arguments, state=state))
+        elif node.holds is Holds.SPAN:
+            twin.seal(node.contents._replace(state=self.of(*node.fields)) if node.fields else node.contents)
         elif node.holds is Holds.CLASS:
             fields = self.of_all(node.fields)
             self.class_attributes[twin] = dict(zip(fields, fields[len(fields) // 2 :]))
@@ -125,18 +127,8 @@ class Twins:
             keys = len(node.contents) // 2 if kind.is_dict else len(node.contents) if kind.base is set else 0
             if tuple in map(type, itertools.islice(node.contents, keys)):
                 return True
-            revive.set_contents(twin, kind.base, self.of_all(node.contents))
+            set_contents(twin, kind.base, self.of_all(node.contents))
         return False
-
-
-def seal_original(item: Any) -> Sealed:
-    return Sealed().seal((revive.same, (item,)))
-
-
-def unsealed(twin: Any) -> Any:
-    """The original, if this is its seal. Otherwise the twin itself."""
-    is_seal = type(twin) is Sealed and twin.sealed_recipe[0] is revive.same
-    return twin.sealed_recipe[1][0] if is_seal else twin
 
 
 def _set_attributes(twin: Any, kind: Kind, attributes: dict[str, Any] | None) -> None:

@@ -7,12 +7,14 @@ import time
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..objects.kinds import ATOMS, is_imported, kind_of
+from ..objects.kinds import ATOMS
 from ..objects.records import Record, Status
 from ..objects.referents import tensors_in
+from ..objects.table import is_imported, kind_of
 from ..program import Program, variables_in
 from ..remarks import Remark, Topic
 from .checkpoint import Checkpoint
+from .earlier import Earlier
 from .graph import Graph, Holds
 from .process import environment, modules, settings
 from .reach import EVERYTHING, Reach
@@ -140,7 +142,7 @@ class Frozen:
         A model that has since moved to the CPU still counts, so that it stays tied to its optimizer.
         """
         value = self._at_failure[name]
-        if name in held and graph.is_unchanged_root(name, value):
+        if name in held and Earlier(graph).is_root(name, value):
             return True
         with undisturbed():
             return any(tensor.is_cuda for tensor in tensors_in(value, graph.program, _LONGEST_SEARCHED))
@@ -148,7 +150,7 @@ class Frozen:
     def _has_changed(self, name: str) -> bool:
         """Whether the failed cell has plainly made this variable, or added to it."""
         graph, value = self.checkpoint.graph, self._at_failure[name]
-        if type(value) in ATOMS or not graph.is_unchanged_root(name, value):
+        if type(value) in ATOMS or not Earlier(graph).is_root(name, value):
             return name not in graph.roots or graph.roots[name] is not value
         kind, link = kind_of(type(value)), graph.roots[name]
         was_read = kind.is_container and graph.nodes[link[0]].holds is Holds.PLAIN

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..libraries import TENSOR
-from ..objects.buffers import Buffer, address_of, is_storage
+from ..objects.entries.tensors import TensorParts
 from ..objects.kinds import Kind
 from ..program import Program
 from .copies.blocks import Block
@@ -27,7 +26,7 @@ class Holds(enum.Enum):
     """What a node's contents are."""
 
     PLAIN = "`contents` are its items, and `fields` its `__dict__`, its setting and its slots"
-    RECIPE = "`contents` are the parts of a reduced value, as pickle defines that"
+    RECIPE = "`contents` are its recipe, with links for what it is built by, its arguments and its state"
     SPAN = "`contents` are the recipe of a tensor or an array, and `fields` its state, if that needs nodes"
     CLASS = "`contents` are one of the program's classes, and `fields` its attributes' names and then their values"
     CONSTANT = "`contents` are the object itself"
@@ -44,6 +43,13 @@ class Node(NamedTuple):
     original: weakref.ref[Any] | None = None
 
 
+class Fingerprint(NamedTuple):
+    """A function of an object, and what it gave. If it still gives that, the object has not changed."""
+
+    take: Callable[[Any], Any]
+    value: Any
+
+
 @dataclass(eq=False)
 class Kept:
     """An object that could not be copied, and so is read when the state is written."""
@@ -56,8 +62,7 @@ class Kept:
     weak: weakref.ref[Any] | None = None
     doubt: str | None = None
     """Why it may no longer be as it was, if a cell has run since."""
-    fingerprint: tuple[Callable[[Any], Any], Any] | None = None
-    """A function and what it gave. If it still gives that, there is no doubt."""
+    fingerprint: Fingerprint | None = None
     has_waited: bool = False
     """Whether a cell has run since it was kept."""
     may_hold: bool = False
@@ -73,7 +78,7 @@ class Kept:
         return self.weak() if self.strong is None and self.weak else self.strong
 
     def doubt_about(self, item: Any) -> str | None:
-        return None if self.fingerprint and self.fingerprint[0](item) == self.fingerprint[1] else self.doubt
+        return None if self.fingerprint and self.fingerprint.take(item) == self.fingerprint.value else self.doubt
 
 
 @dataclass(eq=False, slots=True)
@@ -130,11 +135,16 @@ class Graph:
         attributes = self.dict_at(node.fields[0]) if node.holds is Holds.PLAIN and node.fields else {}
         return {name: value for name, value in attributes.items() if type(name) is str}
 
+    def tensor_at(self, link: Any) -> TensorParts | None:
+        """What a dense tensor is built from. Anything else gives None."""
+        node = self.nodes[link[0]] if type(link) is tuple else None
+        parts = node.contents.arguments if node and node.holds is Holds.SPAN else None
+        return parts if type(parts) is TensorParts else None
+
     def span_at(self, link: Any) -> Span | None:
         """A dense tensor's span."""
-        node = self.nodes[link[0]] if type(link) is tuple else None
-        is_tensor = node and node.holds is Holds.SPAN and TENSOR in node.kind.lineage
-        return self.spans[node.contents[1][0]] if node and is_tensor else None
+        parts = self.tensor_at(link)
+        return self.spans[parts.span] if parts else None
 
     def leading_to(self, is_wanted: Callable[[Span], bool]) -> set[Link]:
         """Each tensor with such a span, and each object that holds one, however indirectly."""
@@ -151,37 +161,3 @@ class Graph:
                 found.add(link)
                 waiting += holders[link]
         return found
-
-    def is_unchanged_root(self, name: str, item: Any) -> bool:
-        """Whether this variable is still bound to the object that it had."""
-        link = self.links.get(id(item))
-        return link is not None and link == self.roots.get(name) and self.nodes[link[0]].kind.cls is type(item)
-
-    def proven_link(self, item: Any) -> Link | None:
-        """The link to this very object, if its id is not the only sign of that."""
-        link = self.links.get(id(item))
-        node = link and self.nodes[link[0]]
-        if not node or node.kind.cls is not type(item):
-            return None
-        if node.holds is Holds.KEPT:
-            return link if node.contents.get() is item else None
-        if node.holds in (Holds.CLASS, Holds.CONSTANT):
-            return link if node.contents is item else None
-        if node.holds is Holds.SPAN and TENSOR in node.kind.lineage:
-            from ..objects.tensors import is_view_of
-
-            span, _, place, *_ = node.contents[1]
-            storage = self.spans[span].storage
-            return link if storage and is_view_of(item, storage(), place) else None
-        return link if node.original and node.original() is item else None
-
-    def is_span_of(self, number: int, owner: Buffer, may_be_new: bool) -> bool:
-        """Whether the span that has this owner's id is really its own.
-
-        A new array can have a freed one's id and address.
-        """
-        span = self.spans[number]
-        if is_storage(owner):
-            return span.storage is not None and span.storage() is owner
-        is_held = span.kept is not None and span.kept.get() is owner
-        return is_held or (not may_be_new and address_of(owner) == (span.address, span.size))

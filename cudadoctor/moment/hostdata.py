@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 
 from ..objects.buffers import Buffer, is_storage
-from ..objects.kinds import kind_of
+from ..objects.table import kind_of
 from .copies.blocks import Block, copy_of, fingerprint
-from .graph import TOO_LARGE, Kept
+from .graph import TOO_LARGE, Fingerprint, Kept
 from .reach import EVERYTHING, Reach
 from .walk import Walk
 
@@ -36,7 +36,7 @@ def secure(walk: Walk, cell: Reach, budget: int) -> None:
             # NumPy refuses to resize an array that anything else refers to.
             kept.weak = weakref.ref(owner) if is_storage(owner) or first.variable not in cell.resized else None
             if copied <= _MOST_FINGERPRINTED:
-                kept.fingerprint = fingerprint, fingerprint(owner)
+                kept.fingerprint = Fingerprint(fingerprint, fingerprint(owner))
         for number in numbers:
             spans[number].block, spans[number].kept = block, kept
 

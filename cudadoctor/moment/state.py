@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..objects.kinds import is_imported
 from ..objects.records import Record
+from ..objects.table import is_imported
 from ..program import variables_in
 from .checkpoint import Checkpoint
 from .process import modules
@@ -42,7 +42,7 @@ class State:
 
     def add(self, untouched: Iterable[str] = (), touched: Iterable[str] = ()) -> None:
         """Adds variables as they are now. A variable is untouched if nothing can have used it since the checkpoint."""
-        self.walk.add(untouched, may_be_new=False)
+        self.walk.add(untouched, are_old=True)
         self.walk.add(touched)
 
     def replace(self, names: list[str]) -> None:
@@ -71,4 +71,4 @@ class State:
         self.unremarked = set(self.graph.roots) - needed
 
     def _holds(self, value: Any) -> bool:
-        return id(value) in self.walk.links or self.graph.proven_link(value) is not None
+        return id(value) in self.walk.links or self.walk.earlier.link_of(value, is_old=False) is not None

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import gc
 import sys
 import weakref
@@ -15,25 +14,28 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
-from ..libraries import MODEL, OPTIMIZER, TENSOR, class_field, module_of
-from ..objects import pure, revive
+from ..libraries import OPTIMIZER, class_field, module_of
 from ..objects.buffers import Buffer, address_of, is_storage
-from ..objects.kinds import ATOMS, LONG_TEXT, NUMBERS, TEXTS, Form, Kind, kind_of
-from ..objects.substitutes import TooLarge, Verbatim
+from ..objects.entries.tensors import TensorParts, base_tensor
+from ..objects.kinds import ATOMS, LONG_TEXT, NUMBERS, TEXTS, Form, Kind
+from ..objects.recipes import Recipe
+from ..objects.substitutes import TooLarge
+from ..objects.table import kind_of
 from ..program import MAIN, globals_of_module, is_users_module, variables_in
 from . import natives
-from .copies.budget import Rank, Thing
+from .copies.budget import Rank, Thing, rank_of
 from .copies.mirror import key_of
+from .earlier import Earlier
 from .graph import TOO_LARGE, Graph, Holds, Kept, Link, Node, Span
 from .process import modules
 from .reach import EVERYTHING, reach_of_code
 from .roots import Root, own_name
 from .survey import ATOMS_AN_OBJECT, BYTES_AN_OBJECT, FEW, survey
 
-_WORK_OF_A_SURVEY, _WORK_OF_A_RECIPE, _MOST_WORK_FOR_GPU_DATA = 30, 3, 200_000
-# How many steps below these an object is still a part of them, and so is read whatever the allowance.
-_FREE_STEPS = {MODEL: 4, OPTIMIZER: 5}
-_ALWAYS_READ = {TENSOR, "numpy.ndarray", "builtins.function", "builtins.cell"}
+_WORK_OF_A_SURVEY = 30
+_WORK_OF_A_RECIPE = 3
+_MOST_WORK_FOR_GPU_DATA = 200_000
+_DEPTH_OF_A_RECIPE = 3
 _BUILT_IN = frozenset({dict, list, tuple, set, collections.OrderedDict})
 
 
@@ -56,7 +58,7 @@ WHEN_WRITING = Allowance(each=20_000, total=150_000)
 
 
 class _Place(NamedTuple):
-    """Where an object was met."""
+    """Where an object was met. Its parts inherit that, one step further on."""
 
     holder: Any
     """The outermost model or optimizer around it, or else its variable."""
@@ -65,17 +67,16 @@ class _Place(NamedTuple):
     """For how many more steps it is inside a model, an optimizer or a container of GPU tensors."""
     recipe_steps: int = 0
     """For how many it may be one of a recipe's own parts, which exist only now and so cannot be kept."""
-    may_be_new: bool = True
-    """Whether it may be younger than the graph's earlier nodes, and so have the id of an object that is gone."""
+    is_old: bool = False
+    """Whether it is known to be older than the graph's earlier nodes."""
 
 
 class _Type(NamedTuple):
+    """What a walk has worked out for one class."""
+
     kind: Kind
     is_constant: bool
     is_always_read: bool
-    """Even once the allowance is spent: a tensor must be copied, and code says what the cell reaches."""
-    recipe: pure.Recipe | None
-    free_steps: int
     empty: Node | None
     """The node for an empty instance, if that is all there is to say of one."""
 
@@ -83,10 +84,16 @@ class _Type(NamedTuple):
 class Walk:
     """Adds variables to a graph. It holds all that it has met, so that no other object can take their ids."""
 
+    is_for_replay = False
+
     def __init__(
         self, graph: Graph, values: dict[str, Any], allowance: Allowance, keeps_gradients: bool = True
     ) -> None:
-        self.graph, self.program, self.variable = graph, graph.program, ""
+        self.graph = graph
+        self.program = graph.program
+        self.earlier = Earlier(graph, values)
+        self.variable = ""
+        """The one that is being read."""
         self.met: list[Any] = []
         self.links: dict[int, Link] = {}
         """By the id of each object that it has met."""
@@ -96,18 +103,18 @@ class Walk:
         self.dropped: set[str] = set()
         """Names that the functions which it met delete, or set to None."""
         self.saw_training = False
-        self._values, self._allowance, self._spent, self._left = values, allowance, 0.0, 0.0
+        self._values = values
+        self._keeps_gradients = keeps_gradients
+        self._allowance = allowance
+        self._spent = 0.0
+        self._left = 0.0
         self._names: collections.deque[str] = collections.deque()
         self._queue: collections.deque[tuple[Any, int, _Type, _Place]] = collections.deque()
-        self._place, self._may_be_new = _Place(""), True
+        self._place = _Place("")
+        self._are_old = False
         self._types: dict[type, _Type] = {}
         self._roles: dict[int, Rank] = {}
-        self._keeps_gradients = keeps_gradients
-        self._earlier = graph.links
         self._outdated: set[Link] = set()  # earlier nodes that are read again if their objects are met
-        self._same: set[int] = set()  # the ids of objects that are known to be those of their earlier nodes
-        self._old: set[int] = set()  # the ids of objects in recipes that are older than the earlier nodes
-        self._variable_ids = {id(values.get(name)) for name in graph.roots}
         if not graph.nodes:
             graph.links = self.links
 
@@ -115,19 +122,19 @@ class Walk:
     def most_items(self) -> float:
         return max(self._left * ATOMS_AN_OBJECT, FEW)
 
-    def add(self, names: Iterable[str] = (), may_be_new: bool = True) -> None:
+    def add(self, names: Iterable[str] = (), are_old: bool = False) -> None:
         """Reads these variables, and those that their code reaches.
 
-        Unless `may_be_new`, nothing has touched them since the graph was begun, so an equal id means the same object.
+        They `are_old` if nothing has touched them since the graph was begun.
         """
-        self._may_be_new = may_be_new
+        self._are_old = are_old
         self._want(names)
         with undisturbed():
             while self._names:
                 self._add_variable(self._names.popleft())
 
     def add_values(self, values: dict[str, Any]) -> None:
-        """Roots that are not variables."""
+        """Adds roots that are not variables."""
         self._values = self._values | values
         self.add(values)
 
@@ -137,12 +144,13 @@ class Walk:
         An object keeps its node, so whatever else refers to it still does.
         """
         graph = self.graph
-        self._same = {id(self._values[name]) for name in names if graph.is_unchanged_root(name, self._values[name])}
+        self.earlier.trust_roots({name: self._values[name] for name in names})
         self._outdated = {(number,) for number in range(len(graph.nodes))} - unless
         graph.span_numbers = {key: at for key, at in graph.span_numbers.items() if graph.spans[at].device != "cpu"}
         graph.names -= set(names)
         self.add(names)
-        self._same, self._outdated = set(), set()
+        self.earlier.trust_roots({})
+        self._outdated = set()
 
     def meet_code(self, code: CodeType) -> None:
         reach = reach_of_code(code)
@@ -159,10 +167,12 @@ class Walk:
     def span_of(self, owner: Buffer, device: str = "cpu") -> int:
         graph = self.graph
         number = graph.span_numbers.get(id(owner))
-        if number is None or (number not in self.owners and not graph.is_span_of(number, owner, self._may_be_new)):
-            number = graph.span_numbers[id(owner)] = len(graph.spans)
+        if number is not None and number not in self.owners:
+            number = self.earlier.span_of(owner, self._are_old)
+        if number is None:
             storage = key_of(owner) if is_storage(owner) else None
             graph.spans.append(Span(self.variable, device, *address_of(owner), storage))
+            number = graph.span_numbers[id(owner)] = len(graph.spans) - 1
             self.owners[number] = owner
         return number
 
@@ -174,30 +184,36 @@ class Walk:
         self._names.extend(variables_in(self._values, dict.fromkeys(new)))
 
     def _add_variable(self, name: str) -> None:
-        nodes, queue = self.graph.nodes, self._queue
-        self.variable, self._place = name, _Place(name, may_be_new=self._may_be_new)
+        nodes = self.graph.nodes
+        queue = self._queue
+        self.variable = name
+        self._place = _Place(name, is_old=self._are_old)
         self._left = given = self._allowance.for_the_next(self._spent)
-        if Root.MODULE.has(name):
-            value: Any = modules.values_on(own_name(name))
-            for module in modules.imported_by(own_name(name)):
-                self.meet_module(module)
-            self._earlier.pop(id(value), None)  # this dict is new
-        else:
-            value = self._values.get(name)
-        [self.graph.roots[name]] = self._link_all([value])
+        [self.graph.roots[name]] = self._link_all([self._value_of(name)])
         while queue:
             item, number, found, self._place = queue.popleft()
             try:
                 nodes[number] = self._read(item, found)
             except TooLarge:
                 nodes[number] = self._keep(item, found.kind, TOO_LARGE, size=0)
-            except Exception:  # a thread has changed it, or its recipe does not apply
+            except Exception:  # a thread has changed it, or its entry cannot capture it now
                 nodes[number] = self._native(item, found.kind)
         self._spent += given - self._left
 
+    def _value_of(self, root: str) -> Any:
+        if not Root.MODULE.has(root):
+            return self._values.get(root)
+        for module in modules.imported_by(own_name(root)):
+            self.meet_module(module)
+        values = modules.values_on(own_name(root))
+        self.earlier.note_new(values)
+        return values
+
     def _link_all(self, items: list[Any]) -> list[Any]:
         """Replaces each item that is not a constant by its link. Nearly all of a walk's time is spent here."""
-        links, met, nodes, place, earlier = self.links, self.met, self.graph.nodes, self._place, self._earlier
+        links = self.links
+        nodes = self.graph.nodes
+        earlier = self.earlier.links
         for at, item in enumerate(items):
             cls = type(item)
             if cls in ATOMS and (cls in NUMBERS or len(item) < LONG_TEXT):
@@ -208,55 +224,46 @@ class Walk:
                 found = self._types.get(cls) or self._new_type(cls)
                 if found.is_constant or item is self.program.namespace:
                     continue
-                here = place._replace(may_be_new=False) if earlier and identity in self._old else place
-                link = self._earlier_link(item, here) if earlier and identity in earlier else None
+                place = self._place
+                if earlier:
+                    place = place._replace(is_old=True) if self.earlier.is_held(item) else place
+                    link = self.earlier.link_of(item, place.is_old)
                 if link is None:
                     link = (len(nodes),)
                     nodes.append(found.empty)  # type: ignore[arg-type]
                     if found.empty is None or item:
-                        self._queue.append((item, link[0], found, here))
+                        self._queue.append((item, link[0], found, place))
                         self._left -= 0 if place.free_steps else 1
                 elif link in self._outdated:
-                    self._queue.append((item, link[0], found, here))
+                    self._queue.append((item, link[0], found, place))
                 links[identity] = link
-                met.append(item)
+                self.met.append(item)
             items[at] = link
         return items
 
-    def _earlier_link(self, item: Any, place: _Place) -> Link | None:
-        link = self._earlier[id(item)]
-        node = self.graph.nodes[link[0]]
-        is_trusted = not (place.may_be_new or node.original) and node.kind.cls is type(item)
-        return link if is_trusted or id(item) in self._same else self.graph.proven_link(item)
-
     def _new_type(self, cls: type) -> _Type:
         kind = kind_of(cls)
-        is_constant = (kind.form is Form.CONSTANT and cls not in TEXTS) or cls is Verbatim
-        steps = max((steps for name, steps in _FREE_STEPS.items() if name in kind.lineage), default=0)
-        empty = Node(Holds.PLAIN, kind, ()) if cls in _BUILT_IN else None
-        recipe = pure.recipe_for(kind)
-        is_always_read = bool(kind.lineage & _ALWAYS_READ) or (kind.form is not Form.PLAIN and recipe is None)
-        found = self._types[cls] = _Type(kind, is_constant, is_always_read, recipe, steps, empty)
-        self._meet_class(cls)
-        return found
-
-    def _meet_class(self, cls: type) -> None:
+        entry = kind.entry
+        found = self._types[cls] = _Type(
+            kind,
+            is_constant=kind.form is Form.CONSTANT and cls not in TEXTS,
+            is_always_read=entry.is_always_read or not (kind.form is Form.PLAIN or entry.is_early),
+            empty=Node(Holds.PLAIN, kind, ()) if cls in _BUILT_IN else None,
+        )
         if module_of(cls) == MAIN:
             self._link_all([cls])  # its methods reach variables
         else:
             self.meet_module(module_of(cls))
+        return found
 
     def _read(self, item: Any, found: _Type) -> Node:
-        kind, (holder, role, steps, recipe_steps, may_be_new) = found.kind, self._place
-        if found.free_steps:
-            holder, steps = id(item) if holder == self.variable else holder, found.free_steps
-            role = self._enter(item, kind) or role
-        if steps or recipe_steps:
-            self._place = _Place(holder, role, max(steps - 1, 0), max(recipe_steps - 1, 0), may_be_new)
-        if self._left <= 0 and not (steps or found.is_always_read or (recipe_steps and (found.empty or found.recipe))):
+        kind = found.kind
+        is_affordable = self._left > 0 or self._is_exempt(found)
+        self._step_into(item, kind)
+        if not is_affordable:
             return self._keep(item, kind, TOO_LARGE, size=None)
-        if found.recipe:
-            return self._recipe(item, kind, found.recipe)
+        if kind.entry.is_early:
+            return self._recipe(item, kind)
         if kind.form is Form.PLAIN:
             return self._plain(item, kind)
         if kind.form is Form.CONSTANT:  # a long text
@@ -269,12 +276,29 @@ class Walk:
             return Node(Holds.CONSTANT, kind, item)
         return self._native(item, kind)
 
+    def _is_exempt(self, found: _Type) -> bool:
+        """Whether the object at this place is read although its variable's allowance is spent."""
+        entry = found.kind.entry
+        if found.is_always_read or entry.free_steps or self._place.free_steps:
+            return True
+        return bool(self._place.recipe_steps) and (found.empty is not None or entry.is_early)
+
+    def _step_into(self, item: Any, kind: Kind) -> None:
+        """Moves from an object's place to that of its parts."""
+        holder, role, free_steps, recipe_steps, is_old = self._place
+        if kind.entry.free_steps:
+            holder = id(item) if holder == self.variable else holder
+            role = self._enter(item, kind) or role
+            free_steps = kind.entry.free_steps
+        if free_steps or recipe_steps:
+            self._place = _Place(holder, role, max(free_steps - 1, 0), max(recipe_steps - 1, 0), is_old)
+
     def _enter(self, item: Any, kind: Kind) -> Rank | None:
         """Enters a model or an optimizer, and returns the role that it gives to the tensors in it."""
         if OPTIMIZER in kind.lineage:
             self.saw_training = True
             return Rank.OPTIMIZER
-        buffers: Any = kind.attributes.__get__(item).get("_buffers") if kind.attributes else None
+        buffers: Any = kind.attributes_of(item).get("_buffers")
         if type(buffers) in _BUILT_IN and buffers:
             self._roles.update(dict.fromkeys(map(id, buffers.values()), Rank.TRAINABLE))
         return None
@@ -297,8 +321,7 @@ class Walk:
         if kind.attributes is None and kind.cls in _BUILT_IN:
             return Node(Holds.PLAIN, kind, contents)
         attributes = kind.attributes and kind.attributes.__get__(item)
-        if id(attributes) not in self._variable_ids:
-            self._earlier.pop(id(attributes), None)  # Python makes a `__dict__` on first use, so it may be new
+        self.earlier.note_new(attributes)  # Python makes a `__dict__` on first use
         original = weakref.ref(item) if kind.takes_weak_references else None
         return Node(Holds.PLAIN, kind, contents, self._link_all([attributes, *kind.fields_of(item)]), original)
 
@@ -328,69 +351,55 @@ class Walk:
         self._left -= 2 * len(items) / ATOMS_AN_OBJECT
         return self._link_all(items)
 
-    def _recipe(self, item: Any, kind: Kind, recipe: pure.Recipe) -> Node:
-        if self._earlier and not self._place.may_be_new:
-            self._distrust_parts(item)
+    def _recipe(self, item: Any, kind: Kind) -> Node:
+        if self.earlier.links and self._place.is_old:
+            self.earlier.note_held_by(item)
+            self._place = self._place._replace(is_old=False)
         self._left -= 0 if self._place.free_steps else _WORK_OF_A_RECIPE
-        parts = recipe(item, self)
-        if type(parts) is not tuple:
+        recipe = kind.entry.capture(item, kind, self)
+        if recipe is None:
             return Node(Holds.CONSTANT, kind, item)
-        if parts[0] is revive.array:
-            return Node(Holds.SPAN, kind, parts)
-        if parts[0] is revive.tensor:
-            return self._tensor(item, kind, parts)
-        if any(one is not None for one in parts[3:5]):  # iterators, which can be read only once
+        if type(recipe.arguments) is TensorParts:
+            return self._tensor(item, kind, recipe)
+        if recipe.span is not None:
+            return Node(Holds.SPAN, kind, recipe)
+        if recipe.items is not None or recipe.pairs is not None:  # iterators, which can be read only once
             raise NotImplementedError
-        self._begin_parts()
+        build, arguments, state = self._link_parts([recipe.build, recipe.arguments, recipe.state])
         original = weakref.ref(item) if kind.takes_weak_references else None
-        return Node(Holds.RECIPE, kind, self._link_all(list(parts)), original=original)
+        return Node(Holds.RECIPE, kind, recipe._replace(build=build, arguments=arguments, state=state), (), original)
 
-    def _begin_parts(self) -> None:
-        self._place = self._place._replace(recipe_steps=3)
+    def _link_parts(self, parts: list[Any]) -> list[Any]:
+        self._place = self._place._replace(recipe_steps=_DEPTH_OF_A_RECIPE)
+        return self._link_all(parts)
 
-    def _distrust_parts(self, item: Any) -> None:
-        """Notes which parts of a recipe are not new.
-
-        A recipe is made of new objects, but for those that its object was holding already.
-        """
-        held = gc.get_referents(item)
-        attributes = gc.get_referents(*(one for one in held if type(one) is dict and len(one) <= FEW))
-        self._old.update(map(id, (*held, *attributes)))
-        self._place = self._place._replace(may_be_new=True)
-
-    def _tensor(self, item: Any, kind: Kind, parts: tuple[Any, ...]) -> Node:
-        number = parts[1][0]
-        span = self.graph.spans[number]
-        if span.device != "cpu" and number in self.owners:
-            rank, version = self._tensors.standing_of(item, parts[1], self._roles.get(id(item), self._place.role))
-            span.thing, span.version = Thing(rank, self._place.holder).or_else(span.thing), max(span.version, version)
-        state = parts[2] if len(parts) > 2 else None
+    def _tensor(self, item: Any, kind: Kind, recipe: Recipe) -> Node:
+        parts: TensorParts = recipe.arguments
+        span = self.graph.spans[parts.span]
+        if span.device != "cpu" and parts.span in self.owners:
+            base = base_tensor()
+            rank = rank_of(item, kind, parts, self._roles.get(id(item), self._place.role))
+            span.thing = Thing(rank, self._place.holder).or_else(span.thing)
+            span.version = max(span.version, 0 if base.is_inference(item) else base._version(item))
+        state = recipe.state
         if state is None:
-            return Node(Holds.SPAN, kind, parts)
+            return Node(Holds.SPAN, kind, recipe)
         if not self._keeps_gradients:
             state["grad"] = None
         if state["grad"] is not None:
             self.saw_training = True
             self._roles[id(state["grad"])] = Rank.GRADIENTS
         elif not state["hooks"] and NUMBERS.issuperset(map(type, state["attributes"].values())):
-            return Node(Holds.SPAN, kind, parts)  # a flag, such as transformers puts on every weight
-        self._begin_parts()
-        return Node(Holds.SPAN, kind, (*parts[:2], None, *parts[3:]), self._link_all([state]))
-
-    @functools.cached_property
-    def _tensors(self) -> Any:
-        from ..objects import tensors
-
-        return tensors
+            return Node(Holds.SPAN, kind, recipe)  # a flag, such as transformers puts on every weight
+        return Node(Holds.SPAN, kind, recipe._replace(state=None), self._link_parts([state]))
 
     def _class(self, cls: type, kind: Kind) -> Node:
         if module_of(cls) != MAIN:
             self.meet_module(module_of(cls))
             return Node(Holds.CONSTANT, kind, cls)
-        self._begin_parts()
         members = dict(class_field(cls, "__dict__"))
         methods = [one for one in members.values() if type(one) is FunctionType]
-        self._link_all([*class_field(cls, "__bases__"), *methods])
+        self._link_parts([*class_field(cls, "__bases__"), *methods])
         own = {name: value for name, value in members.items() if not name.startswith(("__", "_abc_"))}
         return Node(Holds.CLASS, kind, cls, self._link_all([*own, *own.values()]))
 
@@ -410,7 +419,8 @@ def undisturbed() -> Iterator[None]:
 
     No torch mode or subclass sees what happens within. The collector, which so many nodes would set off, waits.
     """
-    torch, was_collecting = sys.modules.get("torch"), gc.isenabled()
+    torch = sys.modules.get("torch")
+    was_collecting = gc.isenabled()
     gc.disable()
     try:
         with torch._C.DisableTorchFunction() if torch else contextlib.nullcontext():

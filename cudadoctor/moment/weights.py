@@ -6,8 +6,8 @@ import collections
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..libraries import MODEL, OPTIMIZER, class_field
-from ..objects.kinds import kind_of
+from ..libraries import MODEL, OPTIMIZER, belongs_to, class_field
+from ..objects.table import kind_of
 from .copies.blocks import Block
 from .copies.mirror import Key
 from .graph import Graph, Holds, Link, Span
@@ -58,7 +58,7 @@ class _Gone(Exception):
 
 def weights_in(graph: Graph, block_of: Callable[[Span], Block], steps: dict[Key, int]) -> list[Weights]:
     """One that has no name of its own is listed only if it adds to the others."""
-    reader, found, covered = _Reader(graph, block_of), [], set[Link]()
+    reader, found, covered = _StateDicts(graph, block_of), [], set[Link]()
     for name, link, is_variable, is_local in _places(graph):
         is_model = MODEL in graph.nodes[link[0]].kind.lineage
         tensors = [one for _, one in tensors_of(graph, link)] if is_model else reader.parameters(link)
@@ -82,7 +82,8 @@ def tensors_of(graph: Graph, model: Link) -> Iterator[tuple[str, Link]]:
     for prefix, module in _modules_of(graph, model, "", ()):
         node, parts = graph.nodes[module[0]], graph.attributes_at(module)
         if node.holds is Holds.RECIPE and "torch.jit._script.ScriptModule" in node.kind.lineage:
-            own = graph.dict_at(graph.items_at(node.contents[1])[1])
+            _, tensors, _ = graph.items_at(node.contents.arguments)
+            own = graph.dict_at(tensors)
         else:
             own = graph.dict_at(parts.get("_parameters")) | graph.dict_at(parts.get("_buffers"))
         transient = graph.items_at(parts.get("_non_persistent_buffers_set"))
@@ -135,7 +136,9 @@ def _named_parts(graph: Graph, link: Link, is_model: bool) -> list[tuple[str, An
     return parts + [(f"[{at}]", one) for at, one in enumerate(graph.items_at(link)) if type(one) is tuple]
 
 
-class _Reader:
+class _StateDicts:
+    """Reads the `state_dict` of a model or an optimizer from its nodes."""
+
     def __init__(self, graph: Graph, block_of: Callable[[Span], Block]) -> None:
         self._graph, self._block_of = graph, block_of
 
@@ -147,7 +150,7 @@ class _Reader:
             try:
                 state[key] = self._tensor(tensor)
             except _Gone as error:
-                if graph.span_at(tensor) and graph.nodes[tensor[0]].contents[1][-1]:
+                if (parts := graph.tensor_at(tensor)) and parts.needs_grad:
                     raise  # it was being trained, and half a model is of no use
                 lacks = f"It has only the trained parameters and what else was copied. The rest is missing: {error}."
         return state, lacks if state else "None of its tensors was copied."
@@ -176,7 +179,7 @@ class _Reader:
 
     def _has_own_way(self, module: Link) -> bool:
         graph, node = self._graph, self._graph.nodes[module[0]]
-        classes = [one for one in class_field(node.kind.cls, "__mro__") if not one.__module__.startswith("torch.")]
+        classes = [one for one in class_field(node.kind.cls, "__mro__") if not belongs_to(one, "torch")]
         has_hooks = graph.items_at(graph.attributes_at(module).get("_state_dict_hooks"))
         return bool(has_hooks) or any(_OWN_WAYS & class_field(one, "__dict__").keys() for one in classes)
 
@@ -198,11 +201,11 @@ class _Reader:
         raise TypeError
 
     def _tensor(self, link: Link) -> Stored:
-        span = self._graph.span_at(link)
-        if span is None:
+        parts = self._graph.tensor_at(link)
+        if parts is None:
             raise _Gone("it is not a plain dense tensor")
+        span = self._graph.spans[parts.span]
         block = self._block_of(span)
         if why := block.why_missing():
             raise _Gone(why)
-        _, dtype, place, *_ = self._graph.nodes[link[0]].contents[1]
-        return Stored(block, span.offset, span.size, str(dtype).removeprefix("torch."), place)
+        return Stored(block, span.offset, span.size, str(parts.dtype).removeprefix("torch."), parts.place)

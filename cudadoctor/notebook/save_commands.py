@@ -33,7 +33,7 @@ def restore(doctor: Doctor, which: str, *, latest: bool, overwrite: bool) -> Non
     try:
         archive = save.open().at_latest() if latest else save.open()
         archive.require_this_python()
-        environment.apply(archive.manifest.get("environment", {}))  # torch reads some of it as it is imported
+        environment.apply(archive.manifest["environment"])  # torch reads some of it as it is imported
         doctor.with_torch()
         result = restore_variables(archive, doctor.notebook.program, overwrite)
     except (Unreadable, OSError) as error:
@@ -45,7 +45,7 @@ def restore(doctor: Doctor, which: str, *, latest: bool, overwrite: bool) -> Non
     about = [markup.aside(f"From the save of {save_list.when(save)}."), save_list.more_training(store, save)]
     if latest and not archive.is_latest:
         about.append(markup.sentence("This save has only one moment, so `--latest` changes nothing."))
-    suggests_guard = archive.manifest.get("is_after_a_failure", False) and not doctor.notebook.config.guard
+    suggests_guard = archive.manifest["is_after_a_failure"] and not doctor.notebook.config.guard
     name = save_list.quoted(Path(which)) if which else ""
     Outlet(restore_cards.restored_card(result, archive, name, about, suggests_guard=suggests_guard))
     doctor.notebook.copying.adopt_restored_variables(result.steps)

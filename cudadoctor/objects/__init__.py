@@ -1,8 +1,9 @@
 """How each type of object is read and rebuilt, and what it loses on the way."""
 
+from . import entries
 from .buffers import state_tensor
-from .kinds import is_imported, kind_of
 from .records import Status
 from .substitutes import Inert, Missing, Unavailable
+from .table import is_imported, kind_of
 
-__all__ = ["Inert", "Missing", "Status", "Unavailable", "is_imported", "kind_of", "state_tensor"]
+__all__ = ["Inert", "Missing", "Status", "Unavailable", "entries", "is_imported", "kind_of", "state_tensor"]

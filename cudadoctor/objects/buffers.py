@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage
@@ -12,15 +12,21 @@ Buffer = Any
 """What owns some bytes: a torch storage or a NumPy array."""
 
 
+class Extent(NamedTuple):
+    """Where some bytes lie in memory."""
+
+    start: int
+    size: int
+
+
 def is_storage(owner: Buffer) -> bool:
     return hasattr(type(owner), "data_ptr")
 
 
-def address_of(owner: Buffer) -> tuple[int, int]:
-    """Where a buffer's bytes start, and how many there are."""
+def address_of(owner: Buffer) -> Extent:
     if is_storage(owner):
-        return owner.data_ptr(), owner.nbytes()
-    return owner.__array_interface__["data"][0], owner.nbytes
+        return Extent(owner.data_ptr(), owner.nbytes())
+    return Extent(owner.__array_interface__["data"][0], owner.nbytes)
 
 
 def bytes_of(owner: Buffer) -> memoryview:

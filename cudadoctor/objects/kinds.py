@@ -1,46 +1,36 @@
-"""How each type of object can be read without running any of its code."""
+"""What a class's layout says of how its objects can be read without running any of their code."""
 
 from __future__ import annotations
 
 import collections
 import enum
-import functools
 import itertools
 import struct
 import types
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..libraries import TENSOR, belongs_to, class_field, lineage_of, module_of
-from ..program import MAIN, globals_of_module, is_users_module
+from ..libraries import TENSOR, class_field, lineage_of
 
-# These lead to the whole kernel, to other processes or to the network.
-FRONT_END = frozenset({"IPython", "ipykernel", "ipywidgets", "comm", "google.colab", "cudadoctor.notebook"})
-TRACKERS = frozenset({"wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "trackio", "swanlab"})
-CONNECTIONS = frozenset({"zmq", "tornado", "asyncio", "jupyter_client", "multiprocessing", "concurrent"})
+if TYPE_CHECKING:
+    from .table import Entry
 
 NUMBERS = frozenset({int, float, complex, bool, type(None)})
 TEXTS = frozenset({str, bytes})
 ATOMS = NUMBERS | TEXTS
 LONG_TEXT = 4096
 
-_CONSTANTS = {
-    *(f"builtins.{name}" for name in ("int", "float", "complex", "str", "bytes", "NoneType", "range", "slice")),
-    *(f"builtins.{name}" for name in ("ellipsis", "NotImplementedType", "code", "wrapper_descriptor")),
-    *(f"builtins.{name}_descriptor" for name in ("getset", "member", "method", "classmethod")),
-    *(f"torch.{name}" for name in ("dtype", "device", "layout", "memory_format", "Size", "finfo", "iinfo")),
-    *(f"datetime.{name}" for name in ("date", "time", "timedelta", "tzinfo")),
-    *("enum.Enum", "decimal.Decimal", "re.Pattern", "types.GenericAlias", "types.UnionType", "logging.Logger"),
-    *("numpy.generic", "numpy.dtype", "pathlib.PurePath", "pathlib._local.PurePath", "tokenizers.AddedToken"),
-}
-_BOUNDARIES = {"builtins.frame", "builtins.traceback", "threading.Thread", "logging.Handler"}
-_CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, tuple, set, collections.deque)
+_DICTS = (collections.OrderedDict, collections.defaultdict, dict)
+_CONTAINERS = (*_DICTS, list, tuple, set, collections.deque)
 _BASES = (*_CONTAINERS, types.SimpleNamespace, object)
 _SETTINGS = {
     collections.defaultdict: vars(collections.defaultdict)["default_factory"],
     collections.deque: vars(collections.deque)["maxlen"],
 }
-_POINTER, _MANAGED_DICT = struct.calcsize("P"), 1 << 4
+_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
+_METHODS = (*_PICKLING, "__setstate__", "__del__", "__call__", "__next__", "__get__", "close")
+_POINTER = struct.calcsize("P")
+_MANAGED_DICT = 1 << 4
 
 
 class SlotState(enum.Enum):
@@ -66,7 +56,7 @@ class Kind(NamedTuple):
     cls: type
     form: Form
     lineage: frozenset[str]
-    """The full names of the class and of its bases."""
+    """The names of the class and of its bases."""
     base: Any
     """The built-in type that a plain object is stored as."""
     attributes: Any
@@ -77,6 +67,14 @@ class Kind(NamedTuple):
     takes_weak_references: bool
     is_container: bool
     is_dict: bool
+    has_own_way: bool
+    """Whether pickling one would run Python code, which may have any effect."""
+    entry: Entry = None  # type: ignore[assignment]
+    """The table fills this in."""
+
+    def attributes_of(self, item: Any) -> dict[str, Any]:
+        """An object's own `__dict__`, or an empty dict if it has none."""
+        return self.attributes.__get__(item) if self.attributes else {}
 
     def fields_of(self, item: Any) -> list[Any]:
         """A plain object's setting, if its base type has one besides its items, and then its slots."""
@@ -115,76 +113,37 @@ def _slot_value(item: Any, slot: Any) -> Any:
         return SlotState.EMPTY
 
 
-def is_imported(value: Any) -> bool:
-    """Whether it is a library's module, or a class or function from one. The user's own modules hold their settings."""
-    kind = kind_of(type(value))
-    if kind.cls in (types.FunctionType, types.BuiltinFunctionType):
-        module = value.__module__
-    elif kind.form in (Form.MODULE, Form.CLASS):
-        module = module_of(value) if kind.form is Form.CLASS else globals_of_module(value).get("__name__")
-    else:
-        return belongs_to(kind.cls, "typing", "__future__")
-    return module not in (MAIN, None) and not is_users_module(module)
-
-
-def kind_of(cls: type) -> Kind:
-    # The program's own classes are not cached here, since that would keep them and their attributes alive.
-    return _classify(cls) if module_of(cls) == MAIN else _classify_once(cls)
-
-
-def kind_finder() -> Callable[[type], Kind]:
-    """A faster `kind_of`, for the length of one walk."""
-    return functools.cache(kind_of)
-
-
-def _classify(cls: type) -> Kind:
+def describe(cls: type) -> Kind:
+    """The kind of a class, as far as its layout tells."""
     mro = class_field(cls, "__mro__")
     lineage = lineage_of(cls)
     base = next(one for one in _BASES if any(one is parent for parent in mro))
     members = [class_field(one, "__dict__") for one in mro]
     descriptors = (types.GetSetDescriptorType, types.MemberDescriptorType)
     attributes = next((one["__dict__"] for one in members if type(one.get("__dict__")) in descriptors), None)
-    slots = tuple(
-        slot
-        for one in members
-        if "__slots__" in one
-        for slot in one.values()
-        if type(slot) is types.MemberDescriptorType
-    )
-    names = (
-        "__getstate__",
-        "__reduce__",
-        "__reduce_ex__",
-        "__setstate__",
-        "__del__",
-        "__call__",
-        "__next__",
-        "__get__",
-        "close",
-    )
-    methods = {name: one[name] for one in reversed(members) for name in names if name in one}
-
-    if "builtins.type" in lineage:
-        form = Form.CLASS
-    elif "builtins.module" in lineage:
-        form = Form.MODULE
-    elif lineage & _CONSTANTS or module_of(cls) in ("typing", "typing_extensions", "__future__"):
-        form = Form.CONSTANT
-    elif lineage & _BOUNDARIES or belongs_to(cls, *FRONT_END | TRACKERS | CONNECTIONS):
-        form = Form.BOUNDARY
-    elif _has_native_state(cls, base, len(slots)) or (attributes is None and class_field(cls, "__dictoffset__")):
-        form = Form.NATIVE
-    else:
-        form = Form.PLAIN
-    # `torch.utils.swap_tensors` refuses a tensor that has a weak reference.
-    is_weak = bool(class_field(cls, "__weakrefoffset__")) and TENSOR not in lineage
-    own = base if form is Form.PLAIN else None
+    slotted = (member for one in members if "__slots__" in one for member in one.values())
+    slots = tuple(slot for slot in slotted if type(slot) is types.MemberDescriptorType)
+    methods = {name: one[name] for one in reversed(members) for name in _METHODS if name in one}
+    hides_attributes = attributes is None and class_field(cls, "__dictoffset__")
+    is_plain = not (hides_attributes or _has_native_state(cls, base, len(slots)))
     return Kind(
-        cls, form, lineage, own, attributes, slots, methods, is_weak, own in _CONTAINERS, own in _CONTAINERS[:3]
+        cls,
+        Form.PLAIN if is_plain else Form.NATIVE,
+        lineage,
+        base if is_plain else None,
+        attributes,
+        slots,
+        methods,
+        # `torch.utils.swap_tensors` refuses a tensor that has a weak reference.
+        takes_weak_references=bool(class_field(cls, "__weakrefoffset__")) and TENSOR not in lineage,
+        is_container=is_plain and base in _CONTAINERS,
+        is_dict=is_plain and base in _DICTS,
+        has_own_way=any(_is_own_way(methods.get(name)) for name in _PICKLING),
     )
 
 
-_classify_once = functools.lru_cache(maxsize=4096)(_classify)
+def _is_own_way(method: Any) -> bool:
+    return type(method) is types.FunctionType and method.__module__ != "torch.nn.modules.module"
 
 
 def _has_native_state(cls: type, base: type, slots: int) -> bool:

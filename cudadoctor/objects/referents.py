@@ -10,7 +10,8 @@ from typing import Any
 
 from ..libraries import TENSOR, class_field, module_of
 from ..program import MAIN, Program
-from .kinds import LONG_TEXT, NUMBERS, TEXTS, Form, Kind, kind_finder
+from .kinds import LONG_TEXT, NUMBERS, TEXTS, Form, Kind
+from .table import kind_finder
 
 
 def reachable(roots: Iterable[Any], program: Program, longest: float = math.inf) -> Iterator[tuple[Any, Kind]]:

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
+from .recipes import Recipe, same, tagged
+from .records import Record, Status
+
+_DID_NOTHING = "held a widget, a tracker or a thread of the old kernel. That part now does nothing"
+
 
 class CannotCopy(Exception):
-    """Says why, for the user."""
+    """An object cannot be copied. The text says why, for the user."""
 
 
 class TooLarge(Exception):
@@ -43,6 +48,7 @@ class _Unusable:
     __lt__ = __le__ = __gt__ = __ge__ = _use
 
 
+@tagged("missing")
 class Missing(_Unusable):
     """What stands, in a loaded state, for an object that could not be copied."""
 
@@ -68,7 +74,9 @@ class Sealed(_Unusable):
     A `__getstate__` can pass it on or drop it, but not use it.
     """
 
-    def seal(self, recipe: Any) -> Sealed:
+    sealed_recipe: Recipe
+
+    def seal(self, recipe: Recipe) -> Sealed:
         object.__setattr__(self, "sealed_recipe", recipe)
         return self
 
@@ -81,6 +89,7 @@ class Sealed(_Unusable):
     __str__ = __repr__ = _Unusable._use
 
 
+@tagged("inert")
 class Inert:
     """Accepts every call and does nothing: a progress bar, a widget, a tracker's run."""
 
@@ -108,3 +117,23 @@ class Inert:
 
     def __iter__(self) -> NoReturn:
         Missing(self.inert_caveat or "an object that belongs to the notebook's page cannot be copied")._use()
+
+
+def missing(reason: str, variable: str) -> Recipe:
+    """The recipe for what stands in the place of an object that is lost. `reason` lacks its subject."""
+    return Recipe(Missing, (reason, variable), loss=Record(Status.LOST, reason))
+
+
+def inert(caveat: str | None = None, attributes: dict[str, Any] | None = None) -> Recipe:
+    """The recipe for what stands in the place of an object of the old kernel. A replay that calls it says `caveat`."""
+    return Recipe(Inert, (caveat, attributes), loss=Record(Status.WITHOUT_A_PART, _DID_NOTHING))
+
+
+def sealed(original: Any) -> Sealed:
+    return Sealed().seal(Recipe(same, (original,)))
+
+
+def unsealed(twin: Any) -> Any:
+    """The original, if this is its seal. Otherwise the twin itself."""
+    is_seal = type(twin) is Sealed and twin.sealed_recipe.build is same
+    return twin.sealed_recipe.arguments[0] if is_seal else twin

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..archive.file import Archive
 from ..archive.loader import Loader
+from ..archive.manifest import StoredBlock, StoredSpan
+from ..archive.reader import Archive
 from ..moment.copies.blocks import CHUNK
 from ..moment.copies.mirror import Key, key_of
 from ..moment.roots import Root
 from ..moment.training.steps import keys_of
 from ..objects.buffers import as_bytes, bytes_of
-from ..objects.kinds import is_imported
 from ..objects.records import Record, Status
 from ..objects.referents import reachable, tensors_in
 from ..objects.substitutes import Inert, Missing, Unavailable
+from ..objects.table import is_imported
 from ..program import Program
 from ..report import listed
 from .surroundings import Surroundings
@@ -59,7 +60,7 @@ class _Restorer(Loader):
         """Reads all the blocks before any pickle runs, so that an altered file changes nothing."""
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
             reads = []
-            for at in sorted({span[0] for span in self.manifest["spans"]}):  # the rest are another moment's
+            for at in sorted({span.block for span in self.manifest["spans"]}):  # the rest are another moment's
                 block = self.manifest["blocks"][at]
                 self._blocks[at] = storage = _allocate(block)
                 if not isinstance(storage, str):
@@ -68,7 +69,7 @@ class _Restorer(Loader):
             for read in reads:
                 read.result()
 
-    def _read_chunk(self, block: dict[str, Any], number: int, storage: torch.UntypedStorage) -> None:
+    def _read_chunk(self, block: StoredBlock, number: int, storage: torch.UntypedStorage) -> None:
         start = number * CHUNK
         target = as_bytes(storage)[start : start + CHUNK]
         if storage.is_cuda:
@@ -78,15 +79,15 @@ class _Restorer(Loader):
         else:
             self.archive.read_chunk(block, number, bytes_of(storage)[start : start + CHUNK])
 
-    def new_storage(self, block: int, offset: int, size: int, variable: str) -> torch.UntypedStorage:
-        storage = self._blocks[block]
+    def new_storage(self, span: StoredSpan) -> torch.UntypedStorage:
+        storage = self._blocks[span.block]
         if isinstance(storage, str):
             raise Unavailable(storage)
-        return storage if size == storage.nbytes() else storage[offset : offset + size]
+        return storage if span.size == storage.nbytes() else storage[span.offset : span.offset + span.size]
 
     def steps(self) -> dict[Key, int]:
         """How many optimizer steps each loaded weight has had."""
-        counts = self.manifest.get("steps", ())
+        counts = self.manifest["steps"]
         return {key_of(self._storages[span]): steps for span, steps in counts if span in self._storages}
 
     def note(self, text: str) -> None:
@@ -94,7 +95,7 @@ class _Restorer(Loader):
             self.notes.append(text)
 
 
-def _allocate(block: dict[str, Any]) -> torch.UntypedStorage | str:
+def _allocate(block: StoredBlock) -> torch.UntypedStorage | str:
     """A storage for this block, or else the reason why there is none."""
     import torch
 

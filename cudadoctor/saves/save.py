@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 from ..archive.contents import Contents, contents_of
-from ..archive.file import DAMAGED, Archive, Damaged, Unreadable
+from ..archive.reader import Archive, Damaged, Unreadable
 from ..machine import scratch
 from .owners import Owner
 
@@ -56,7 +56,7 @@ class Save:
     def contents(self) -> Contents | str:
         """What it holds, or else why the file cannot be used."""
         if self._is_damaged:
-            return DAMAGED
+            return str(Damaged())
         try:
             return contents_of(self.open())
         except (Unreadable, OSError) as error:
@@ -79,7 +79,7 @@ class Save:
             pass  # `contents` says why
 
     def mark_as_damaged(self) -> None:
-        self._is_damaged, self.contents = True, DAMAGED
+        self._is_damaged, self.contents = True, str(Damaged())
         if self.owner:
             self.relabel(self.owner, self.is_restored)
 

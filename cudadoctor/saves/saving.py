@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-from ..archive.contents import Best
-from ..archive.file import Writer, most_steps
 from ..archive.holdings import Holdings
+from ..archive.manifest import Best, Manifest, Moment, most_steps
+from ..archive.writer import Writer
 from ..moment import hostdata
 from ..moment.checkpoint import Checkpoints
 from ..moment.frozen import Frozen, Latest
@@ -44,7 +44,7 @@ class Saved(NamedTuple):
 
 def save_the_present(checkpoints: Checkpoints, store: Store, replacing: Save | None = None) -> Saved:
     """Saves on a healthy context. The GPU can still be read, so nothing is given up for the sake of a budget."""
-    return _save(store, replacing, lambda writer: _moment(writer, the_present(checkpoints)) | {"cell": _ASKED})
+    return _save(store, replacing, lambda writer: {**_moment(writer, the_present(checkpoints)), "cell": _ASKED})
 
 
 def the_present(checkpoints: Checkpoints) -> State:
@@ -58,9 +58,14 @@ def save_the_failure(frozen: Frozen, store: Store, cell: str | None = None, repl
     """Saves the state from before the failed cell, and as far as that got. `cell` tells the user which it was."""
     errors: list[Exception] = []
 
-    def write(writer: Writer) -> dict[str, Any]:
+    def write(writer: Writer) -> Manifest:
         state, unfinished = frozen.for_saving()
-        manifest = _moment(writer, state) | {"cell": cell, "unfinished": unfinished, "is_after_a_failure": True}
+        manifest: Manifest = {
+            **_moment(writer, state),
+            "cell": cell,
+            "unfinished": unfinished,
+            "is_after_a_failure": True,
+        }
         try:
             with writer.all_or_nothing():
                 if latest := frozen.as_far_as_it_got():
@@ -80,14 +85,15 @@ def weights_of(state: State) -> list[Weights]:
     return weights_in(state.graph, lambda span: holdings.block_of(span)[0], state.checkpoint.steps)
 
 
-def _save(store: Store, replacing: Save | None, write: Callable[[Writer], dict[str, Any]]) -> Saved:
-    manifest: dict[str, Any] = {}
+def _save(store: Store, replacing: Save | None, write: Callable[[Writer], Manifest]) -> Saved:
+    manifest: Manifest = {}
 
     def write_file(file: IO[bytes]) -> bool:
         writer = Writer(file)
-        manifest.update(write(writer), saved_at=time.time())
+        manifest.update(write(writer))
+        manifest["saved_at"] = time.time()
         writer.finish(manifest)
-        return manifest["has_work"] or manifest.get("latest", {}).get("has_work", False)
+        return any(moment["has_work"] for moment in (manifest, manifest.get("latest")) if moment)
 
     file = store.add(write_file)
     if file and replacing:
@@ -98,14 +104,15 @@ def _save(store: Store, replacing: Save | None, write: Callable[[Writer], dict[s
     return Saved(file, variables, store.make_room() if file else [])
 
 
-def _moment(writer: Writer, state: State) -> dict[str, Any]:
+def _moment(writer: Writer, state: State) -> Moment:
     for name in state.stars:
         state.walk.meet_module(name)
     state.add()
     changes, written = environment.changes(state.checkpoint.environ, state.program), writer.state(state)
     variables = [name for name in state.names if written["records"][name].status is not Status.LOST]
-    has_weights = any(one["state"] for one in written["weights"])
-    return written | {
+    has_weights = any(one["state"] for one in written["weights"] or ())
+    return {
+        **written,
         "has_work": has_weights or bool(changes.values) or not all(map(state.is_import, variables)),
         "unfinished": [],
         "stars": state.stars,
@@ -118,7 +125,7 @@ def _moment(writer: Writer, state: State) -> dict[str, Any]:
     }
 
 
-def _latest(writer: Writer, latest: Latest, frozen: Frozen, before: dict[str, Any]) -> dict[str, Any]:
+def _latest(writer: Writer, latest: Latest, frozen: Frozen, before: Moment) -> Moment:
     state, step, moment = latest.state, frozen.step, _moment(writer, latest.state)
     kept = [name for name in state.names if moment["records"][name].status is not Status.LOST]
     created = [name for name in latest.changed if name in kept and not state.is_import(name)]
@@ -136,7 +143,8 @@ def _latest(writer: Writer, latest: Latest, frozen: Frozen, before: dict[str, An
         is_long = frozen.failed_at - frozen.checkpoint.taken_at >= _LONG_CELL
         has_built = not frozen.has_trained and not frozen.checkpoint.bound.issuperset(results)
         best = Best.RESTORE_LATEST if results and (is_long or has_built) else Best.RESTORE
-    return moment | {
+    return {
+        **moment,
         "best": best,
         "step": step and step.number,
         "seconds_lost": frozen.failed_at - state.checkpoint.taken_at,

@@ -13,13 +13,14 @@ from ..archive.loader import Loader
 from ..moment.process import modules, settings
 from ..moment.roots import Root
 from ..objects.buffers import state_tensor
-from ..objects.kinds import ATOMS, Form, kind_of
+from ..objects.kinds import ATOMS, Form
 from ..objects.substitutes import Inert
+from ..objects.table import kind_of
 from ..report import listed
 
 
 class Surroundings:
-    """The steps of a restore that are not about variables. Format 1 has only some of the manifest's keys."""
+    """The steps of a restore that are not about variables."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._manifest, self._program = loader, loader.manifest, loader.program
@@ -27,12 +28,12 @@ class Surroundings:
     def before_the_gpu_starts(self) -> None:
         import torch
 
-        self._program.restored_source += [f"os.environ[{name!r}]" for name in self._manifest.get("environment", ())]
-        if withheld := [name for name in self._manifest.get("withheld", ()) if name not in os.environ]:
+        self._program.restored_source += [f"os.environ[{name!r}]" for name in self._manifest["environment"]]
+        if withheld := [name for name in self._manifest["withheld"] if name not in os.environ]:
             self._loader.note(
                 f"Secrets and CUDA settings are never saved. Set these in `os.environ` again: {listed(withheld)}."
             )
-        if self._manifest.get("visible_devices") and not torch.cuda.is_initialized():
+        if self._manifest["visible_devices"] and not torch.cuda.is_initialized():
             os.environ.setdefault("CUDA_VISIBLE_DEVICES", self._manifest["visible_devices"])
 
     def before_loading(self) -> None:
@@ -45,7 +46,7 @@ class Surroundings:
 
     def import_again(self) -> None:
         self._program.restored_source += [f"import {name}" for name in self._manifest["submodules"]]
-        for name, keys in self._manifest.get("stars", {}).items():
+        for name, keys in self._manifest["stars"].items():
             with self._about(f"`from {name} import *` failed"):
                 members = vars(importlib.import_module(name))
                 for key in members.keys() & keys:
@@ -57,7 +58,7 @@ class Surroundings:
         """The values on the user's modules, the random state, and torch's switches."""
         import torch
 
-        for name, stamp in self._manifest.get("stamps", {}).items():
+        for name, stamp in self._manifest["stamps"].items():
             with self._about(f"The values that you had set on `{name}` did not come back"):
                 self._set_values_on(name, stamp)
         saved = self._loader.settings
@@ -99,7 +100,7 @@ class Surroundings:
                 setattr(*modules.place_of(module, path), value)
 
     def _compare_versions(self) -> None:
-        saved = self._manifest.get("versions", {})
+        saved = self._manifest["versions"]
         now = modules.versions(saved)
         if changed := [f"{name} {saved[name]} is now {now[name]}" for name in now if now[name] != saved[name]]:
             self._loader.note(

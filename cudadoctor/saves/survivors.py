@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from ..archive.contents import Best
-from ..archive.file import Writer
+from ..archive.manifest import Best, Manifest
+from ..archive.writer import Writer
 from ..machine import scratch
 from ..moment.checkpoint import Checkpoint, Checkpoints
 from ..moment.copies.blocks import Block
@@ -71,10 +71,14 @@ class Survivors:
                 write_label(self._path, self._owner())
                 with scratch.replacing(self._path) as file:
                     writer = Writer(file, names_files=True)
-                    later = step and {"step": step.number, "best": Best.EXPORT, "weights": writer.weights(latest)}
-                    writer.finish(
-                        {"records": {}, "weights": writer.weights(before)} | ({"latest": later} if later else {})
-                    )
+                    manifest: Manifest = {"weights": writer.weights(before)}
+                    if step:
+                        manifest["latest"] = {
+                            "step": step.number,
+                            "best": Best.EXPORT,
+                            "weights": writer.weights(latest),
+                        }
+                    writer.finish(manifest)
             elif self._path:
                 self._path.unlink(missing_ok=True)
             self._before, self._latest = before, latest

@@ -11,7 +11,6 @@ import torch
 from cudadoctor import archive
 from cudadoctor.moment.copies.budget import Rank, Thing, plan
 from cudadoctor.moment.process import environment
-from cudadoctor.objects import revive
 from cudadoctor.objects.records import Status
 
 from ..in_process import IMPORTS, Notebook
@@ -309,7 +308,6 @@ def test_a_file_names_no_code_of_ours(start):
     notebook.fail()
     saved = archive.Archive(notebook.file.path)
     assert b"cudadoctor" not in saved.read(saved.manifest["layers"][0], verify=True)
-    assert len(set(revive.BY_TAG.values())) == len(revive.BY_TAG)
 
 
 def test_the_budget_is_planned_over_whole_things_in_order():

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from cudadoctor.archive.contents import Best
+from cudadoctor.archive import Best
 from cudadoctor.moment.copies.budget import Limits
 from cudadoctor.moment.training.pace import SHARE, Pace
 from cudadoctor.saves.exporting import export

@@ -10,7 +10,8 @@ import time
 
 import pytest
 
-from cudadoctor.archive.file import FORMAT, PYTHON, Archive
+from cudadoctor.archive import Archive
+from cudadoctor.archive.layout import FORMAT, PYTHON
 
 from ..conftest import IMPORTS
 from ..fixtures.make import NOTEBOOKS
@@ -206,7 +207,7 @@ def test_another_python_or_another_users_file_is_refused(kernel):
     kernel.must("%cudadoctor delete", "from unittest import mock; kept = 1")
     restore = "get_ipython().run_line_magic('cudadoctor', 'restore')"
     kernel.must(
-        f"with mock.patch('cudadoctor.archive.file.PYTHON', '3.0'):\n    {restore.replace('restore', 'restart')}"
+        f"with mock.patch('cudadoctor.archive.layout.PYTHON', '3.0'):\n    {restore.replace('restore', 'restart')}"
     )
     assert "saved by Python 3.0" in kernel.run(restore).error
     assert "another user" in kernel.run(f"with mock.patch('os.getuid', lambda: 4242):\n    {restore}").error

@@ -6,7 +6,10 @@ import enum
 import math
 import sys
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from ...objects.entries.tensors import TensorParts, base_tensor
+from ...objects.kinds import Kind
 
 
 class Limits(NamedTuple):
@@ -40,6 +43,18 @@ class Thing(NamedTuple):
         """Which thing a storage belongs to, if it was met before. A weight stays one when it is seen through a view."""
         is_plain = self.rank in (Rank.INTEGERS, Rank.OTHER)
         return earlier if earlier and (is_plain or earlier.rank is self.rank) else self
+
+
+def rank_of(tensor: Any, kind: Kind, parts: TensorParts, role: Rank | None) -> Rank:
+    """A tensor's rank. `role` is the one that its place gives it, if any."""
+    if "torch.nn.Parameter" in kind.lineage:
+        return Rank.TRAINABLE if parts.needs_grad else Rank.FROZEN
+    if role in (Rank.GRADIENTS, Rank.OPTIMIZER) and not parts.needs_grad:
+        return role
+    if not (parts.dtype.is_floating_point or parts.dtype.is_complex):
+        return Rank.INTEGERS
+    is_trained = role is Rank.TRAINABLE or (parts.needs_grad and base_tensor().is_leaf(tensor))
+    return Rank.TRAINABLE if is_trained else Rank.OTHER
 
 
 def plan(sizes: dict[Thing, int], memory: int, disk: int) -> set[Thing]:

@@ -11,7 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from ...libraries import class_field, module_of
-from ...objects.kinds import Form, kind_of
+from ...objects.kinds import Form
+from ...objects.table import kind_of
 from ...program import Program, globals_of_module, is_users_module
 
 _stamps: dict[str, tuple[Any, int | None]] = {}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ...libraries import MODEL, TENSOR
-from ...objects.kinds import kind_finder, kind_of
+from ...objects.table import kind_finder, kind_of
 from ..copies.mirror import Key
 from .steps import keys_of
 

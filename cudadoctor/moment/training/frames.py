@@ -10,8 +10,8 @@ from types import FrameType
 from typing import Any
 
 from ...libraries import MODEL, OPTIMIZER
-from ...objects.kinds import kind_of
 from ...objects.referents import reachable
+from ...objects.table import kind_of
 from ...program import Program, is_library
 from ..roots import Root
 from ..survey import FEW

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from ...archive import Archive, Loader
+from ...archive import Archive, Loader, StoredSpan
 from ...moment import Root, modules, own_name, settings
 from ...objects import Inert, Missing, Unavailable, state_tensor
 from ...program import Program
@@ -31,9 +31,10 @@ class _Loader(Loader):
     def __init__(self, archive: Archive, program: Program) -> None:
         super().__init__(archive, program)
         self._whole = UntypedStorage.from_file(str(archive.path), shared=False, nbytes=archive.path.stat().st_size)
-        self._users = collections.Counter(span[0] for span in self.manifest["spans"])
+        self._users = collections.Counter(span.block for span in self.manifest["spans"])
 
-    def new_storage(self, block: int, offset: int, size: int, variable: str) -> UntypedStorage:
+    def new_storage(self, span: StoredSpan) -> UntypedStorage:
+        block, offset, size, variable = span
         entry = self.manifest["blocks"][block]
         storage: Any
         unknown = None

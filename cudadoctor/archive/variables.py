@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..libraries import belongs_to
 from ..moment import hostdata
 from ..moment.copies.blocks import Block
 from ..moment.graph import Kept
@@ -15,13 +14,14 @@ from ..moment.roots import Root
 from ..moment.state import State
 from ..moment.survey import FEW
 from ..moment.walk import undisturbed
-from ..objects.kinds import CONNECTIONS, Form, kind_of
+from ..objects.kinds import Form
 from ..objects.records import Record, combined
-from ..objects.substitutes import Inert, Missing, Sealed
+from ..objects.substitutes import Sealed, missing, sealed
+from ..objects.table import kind_of
 from .holdings import FREED, Holdings
 from .ledger import Ledger
 from .pickler import Pickler
-from .twins import Twins, seal_original
+from .twins import Twins
 
 _DEEPEST = 2_500  # pickle recurses on the C stack, which a higher limit would not protect
 
@@ -109,8 +109,8 @@ class _Attempt:
 
     def _twin_of_kept(self, kept: Kept) -> Any:
         (item, doubt), kind = self._holdings.find(kept), kind_of(kept.cls)
-        if item is None and kind.form is Form.BOUNDARY and not belongs_to(kept.cls, *CONNECTIONS):
-            return Sealed().seal((Inert, ()))  # as it would have been anyway
+        if item is None and kind.entry.when_gone:
+            return Sealed().seal(kind.entry.when_gone)
         if item is None:
             return _missing(f"holds a `{kept.cls.__name__}` that is gone: {FREED}", kept.variable)
         if doubt:
@@ -118,11 +118,11 @@ class _Attempt:
         if kind.is_container and kind.base.__len__(item) > FEW and kept.variable not in self._failed:
             self._large.append((kept.variable, item))
         is_used_up = kind.form is Form.NATIVE and kind.methods.keys() & {"close", "__next__"}
-        return seal_original(item) if is_used_up or kind.form is Form.BOUNDARY else item
+        return sealed(item) if is_used_up or kind.form is Form.BOUNDARY else item
 
 
 def _missing(reason: str, variable: str) -> Sealed:
-    return Sealed().seal((Missing, (reason, variable)))
+    return Sealed().seal(missing(reason, variable))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,149 @@
+"""The manifest: the JSON at the end of a file, which says what is where. docs/saved-state.md describes each key."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple, TypedDict
+
+from ..objects.records import Record, Status
+
+
+class Best(str, enum.Enum):
+    """The command that keeps the most. The values are part of the saved format."""
+
+    RESTORE = "restore"
+    RESTORE_LATEST = "restore --latest"
+    EXPORT = "export"
+
+
+class Section(TypedDict):
+    """A stretch of the file, with a checksum for each chunk of it."""
+
+    start: int
+    size: int
+    checksums: list[int]
+
+
+class Layer(Section, total=False):
+    """A section of pickles."""
+
+    names: list[str]
+    key: int
+    """In format 1, what a later layer calls it."""
+
+
+class StoredBlock(TypedDict, total=False):
+    """A block's bytes: a section, or another file at `path`, or else why they are `missing`."""
+
+    device: str
+    size: int
+    start: int
+    checksums: list[int]
+    path: str
+    missing: str
+
+
+class StoredSpan(NamedTuple):
+    """The part of a block that one storage or array has."""
+
+    block: int
+    offset: int
+    size: int
+    variable: str
+
+
+class StoredWeights(TypedDict):
+    """The fields of a `Weights`, with each tensor as a place in a block."""
+
+    name: str
+    is_model: bool
+    is_local: bool
+    steps: int
+    state: Any
+    lacks: str
+
+
+class Moment(TypedDict, total=False):
+    """The keys that describe one moment."""
+
+    records: dict[str, Record]
+    layers: list[Layer]
+    spans: list[StoredSpan]
+    steps: list[tuple[int, int]]
+    """A span's number, and its optimizer steps."""
+    weights: list[StoredWeights] | None
+    """None in a file from before there was an export."""
+    settings: Section
+    sources: dict[str, list[str]]
+    submodules: list[str]
+    path: list[str]
+    has_work: bool
+    unfinished: list[str]
+    stars: dict[str, list[str]]
+    environment: dict[str, str | None]
+    withheld: list[str]
+    versions: dict[str, str]
+    stamps: dict[str, int | None]
+
+    # These say something only for the moment inside the failed cell.
+    best: Best
+    step: int | None
+    seconds_lost: float
+    has_diverged: bool
+    at_failure: list[str]
+    from_checkpoint: list[str]
+    created: list[str]
+
+
+class Manifest(Moment, total=False):
+    """A whole manifest. The keys of its first moment stand at the top."""
+
+    python: str
+    saved_at: float
+    blocks: list[StoredBlock]
+    cell: str | None
+    is_after_a_failure: bool
+    latest: Moment | None
+    failed: dict[str, str]
+    """In format 1, why some variables were not written."""
+    visible_devices: str | None
+    """Also in format 1 alone."""
+
+
+def parsed(data: dict[str, Any]) -> Manifest:
+    """A manifest from its JSON data. Each key that an older or a smaller file lacks gets its default."""
+    defaults: Manifest = {
+        "layers": [],
+        "steps": [],
+        "weights": None,
+        "stars": {},
+        "environment": {},
+        "withheld": [],
+        "versions": {},
+        "stamps": {},
+        "best": Best.RESTORE,
+        "step": None,
+        "seconds_lost": 0,
+        "has_diverged": False,
+        "created": [],
+        "cell": None,
+        "is_after_a_failure": False,
+        "failed": {},
+        "visible_devices": None,
+    }
+    latest = _moment(data["latest"]) if data.get("latest") else None
+    manifest: Any = defaults | _moment(data) | {"latest": latest}
+    return manifest
+
+
+def most_steps(moment: Moment) -> int:
+    """The optimizer steps of the weights that have had the most."""
+    return max((one["steps"] for one in moment["weights"] or ()), default=0)
+
+
+def _moment(data: dict[str, Any]) -> Any:
+    return data | {
+        "records": {name: Record(Status(status), why) for name, (status, why) in data.get("records", {}).items()},
+        "spans": [StoredSpan(*span) for span in data.get("spans", ())],
+        "best": Best(data.get("best", Best.RESTORE)),
+    }

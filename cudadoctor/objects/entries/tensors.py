@@ -1,0 +1,191 @@
+"""The entries for tensors. A tensor is read through its base class, so that no subclass's code runs."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...libraries import TENSOR
+from ..kinds import Kind
+from ..recipes import TARGET, Reader, Recipe, tagged
+from ..substitutes import CannotCopy, Missing, Unavailable
+from ..table import Entry
+from .plain import Native, Pure, own_recipe
+
+if TYPE_CHECKING:
+    import torch
+
+_METHODS = "untyped_storage storage_offset size stride is_conj is_neg is_coalesced is_inference detach"
+_PROPERTIES = "device dtype layout grad is_leaf is_nested is_quantized requires_grad _version _backward_hooks"
+_name_of = functools.cache(str)
+
+
+@functools.cache
+def base_tensor() -> Any:
+    """The methods and properties of torch's compiled tensor class, each as a function of a tensor."""
+    members = vars(sys.modules["torch"]._C.TensorBase)
+    methods = {name: members[name] for name in _METHODS.split()}
+    return SimpleNamespace(**methods, **{name: members[name].__get__ for name in _PROPERTIES.split()})
+
+
+class TensorParts(NamedTuple):
+    """What a dense tensor is built from."""
+
+    span: int
+    dtype: torch.dtype
+    place: tuple[Any, ...]
+    """Its storage offset, shape and strides."""
+    bits: tuple[bool, bool]
+    """Whether it is a conjugated view, and whether a negated one."""
+    cls: type
+    needs_grad: bool
+
+
+class Tensor(Entry):
+    """A dense or sparse tensor, with its gradient, its hooks and its attributes."""
+
+    bases = (TENSOR,)
+    is_early = True
+    is_always_read = True
+
+    def covers(self, kind: Kind) -> bool:
+        """A wrapper, such as a quantized weight, is native. The tensors inside it are copied like any others."""
+        cls: Any = kind.cls
+        return cls.__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__
+
+    def capture(self, item: Any, kind: Kind, reader: Reader) -> Recipe:
+        torch = sys.modules["torch"]
+        base = base_tensor()
+        device = _name_of(base.device(item))
+        attributes = object.__getattribute__(item, "__dict__")
+        if attributes.get("is_paged"):  # bitsandbytes's, which only looks as if it were on the CPU
+            raise CannotCopy("it is paged GPU memory")
+        if device == "meta":
+            return Recipe(*torch.Tensor.__reduce_ex__(item, 4))
+        if not device.startswith(("cpu", "cuda")) or base.is_nested(item) or base.is_quantized(item):
+            raise NotImplementedError
+        is_leaf = base.is_leaf(item)
+        hooks = base._backward_hooks(item)
+        grad = base.grad(item) if is_leaf else None
+        state = None
+        if grad is not None or attributes or hooks or not is_leaf:
+            state = {
+                "attributes": dict(attributes),
+                "grad": grad,
+                "hooks": list(hooks.values()) if hooks else (),
+                "graph": None if is_leaf else reader.variable,
+            }
+        fill = state and self.fill
+        if base.layout(item) is not torch.strided:
+            return Recipe(self.revive_sparse, _sparse_parts(item), state, fill=fill)
+        span = reader.span_of(base.untyped_storage(item), device)
+        bits = base.is_conj(item), base.is_neg(item)
+        parts = TensorParts(span, base.dtype(item), place_of(item), bits, kind.cls, base.requires_grad(item))
+        return Recipe(self.revive, parts, state, fill=fill, span=span)
+
+    @staticmethod
+    @tagged("tensor")
+    def revive(*arguments: Any) -> torch.Tensor | Missing:
+        import torch
+
+        parts = TensorParts(*arguments)
+        try:
+            storage = TARGET.get().storage(parts.span)
+        except Unavailable as error:
+            return Missing(str(error))
+        data = torch.empty(0, dtype=parts.dtype, device=storage.device).set_(storage, *parts.place)
+        is_conjugated, is_negated = parts.bits
+        data = data.conj() if is_conjugated else data
+        data = data._neg_view() if is_negated else data
+        return _as(parts.cls, data, parts.needs_grad)
+
+    @staticmethod
+    @tagged("sparse_tensor")
+    def revive_sparse(layout: str, parts: Any, shape: Any, coalesced: bool, cls: type, needs_grad: bool) -> Any:
+        import torch
+
+        *indices, values = parts
+        if layout == "sparse_coo":
+            data = torch.sparse_coo_tensor(indices[0], values, shape, check_invariants=False, is_coalesced=coalesced)
+        else:
+            options = {"layout": getattr(torch, layout), "device": values.device, "check_invariants": False}
+            data = torch.sparse_compressed_tensor(indices[0], indices[1], values, shape, **options)
+        return TARGET.get().adopt(_as(cls, data, needs_grad), values)
+
+    @staticmethod
+    @tagged("set_tensor")
+    def fill(tensor: Any, state: dict[str, Any]) -> None:
+        if isinstance(tensor, Missing):
+            return
+        vars(tensor).update(state["attributes"])
+        loader = TARGET.get()
+        if isinstance(state["grad"], Missing):
+            loader.note("Some gradients were not copied. They are `None` until you next call `backward()`.")
+        elif state["grad"] is not None:
+            tensor.grad = state["grad"]
+        for hook in state["hooks"]:
+            tensor.register_hook(hook)
+        if state["graph"] and loader.replaying:
+            text = f"`{state['graph']}` was computed in an earlier cell, so `backward()` did not go back past it."
+            tensor.register_hook(lambda _: loader.note(text))
+
+
+class LazyTensor(Entry):
+    """A parameter or a buffer of a lazy module that has not yet run."""
+
+    bases = ("torch.nn.UninitializedTensorMixin",)
+    is_early = True
+    is_always_read = True
+
+    def capture(self, item: Any, kind: Kind, reader: Reader) -> Recipe:
+        return Recipe(kind.cls, (base_tensor().requires_grad(item),))
+
+
+class Storage(Native):
+    """The bytes of a tensor, with no tensor around them."""
+
+    bases = ("torch.UntypedStorage", "torch.TypedStorage")
+
+    def covers(self, kind: Kind) -> bool:
+        return True
+
+    def capture(self, storage: Any, kind: Kind, reader: Reader) -> Recipe:
+        if getattr(storage, "_untyped_storage", storage).is_cuda:
+            raise CannotCopy("it is raw GPU memory")
+        return own_recipe(storage)
+
+
+class NamedResults(Pure):
+    """What an op such as `max` returns."""
+
+    packages = ("torch.return_types",)
+
+
+def place_of(tensor: Any) -> tuple[Any, ...]:
+    base = base_tensor()
+    return base.storage_offset(tensor), tuple(base.size(tensor)), base.stride(tensor)
+
+
+def _sparse_parts(item: Any) -> tuple[Any, ...]:
+    """The arguments of `revive_sparse`. Its data is in a few dense tensors."""
+    base = base_tensor()
+    layout = str(base.layout(item)).removeprefix("torch.")
+    data = base.detach(item)
+    if layout == "sparse_coo":
+        parts = [data._indices(), data._values()]
+    elif layout in ("sparse_csr", "sparse_bsr"):
+        parts = [data.crow_indices(), data.col_indices(), data.values()]
+    else:
+        parts = [data.ccol_indices(), data.row_indices(), data.values()]
+    is_coalesced = layout == "sparse_coo" and base.is_coalesced(item)
+    return layout, parts, base.size(item), is_coalesced, type(item), base.requires_grad(item)
+
+
+def _as(cls: type, data: torch.Tensor, needs_grad: bool) -> torch.Tensor:
+    import torch
+
+    return (
+        data.requires_grad_(needs_grad) if cls is torch.Tensor else torch.Tensor._make_subclass(cls, data, needs_grad)
+    )

@@ -1,0 +1,105 @@
+"""The entries for torch's models, optimizers, random generators and streams."""
+
+from __future__ import annotations
+
+import functools
+import io
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from ...libraries import MODEL, OPTIMIZER
+from ..buffers import state_tensor
+from ..kinds import Kind
+from ..recipes import TARGET, Reader, Recipe, tagged
+from ..substitutes import CannotCopy
+from ..table import Entry
+from .plain import Plain, attribute, blank
+
+if TYPE_CHECKING:
+    import torch
+
+_LARGEST_SCRIPT = 256 << 20
+_saved_scripts: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+
+
+class Model(Plain):
+    """A model, or one of its layers."""
+
+    bases = (MODEL,)
+    free_steps = 4
+
+
+class Optimizer(Plain):
+    """An optimizer, with all its attributes. torch's own pickling would drop its hooks."""
+
+    bases = (OPTIMIZER,)
+    free_steps = 5
+
+    def capture(self, twin: Any, kind: Kind, reader: Reader) -> Recipe:
+        if kind.methods["__getstate__"].__module__ != "torch.optim.optimizer":
+            return super().capture(twin, kind, reader)
+        return Recipe(blank, (kind.cls,), dict(kind.attributes_of(twin)))
+
+
+class Script(Entry):
+    """A TorchScript module or function. Its code is serialized once, and its tensors travel like any others."""
+
+    bases = ("torch.jit.ScriptModule", "torch.ScriptFunction")
+    is_early = True
+    free_steps = Model.free_steps
+
+    def capture(self, script: Any, kind: Kind, reader: Reader) -> Recipe:
+        is_module = MODEL in kind.lineage
+        tensors = {**dict(script.named_parameters()), **dict(script.named_buffers())} if is_module else {}
+        if script not in _saved_scripts:
+            if sum(one.nbytes for one in tensors.values()) > _LARGEST_SCRIPT:
+                raise CannotCopy("it is a large TorchScript module")
+            _saved_scripts[script] = script.save_to_buffer()
+        return Recipe(self.revive, (_saved_scripts[script], tensors, is_module and script.training))
+
+    @staticmethod
+    @tagged("script")
+    def revive(saved: bytes, tensors: dict[str, torch.Tensor], training: bool) -> Any:
+        import torch
+
+        module = torch.jit.load(io.BytesIO(saved), map_location="cpu").train(training)
+        for path, value in tensors.items():
+            *owners, name = path.split(".")
+            setattr(functools.reduce(getattr, owners, module), name, value)
+        return module
+
+
+class Generator(Entry):
+    """A random generator of torch's."""
+
+    types = ("torch.Generator",)
+    is_early = True
+
+    def capture(self, generator: torch.Generator, kind: Kind, reader: Reader) -> Recipe:
+        state = bytes(generator.get_state().tolist())
+        return Recipe(self.revive, (str(generator.device), generator.initial_seed(), state))
+
+    @staticmethod
+    @tagged("generator")
+    def revive(device: str, seed: int, state: bytes) -> torch.Generator:
+        import torch
+
+        if device != "cpu" and TARGET.get().replaying:
+            return torch.Generator(device).manual_seed(seed)
+        return torch.Generator(device).set_state(state_tensor(state))
+
+
+class CudaHandle(Entry):
+    """A CUDA stream or event, which comes back as a new one."""
+
+    types = ("torch.cuda.Stream", "torch.cuda.Event")
+    is_early = True
+
+    def capture(self, handle: Any, kind: Kind, reader: Reader) -> Recipe:
+        options = {"enable_timing": True} if "torch.cuda.Event" in kind.lineage else {}
+        return Recipe(self.revive, (kind.cls.__name__, options))
+
+    @staticmethod
+    @tagged("cuda_handle")
+    def revive(name: str, options: dict[str, Any]) -> Any:
+        return attribute("torch.cuda", name)(**options)
