@@ -17,12 +17,12 @@ def one_round():
     from cudadoctor.moment.reach import ALL
     from cudadoctor.saves.restoring import restore
     from cudadoctor.saves.saving import save_the_failure
-    store, limits = doctor.notebook.store, doctor.notebook.config.snapshot_limits(patient=True)
-    frozen = Frozen(doctor.notebook.copying.checkpoints.before_cell(ALL, limits), is_late=False)
+    store, limits = extension.notebook.store, extension.notebook.config.snapshot_limits(patient=True)
+    frozen = Frozen(extension.notebook.copying._checkpoints.before_cell(ALL, limits), is_late=False)
     times = [
         seconds(lambda: save_the_failure(frozen, store)),
         seconds(lambda: torch.save(tensors, "plain.pt")),
-        seconds(lambda: restore(store.saves()[0].open(), doctor.notebook.program, overwrite=False)),
+        seconds(lambda: restore(store.saves()[0].open(), extension.notebook.program, overwrite=False)),
         seconds(lambda: torch.load("plain.pt")),
     ]
     assert store.saves()[0].size > 1e9
@@ -38,8 +38,8 @@ def extra_megabytes():
         while not done.wait(0.002): sizes.append(process.memory_info().rss)
     (thread := threading.Thread(target=watch)).start()
     from cudadoctor.saves.saving import save_the_present
-    save_the_present(doctor.notebook.copying.checkpoints, doctor.notebook.store)
-    done.set(), thread.join(), doctor.notebook.store.saves()[0].delete()
+    save_the_present(extension.notebook.copying._checkpoints, extension.notebook.store)
+    done.set(), thread.join(), extension.notebook.store.saves()[0].delete()
     return (max(sizes) - sizes[0]) / 1e6
 """
 OBJECTS = {

@@ -16,7 +16,7 @@ def timed(function, times):
 for times in spent.values(): times.append(0)
 checksum.checksums = timed(checksum.checksums, spent["checksums"])
 events = get_ipython().events.callbacks
-for name, hook in (("pre_run_cell", doctor._before), ("post_run_cell", doctor._after)):
+for name, hook in (("pre_run_cell", extension.doctor._before), ("post_run_cell", extension.doctor._after)):
     events[name][events[name].index(hook)] = timed(hook, spent["hooks"])
 events["pre_run_cell"].insert(0, lambda _: [times.append(0) for times in spent.values()])
 """
@@ -50,7 +50,7 @@ HOST_DATA = {
         "data = [tree(5) for _ in range(n)]"
     ),
 }
-DOWNLOADS = "doctor.notebook.copying.checkpoints.mirror.downloads"
+DOWNLOADS = "extension.notebook.copying._checkpoints.mirror.downloads"
 
 
 def added_ms(kernel, cell, runs):

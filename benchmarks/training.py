@@ -16,7 +16,7 @@ optimizer = torch.optim.AdamW(model.parameters())
 for weight in model.parameters(): weight.grad = torch.ones_like(weight)
 optimizer.step(); optimizer.zero_grad()
 size = 3 * sum(weight.nbytes for weight in model.parameters())
-progress, started = doctor.notebook.copying.progress, time.monotonic()
+progress, started = extension.notebook.copying._progress, time.monotonic()
 while progress.newest is None:
     time.sleep(0.5)
     optimizer.step()

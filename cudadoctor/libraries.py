@@ -6,9 +6,12 @@ around the class's module, so it still holds when the library moves its private 
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
+
+from .program import MAIN
 
 TENSOR = "torch.Tensor"
 MODEL = "torch.nn.Module"
@@ -28,7 +31,8 @@ def belongs_to(cls: type, *packages: str) -> bool:
 
 def lineage_of(cls: type) -> frozenset[str]:
     """Every name of a class and of its bases."""
-    return frozenset(name for base in class_field(cls, "__mro__") for name in names_of(base))
+    # The program's own classes are not cached, since that would keep them and their attributes alive.
+    return _lineage(cls) if module_of(cls) == MAIN else _cached_lineage(cls)
 
 
 def names_of(cls: type) -> list[str]:
@@ -45,6 +49,13 @@ def class_field(cls: type, name: str) -> Any:
 def module_of(cls: type) -> str:
     module = class_field(cls, "__module__") if "__module__" in class_field(cls, "__dict__") else cls.__module__
     return module if type(module) is str else ""
+
+
+def _lineage(cls: type) -> frozenset[str]:
+    return frozenset(name for base in class_field(cls, "__mro__") for name in names_of(base))
+
+
+_cached_lineage = functools.lru_cache(maxsize=4096)(_lineage)
 
 
 def _packages_of(cls: type) -> Iterator[str]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from .words import findings as words
 
 if TYPE_CHECKING:
     import pandas
@@ -22,38 +23,6 @@ Number = int | float | str
 def plain_number(value: float) -> Number:
     """A number for a report. Strict JSON has no NaN or infinity, so those become "nan", "inf" and "-inf"."""
     return value if math.isfinite(value) else str(value)
-
-
-def number_text(value: Number | None) -> str:
-    if isinstance(value, float):
-        short = f"{value:.6g}"
-        # 1.0000001 must not read as a legal 1.
-        return f"{value:.9g}" if float(short).is_integer() and not value.is_integer() else short
-    return "NaN" if value == "nan" else str(value)
-
-
-def counted(count: int, noun: str) -> str:
-    ending = "" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s"
-    return f"{count:,} {noun}{ending}"
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 120:
-        return f"{seconds / 3600:,.0f} hours" if seconds >= 7200 else f"{seconds / 60:.0f} min"
-    return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
-
-
-def seconds(text: str) -> float:
-    """Reads a time limit. Parsers of options show this function's name in their errors."""
-    if not 0 < float(text) < math.inf:
-        raise ValueError(text)
-    return float(text)
-
-
-def listed(names: Iterable[str], most: int = 8) -> str:
-    ordered = sorted(names)
-    more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
-    return ", ".join(f"`{name}`" for name in ordered[:most]) + more
 
 
 @dataclass
@@ -90,24 +59,7 @@ class Census:
         return not self.is_complete or len(self.rows) < self.further
 
     def __str__(self) -> str:
-        is_one = self.bad == 1
-        total = (
-            counted(self.samples, "sample")
-            if self.checked == self.samples
-            else f"the {self.checked:,} samples that were read"
-        )
-        if self.longest_allowed is not None:
-            text = f"{self.bad:,} of {total} {'is' if is_one else 'are'} longer than {self.longest_allowed:,}."
-        else:
-            shown = [
-                f"{number_text(one['value'])} in {counted(one['samples'], 'sample')}" for one in self.bad_values[:6]
-            ]
-            more = ", and other values" if len(self.bad_values) > len(shown) else ""
-            text = f"{self.bad:,} of {total} {'has' if is_one else 'have'} a bad value"
-            text += f": {', '.join(shown)}{more}." if shown else "."
-        if self.unreadable:
-            text += f" {self.unreadable:,} could not be loaded."
-        return text if self.checked == self.samples else f"{text} The dataset has {self.samples:,}."
+        return words.census_text(self)
 
 
 @dataclass
@@ -180,22 +132,11 @@ class Finding:
 
     @property
     def valid_text(self) -> str:
-        low, high = self.valid or ("", "")
-        return f"finite values from {low} up" if high == "inf" else f"{low} to {high}"
+        return words.valid_text(self)
 
     @property
     def headline(self) -> str:
-        """One sentence that stands alone. Identifiers are in backticks."""
-        if self.message:
-            return self.message
-        value = number_text(self.value) + (f" (`{self.meaning}`)" if self.meaning else "")
-        place = f" at `{self.position}`" if self.position else ""
-        taker = f"`{self.function or self.op}`"
-        if self.module:
-            looks_up = (self.op or "").startswith("embedding")
-            module = self.layer or self.module
-            taker = f"`{module}`" if looks_up else f"{taker} in `{module}`"
-        return f"{value}{place} went into {taker}, which takes {self.valid_text}"
+        return words.headline(self)
 
     @property
     def notes(self) -> list[str]:
@@ -204,42 +145,11 @@ class Finding:
 
     @property
     def main_notes(self) -> list[str]:
-        """The notes that lead to the value."""
-        notes = []
-        if self.count and self.shape and self.valid and (self.variable or math.prod(self.shape) > 1):
-            total = counted(math.prod(self.shape), "value")
-            share = f"{self.count:,} of {total} {'is' if self.count == 1 else 'are'} out of range"
-            first = ": " if self.count == 1 else "; the first is "
-            notes.append(share + (f"{first}`{self.variable}`" if self.variable else ""))
-        if len(self.bad_values) > 1:
-            more = ", and others" if len(self.bad_values) > 8 else ""
-            notes.append(f"The bad values are {', '.join(map(str, self.bad_values[:8]))}{more}")
-        about = self.elements[0].get("about") if self.elements else None
-        sample = " ".join(filter(None, [self.sample and f"`{self.sample}`", about and f"(`{about}`)"]))
-        if self.batch:
-            epoch = f" of epoch {self.epoch:,}" if self.epoch else ""
-            notes.append(
-                f"It came in batch {self.batch:,}{epoch} (counting from 1){f', from {sample}' if sample else ''}"
-            )
-        elif sample:
-            notes.append(f"It came from {sample}")
-        if self.forward_line:
-            notes.append(f"It happened in `backward()`. The line in the forward pass was `{self.forward_line}`")
-        if self.origin and self.origin["line"]:
-            module = f", in `{self.origin['module']}`" if self.origin["module"] else ""
-            notes.append(f"Traced back to `{self.origin['line']}`{module}")
-        return notes
+        return words.main_notes(self)
 
     @property
     def minor_notes(self) -> list[str]:
-        notes = []
-        if inside := self.library_variable:
-            made = "{library} made this value, in `{function}`, and calls it `{variable}`"
-            passed = "Inside {library}, in `{function}`, it is called `{variable}`. That is not a variable of yours"
-            notes.append((made if inside["is_made_there"] else passed).format(**inside))
-        if self.call and self.call > 1:
-            notes.append(f"This was call {self.call:,} of that operation from this line")
-        return notes
+        return words.minor_notes(self)
 
     def same_fault(self, other: Finding) -> bool:
         if (self.kind, self.position, self.valid) != (other.kind, other.position, other.valid):
@@ -249,15 +159,7 @@ class Finding:
         return self.value == other.value
 
     def __str__(self) -> str:
-        lines = [self.headline]
-        if self.line:
-            lines.append(f"  {self.where or 'at'}:  {self.line}")
-        if self.innermost:
-            lines.append("  {file}, line {lineno}:  {line}".format(**self.innermost))
-        lines += [f"  note: {note}" for note in [*self.notes, *filter(None, [self.census])]]
-        if self.hint:
-            lines.append(f"  help: {self.hint}")
-        return "\n".join(lines)
+        return words.finding_text(self)
 
 
 @dataclass

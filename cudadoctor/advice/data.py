@@ -6,6 +6,7 @@ import ast
 import re
 from typing import NamedTuple
 
+from ..libraries import is_instance
 from ..report import Fix
 from . import edits
 from .evidence import Evidence
@@ -30,9 +31,9 @@ def classes_of_dataset(evidence: Evidence) -> Classes | None:
     for name, value in instances(used, object, depth=3):
         if name.endswith(".classes") and type(value) is list and all(type(one) is str for one in value):
             found.setdefault(tuple(value), Classes(name, value))
-        elif type(value).__module__ == "datasets.arrow_dataset":
+        elif is_instance(value, "datasets.Dataset"):
             for column, feature in vars(value)["_info"].features.items():
-                if type(feature).__name__ == "ClassLabel":
+                if is_instance(feature, "datasets.ClassLabel"):
                     found.setdefault(tuple(feature.names), Classes(f'{name}.features["{column}"].names', feature.names))
     classes = found.popitem()[1] if len(found) == 1 else None
     return classes if classes and evidence.bad[0] >= 0 and evidence.bad[-1] < len(classes.names) else None

@@ -6,6 +6,7 @@ import ast
 
 from torch import nn
 
+from ..libraries import is_instance
 from . import edits
 from .causes import Advice, cause
 from .evidence import Evidence
@@ -18,9 +19,7 @@ def _graph_layer(evidence: Evidence) -> nn.Module | None:
     placement = evidence.placement
     if not (placement and evidence.bad and evidence.finding.op in _MESSAGE_OPS):
         return None
-    layers = (
-        one for one in placement.root.modules() if any(cls.__name__ == "MessagePassing" for cls in type(one).__mro__)
-    )
+    layers = (one for one in placement.root.modules() if is_instance(one, "torch_geometric.MessagePassing"))
     return next((layer for layer in layers if any(part is evidence.module for part in layer.modules())), None)
 
 

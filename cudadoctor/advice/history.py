@@ -26,7 +26,7 @@ class Source(NamedTuple):
     file: str | None = None
 
 
-class Call(NamedTuple):
+class RunningFunction(NamedTuple):
     """A function of a script that is running, or its top level."""
 
     first_line: int
@@ -158,7 +158,7 @@ class History:
         return history
 
     @classmethod
-    def of_script(cls, file: str, code: str, calls: Sequence[Call]) -> History:
+    def of_script(cls, file: str, code: str, calls: Sequence[RunningFunction]) -> History:
         """The body of each running function, such as `main`, follows the statement that called it."""
         history, source = cls(), Source(short_path(file), code.split("\n"), file)
         top_level = _parsed(code)

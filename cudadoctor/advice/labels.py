@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import collections
 
+from ..libraries import belongs_to
 from ..report import Fix
 from . import edits
 from .causes import Advice, cause
@@ -34,7 +35,7 @@ def hidden_folder_as_class(evidence: Evidence) -> Advice | None:
 @cause
 def detector_without_background(evidence: Evidence) -> Advice | None:
     """A torchvision detector whose `num_classes` leaves out the background"""
-    is_detector = type(evidence.module).__module__.startswith("torchvision.models.detection")
+    is_detector = belongs_to(type(evidence.module), "torchvision.models.detection")
     if not (is_detector and evidence.is_label and evidence.bad[0] > 0):
         return None
     return Advice(

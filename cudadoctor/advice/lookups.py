@@ -7,7 +7,7 @@ import re
 
 import torch
 
-from ..report import counted
+from ..words import counted
 from . import edits
 from .causes import Advice, cause
 from .data import wrapped

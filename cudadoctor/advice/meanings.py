@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import islice
 from typing import Any
 
+from ..libraries import ARRAY, is_instance
 from . import pretrained
 from .evidence import Evidence
 from .names import instances, members, public
@@ -32,7 +33,7 @@ def witnesses(namespace: dict[str, Any]) -> list[str]:
         if type(value) in (dict, list, tuple):
             is_vocabulary = type(value) is dict and all(type(one) is int for one in islice(value.values(), 8))
             return 0 < len(value) <= _LARGEST_WITNESS and (is_vocabulary or name.lower() in _CLASS_LISTS)
-        return type(value).__name__ == "LabelEncoder" or pretrained.is_tokenizer(value)
+        return is_instance(value, "sklearn.LabelEncoder") or pretrained.is_tokenizer(value)
 
     return [name for name, value in public(namespace) if is_witness(name, value)]
 
@@ -56,7 +57,7 @@ def _class_names(evidence: Evidence, wanted: set[int]) -> dict[Any, str]:
     for name, value in variables + [member for entry in variables for member in members(*entry)]:
         if name.rpartition(".")[2].lower() not in _CLASS_LISTS:
             continue
-        if type(value).__name__ in ("list", "tuple", "ndarray", "dict"):
+        if type(value) in (list, tuple, dict) or is_instance(value, ARRAY):
             names = value if isinstance(value, dict) else dict(enumerate(value))
             candidates.append({at: str(names[at]) for at in wanted if isinstance(names.get(at), str)})
     candidates = [names for names in candidates if names]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..report import Fix, counted
+from ..report import Fix
+from ..words import counted
 from . import edits, pretrained
 from .causes import Advice, cause
 from .data import classes_of_dataset

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import re
-import sys
 from typing import Any
 
 from torch import nn
 
+from ..libraries import belongs_to, is_instance
 from .evidence import Evidence
 from .names import instances, module_expression
 
-
-def _class(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(f"transformers.{module}"), name, None)
+_MODEL = "transformers.PreTrainedModel"
 
 
 def running_model(evidence: Evidence) -> tuple[str | None, Any]:
     """The outermost transformers model around the running module, and its name in the notebook."""
-    pretrained, placement = _class("modeling_utils", "PreTrainedModel"), evidence.placement
-    if pretrained and placement:
+    if placement := evidence.placement:
         for path, member in placement.root.named_modules():
-            if isinstance(member, pretrained) and any(one is evidence.module for one in member.modules()):
+            if is_instance(member, _MODEL) and any(one is evidence.module for one in member.modules()):
                 return placement.root_name and module_expression(placement.root_name, path), member
     return None, None
 
@@ -35,10 +32,10 @@ def classifier(evidence: Evidence) -> tuple[str, Any] | None:
 
     Its loss is a temporary module, which belongs to no model.
     """
-    pretrained, found = _class("modeling_utils", "PreTrainedModel"), dict[int, tuple[str, Any]]()
-    for name, root in instances(evidence.namespace, nn.Module, depth=1) if pretrained else ():
+    found: dict[int, tuple[str, Any]] = {}
+    for name, root in instances(evidence.namespace, nn.Module, depth=1):
         for model in root.modules():
-            if isinstance(model, pretrained) and "Classification" in type(model).__name__:
+            if is_instance(model, _MODEL) and "Classification" in type(model).__name__:
                 found.setdefault(id(model), (re.split(r"\W", name)[0], model))
     fitting = [one for one in found.values() if one[1].config.num_labels == evidence.size]
     return fitting[0] if len(fitting) == 1 else None
@@ -46,12 +43,11 @@ def classifier(evidence: Evidence) -> tuple[str, Any] | None:
 
 def has_adapters(model: nn.Module) -> bool:
     """Whether PEFT has changed it, and so frozen the rest."""
-    return any(type(one).__module__.startswith("peft.") for one in model.modules())
+    return any(belongs_to(type(one), "peft") for one in model.modules())
 
 
 def is_tokenizer(value: Any) -> bool:
-    base = _class("tokenization_utils_base", "PreTrainedTokenizerBase")
-    return bool(base) and issubclass(type(value), base)
+    return is_instance(value, "transformers.PreTrainedTokenizerBase")
 
 
 def is_running(evidence: Evidence, *names: str) -> bool:
@@ -66,12 +62,11 @@ def is_token_table(evidence: Evidence) -> bool:
 
 def tokenizer_for(evidence: Evidence) -> tuple[str, Any] | None:
     """The tokenizer that made these ids: the only one in the notebook that can have."""
-    base = _class("tokenization_utils_base", "PreTrainedTokenizerBase")
-    if not (base and evidence.is_lookup):
+    if not evidence.is_lookup:
         return None
     found: dict[int, tuple[str, Any]] = {}
-    for name, tokenizer in instances(evidence.namespace, base, depth=1):
-        if evidence.size <= evidence.bad[-1] < len(tokenizer):
+    for name, tokenizer in instances(evidence.namespace, object, depth=1):
+        if is_tokenizer(tokenizer) and evidence.size <= evidence.bad[-1] < len(tokenizer):
             found.setdefault(id(tokenizer), (name, tokenizer))
     if len(found) != 1:
         return None

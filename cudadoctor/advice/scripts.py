@@ -9,7 +9,7 @@ from typing import Any
 
 from ..program import Script
 from ..rules.sites import MODULE_CALL, Line
-from .history import Call, History
+from .history import History, RunningFunction
 
 
 class Outline:
@@ -33,12 +33,12 @@ class Outline:
         [code], path = self._script.cells, self._script.path
         # Under `mp.spawn` or pytest, the top level has ended before the function starts.
         top = next((line for own, line in self._lines.items() if own.co_name == "<module>"), code.count("\n") + 1)
-        calls = [Call(0, top, is_direct=True)]
+        calls = [RunningFunction(0, top, is_direct=True)]
         for frame in self._frames:
             if frame.f_code.co_filename != path:
                 break
             is_direct = frame.f_back is not None and frame.f_back.f_code in self._lines
-            calls.append(Call(frame.f_code.co_firstlineno, self._lines[frame.f_code], is_direct))
+            calls.append(RunningFunction(frame.f_code.co_firstlineno, self._lines[frame.f_code], is_direct))
         return History.of_script(path, code, calls)
 
     def _means_something_else(self, name: str, value: Any) -> bool:

@@ -128,9 +128,9 @@ def _add_selftest(commands: Any) -> None:
 
 
 def seconds(text: str) -> float:
-    from .. import report  # which `run` would otherwise have to wait for
+    from .. import words  # which `run` would otherwise have to wait for
 
-    return report.seconds(text)
+    return words.seconds(text)
 
 
 def _words(options: argparse.Namespace, parser: argparse.ArgumentParser) -> list[str]:

@@ -45,11 +45,11 @@ _library = torch.library.Library("aten", "IMPL")
 _is_installed = False
 
 
-class _Thread(threading.local):
+class _Nesting(threading.local):
     inside = False  # `embedding` calls `index_select`, and only the outer call is the user's
 
 
-_thread = _Thread()
+_thread = _Nesting()
 
 
 def attach(watcher: Watcher, *, is_guard: bool) -> None:

@@ -59,7 +59,8 @@ class Frozen:
         """Late means that no checkpoint was taken before the failed cell."""
         self.touched: set[str] = set()
         """Names that cells have used since the failure."""
-        self.stamps = modules.stamps_of(checkpoint.graph.modules)
+        self.modules = checkpoint.graph.modules
+        self.stamps = modules.stamps_of(self.modules)
         self._namespace = checkpoint.graph.program.namespace
         self._at_failure = dict(self._namespace)
         self.failed_at = time.time()

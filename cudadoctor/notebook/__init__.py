@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .doctor import Doctor
+from .events.doctor import Doctor
 from .magics import DoctorMagics
 from .notebook import Notebook
 
@@ -14,7 +14,9 @@ _loaded: DoctorMagics | None = None
 def load(shell: Any) -> None:
     global _loaded
     # One doctor for the life of the process, so that `%reload_ext` does not forget a failure.
-    _loaded = _loaded or DoctorMagics(shell, Doctor(Notebook(shell)))
+    if not _loaded:
+        notebook = Notebook(shell)
+        _loaded = DoctorMagics(notebook, Doctor(notebook))
     shell.register_magics(_loaded)
     _loaded.doctor.attach()
 

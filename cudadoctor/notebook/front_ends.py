@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from ..libraries import belongs_to
+
 _BATCH = re.compile(r"nbconvert|papermill|jupyter[- ](execute|run)\b|nbclient")
 
 
@@ -43,7 +45,7 @@ def detect(shell: Any) -> FrontEnd:
         return BATCH
     if run_type := os.environ.get("KAGGLE_KERNEL_RUN_TYPE"):  # ahead of Colab, whose image it extends
         return KAGGLE if run_type == "Interactive" else BATCH
-    if type(shell).__module__.startswith("google.colab"):
+    if belongs_to(type(shell), "google.colab"):
         return COLAB
     return JUPYTER if "JPY_SESSION_NAME" in os.environ else UNKNOWN
 

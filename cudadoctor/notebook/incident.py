@@ -12,24 +12,32 @@ from ..places import Cell
 from ..render import markup
 from ..render.markup import Markup
 from ..saves import Saved, save_the_failure
-from . import save_cards
 from .notebook import Notebook
+from .saves import save_cards
 
 
 class Incident:
     """One failure of the GPU. A kernel has at most one."""
 
     def __init__(self, death: Sticky, cell: Cell | None, frozen: Frozen, notebook: Notebook) -> None:
-        self.death, self.cell, self.frozen, self._notebook = death, cell, frozen, notebook
+        self.death = death
+        self.cell = cell
+        self.frozen = frozen
+        self._notebook = notebook
         self.report = report_of(death)
         self.saved: Saved | None = None
         self.save_error: BaseException | None = None
-        self._cells_run = len(frozen.checkpoint.graph.program.cells)
+        self._cells_run = len(notebook.program.cells)
         self.used_by_other_cells: set[str] = set()
         self.edited: set[str] = set()
         """The variables that those cells may have changed in place."""
         self.assert_line: str | None = None
         self._names_at_save: set[str] = set()
+
+    @property
+    def modules(self) -> set[str]:
+        """The modules that the failed cell's variables come from."""
+        return self.frozen.modules
 
     @property
     def other_error(self) -> str | None:

@@ -6,7 +6,6 @@ What needs torch is imported only once a magic needs it.
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
@@ -15,10 +14,12 @@ from IPython.core.magic_arguments import argument, magic_arguments, parse_argstr
 from ..machine.memory import size_text
 from ..render import markup
 from ..render.wording import UNCOMPILED
-from ..report import counted, seconds
-from . import save_commands, save_list
-from .doctor import Doctor
+from ..words import counted, seconds
+from .events.doctor import Doctor
+from .notebook import Notebook
 from .outlets import Outlet
+from .saves import save_list
+from .saves.commands import SaveCommands
 
 _CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full] [--all] [--from-top]"
 _CUDADOCTOR_USAGE = (
@@ -38,8 +39,9 @@ _WORD = re.compile(r"""#.*|"([^"]*)"|'([^']*)'|(\S+)""")  # a backslash is part 
 class DoctorMagics(Magics):
     """`%cudacheck` and `%cudadoctor`."""
 
-    def __init__(self, shell: Any, doctor: Doctor) -> None:
-        super().__init__(shell)
+    def __init__(self, notebook: Notebook, doctor: Doctor) -> None:
+        super().__init__(notebook.shell)
+        self.notebook = notebook
         self.doctor = doctor
 
     def unregister(self) -> None:
@@ -68,13 +70,12 @@ class DoctorMagics(Magics):
 
         A finding is shown, never raised. `cudadoctor.last_report()` has it as data.
         """
-        doctor = self.doctor
-        doctor.notebook.has_spoken = True
+        self.notebook.has_spoken = True
         try:
             options = parse_argstring(self.cudacheck, line.partition("#")[0])
         except (UsageError, ValueError) as error:
             raise UsageError(f"{error}\nusage: {_CUDACHECK_USAGE}") from None
-        watch = doctor.with_torch()
+        watch = self.doctor.with_torch()
         from ..replay.session import Options
 
         watch.replay_in_cell(cell, Options(options.timeout, options.full, options.all), from_top=options.from_top)
@@ -106,8 +107,9 @@ class DoctorMagics(Magics):
 
         `%config CudaDoctor` lists the settings.
         """
-        doctor, words = self.doctor, [word for found in _WORD.findall(line) if (word := "".join(found))] or ["status"]
-        doctor.notebook.has_spoken = True
+        commands = SaveCommands(self.notebook, self.doctor)
+        words = [word for found in _WORD.findall(line) if (word := "".join(found))] or ["status"]
+        self.notebook.has_spoken = True
         flags, arguments = {word for word in words if word[0] == "-"}, [word for word in words if word[0] != "-"]
         if "--previous" in flags:
             arguments.append("2")
@@ -117,25 +119,21 @@ class DoctorMagics(Magics):
             case ["guard" | "recorder" as name, "on" | "off" as state]:
                 self._switch(name, on=state == "on")
             case ["save"]:
-                watch = doctor.with_torch()
-                watch.restarter.save(Outlet, watch.notice_earlier_failure())
+                self.doctor.with_torch().save()
             case ["restart"]:
-                watch = doctor.with_torch()
-                watch.restarter.restart(Outlet, watch.notice_earlier_failure(), discard="--discard" in flags)
+                self.doctor.with_torch().restart(discard="--discard" in flags)
             case ["restore", *which] if len(which) < 2:
-                save_commands.restore(
-                    doctor, "".join(which), latest="--latest" in flags, overwrite="--overwrite" in flags
-                )
+                commands.restore("".join(which), latest="--latest" in flags, overwrite="--overwrite" in flags)
             case ["export", folder, *which] if len(which) < 2:
-                save_commands.export(doctor, folder, "".join(which), latest="--latest" in flags)
+                commands.export(folder, "".join(which), latest="--latest" in flags)
             case ["delete", *which] if len(which) < 2:
-                save_commands.delete(doctor, "".join(which))
+                commands.delete("".join(which))
             case _:
                 raise UsageError(f"%cudadoctor does not take `{line.strip()}`\nusage: {_CUDADOCTOR_USAGE}")
 
     def _switch(self, name: str, on: bool) -> None:
         watch, sentences = self.doctor.watch, [f"The {name} is {'on' if on else 'off'}."]
-        setattr(self.doctor.notebook.config, name, on)
+        setattr(self.notebook.config, name, on)
         if watch:
             watch.apply_switches()  # the recorder may have turned itself off, whatever the setting says
         if on and watch and watch.notice_earlier_failure():
@@ -145,20 +143,20 @@ class DoctorMagics(Magics):
             )
         elif on and name == "guard":
             sentences.append(_GUARD_IS_ON)
-            self.doctor.notebook.said_once.add(UNCOMPILED)
+            self.notebook.said_once.add(UNCOMPILED)
         Outlet(markup.notice(" ".join(sentences)))
 
     def _status(self) -> None:
-        notebook, watch = self.doctor.notebook, self.doctor.watch
-        config, mirror = notebook.config, notebook.copying.checkpoints.mirror
-        copied = f"{size_text(mirror.size)}, of at most {size_text(config.snapshot_limits().memory)}"
+        notebook, watch = self.notebook, self.doctor.watch
+        config = notebook.config
+        copied = f"{size_text(notebook.copying.copied_bytes)}, of at most {size_text(config.snapshot_limits().memory)}"
         if config.snapshot_memory_mb is None:
             copied += " (weights in training and optimizer state may also use the disk)"
-        for reason, count in mirror.left_out().items():
+        for reason, count in notebook.copying.left_out().items():
             copied += f"; {counted(count, 'tensor')} left out, because {reason}"
         facts = {
             "CUDA context:": (watch and watch.state_of_context()) or "absent: nothing has used a GPU yet",
-            "Recorder:": "on" if (watch.recorder.is_on if watch else config.recorder) else "off",
+            "Recorder:": "on" if (watch.is_recording if watch else config.recorder) else "off",
             "Guard:": "on" if config.guard else "off",
             "Copied from the GPU:": copied if config.snapshots else "nothing: `CudaDoctor.snapshots` is off",
         }

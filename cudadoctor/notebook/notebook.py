@@ -10,9 +10,9 @@ from ..program import Program
 from ..saves import Store, default_folder
 from . import front_ends
 from .config import CudaDoctor
-from .copying import Copying
-from .identity import Identity
 from .outlets import LiveWidgets
+from .saves.copying import Copying
+from .saves.identity import Identity
 
 
 class Notebook:

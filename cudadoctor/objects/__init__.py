@@ -4,6 +4,6 @@ from . import entries
 from .buffers import state_tensor
 from .records import Status
 from .substitutes import Inert, Missing, Unavailable
-from .table import is_imported, kind_of
+from .table import is_imported
 
-__all__ = ["Inert", "Missing", "Status", "Unavailable", "entries", "is_imported", "kind_of", "state_tensor"]
+__all__ = ["Inert", "Missing", "Status", "Unavailable", "entries", "is_imported", "state_tensor"]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..program import short_path
-from ..report import EXTRA_COLUMNS, Census, Finding, Report, counted, number_text
+from ..report import EXTRA_COLUMNS, Census, Finding, Report
+from ..words import counted, number_text
 from . import markup
 from .markup import NOTHING, Markup
 from .wording import caveats_of, what_was_checked

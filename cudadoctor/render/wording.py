@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..remarks import Remark, Topic
-from ..report import Finding, Report, counted, duration, listed
+from ..report import Finding, Report
+from ..words import counted, duration, listed
 
 UNCOMPILED = (
     "Code under `torch.compile` runs uncompiled while the guard is on, so that it can be checked. "

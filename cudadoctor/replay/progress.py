@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Protocol
 
-from ..report import Census, Report, counted, duration
+from ..report import Census, Report
+from ..words import counted, duration
 
 
 @dataclasses.dataclass

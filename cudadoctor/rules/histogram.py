@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..report import number_text
+from ..words import number_text
 from .requirement import Requirement
 from .tally import Tally
 

@@ -19,7 +19,7 @@ from ..objects.referents import reachable, tensors_in
 from ..objects.substitutes import Inert, Missing, Unavailable
 from ..objects.table import is_imported
 from ..program import Program
-from ..report import listed
+from ..words import listed
 from .surroundings import Surroundings
 
 if TYPE_CHECKING:

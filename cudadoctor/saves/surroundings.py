@@ -16,7 +16,7 @@ from ..objects.buffers import state_tensor
 from ..objects.kinds import ATOMS, Form
 from ..objects.substitutes import Inert
 from ..objects.table import kind_of
-from ..report import listed
+from ..words import listed
 
 
 class Surroundings:

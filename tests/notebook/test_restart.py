@@ -41,7 +41,7 @@ def test_hosted_notebooks_have_a_button_that_saves_and_restarts(new_kernel, setu
     kernel = new_kernel(setup, "%config CudaDoctor.autosave = False", TABLE, **variables)
     kernel.run(LOOKUP)
     assert buttons(kernel) == ["Save and restart", "Replay on the CPU", "Stop the replay"]
-    assert menu in kernel.value("sys.modules['cudadoctor.notebook']._loaded.doctor.notebook.front_end.restart")
+    assert menu in kernel.value("sys.modules['cudadoctor.notebook']._loaded.notebook.front_end.restart")
     kernel.click("Save and restart")
     assert eventually(lambda: not kernel.manager.is_alive())
     assert list(kernel.state_folder.glob("*.state"))

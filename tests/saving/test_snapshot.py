@@ -11,7 +11,7 @@ from ..kernels import LOAD, ROOT, started
 from ..programs import CLASSIFIER, LOOKUP, TABLE, TRAIN, named
 
 gpu = pytest.mark.gpu
-MIRROR = "sys.modules['cudadoctor.notebook']._loaded.doctor.notebook.copying.checkpoints.mirror"
+MIRROR = "sys.modules['cudadoctor.notebook']._loaded.notebook.copying._checkpoints.mirror"
 
 
 def test_the_checksum_notices_reordering_and_paired_flips():
@@ -266,7 +266,8 @@ def test_unprotected_weights_are_mentioned_once_and_only_when_they_are_trained(n
 @pytest.mark.ipython
 def test_slow_copying_shows_a_line_that_then_disappears(kernel):
     kernel.must(
-        "from unittest import mock; (patch := mock.patch('cudadoctor.notebook.copying._QUIET_SECONDS', 0)).start();"
+        "from unittest import mock",
+        "(patch := mock.patch('cudadoctor.notebook.saves.copying._QUIET_SECONDS', 0)).start();",
     )
     result = kernel.must("x = torch.ones(9).cuda()")
     kernel.must("patch.stop();")
@@ -304,7 +305,7 @@ def test_an_interrupt_between_the_failure_and_the_save_loses_nothing(new_kernel,
         def interrupt(*_):
             patch.stop()
             raise KeyboardInterrupt
-        patch = mock.patch("cudadoctor.notebook.{interrupted}", interrupt)
+        patch = mock.patch("cudadoctor.notebook.events.{interrupted}", interrupt)
     """
     kernel = new_kernel(TABLE, interrupt_once, "counts = [1]")
     shown = kernel.run(f"patch.start(); counts.append(2); {LOOKUP}").text + kernel.must("pass").text
@@ -329,9 +330,7 @@ def test_loading_does_not_import_torch_and_one_cell_can_import_it_and_fail(tmp_p
 @pytest.mark.long
 def test_a_notebook_with_no_gpu_takes_no_checkpoints(tmp_path):
     with started(tmp_path, LOAD, "import sys, torch; data = [1]", gpu=False) as kernel:
-        assert kernel.value(
-            "[data, sys.modules['cudadoctor.notebook']._loaded.doctor.notebook.copying._checkpoint]"
-        ) == [
+        assert kernel.value("[data, sys.modules['cudadoctor.notebook']._loaded.notebook.copying._checkpoint]") == [
             [1],
             None,
         ]

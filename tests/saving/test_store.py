@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from cudadoctor.notebook import save_cards, save_list
+from cudadoctor.notebook.saves import save_cards, save_list
 from cudadoctor.saves.owners import Owner
 from cudadoctor.saves.save import DAY, KEPT_DAYS
 from cudadoctor.saves.saving import save_the_present

@@ -24,8 +24,8 @@ class News(NamedTuple):
     text: str
 
 
-class Fault(NamedTuple):
-    """The first in one process."""
+class Posting(NamedTuple):
+    """The report on the first fault in one process."""
 
     time: float
     rank: int | None
@@ -55,7 +55,7 @@ class Mailbox(NamedTuple):
     def post_use_of_cuda(self, rank: int | None) -> None:
         self._post(_USER, rank)
 
-    def post_fault(self, fault: Fault) -> None:
+    def post_fault(self, fault: Posting) -> None:
         """Posts this process's fault, in the place of what it has posted before."""
         self._post(_FAULT, fault)
 
@@ -66,9 +66,9 @@ class Mailbox(NamedTuple):
         """The rank of each process that has used CUDA."""
         return list(map(_read, self._files(_USER)))
 
-    def faults(self) -> list[Fault]:
+    def faults(self) -> list[Posting]:
         """The fault of each process that had one, oldest first."""
-        return sorted((Fault(*_read(file)) for file in self._files(_FAULT)), key=lambda fault: fault.time)
+        return sorted((Posting(*_read(file)) for file in self._files(_FAULT)), key=lambda fault: fault.time)
 
     def take_news(self) -> list[News]:
         """The news since the last call, oldest first."""

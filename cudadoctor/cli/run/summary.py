@@ -8,7 +8,7 @@ from ...program import short_path
 from ...remarks import Topic
 from ...render.wording import Teller
 from ...report import Report
-from .mailbox import Fault, Mailbox
+from .mailbox import Mailbox, Posting
 
 
 def report_of_run(mailbox: Mailbox, status: int, started: float) -> Report:
@@ -28,7 +28,7 @@ def report_of_run(mailbox: Mailbox, status: int, started: float) -> Report:
     return tell.report
 
 
-def _tell_of_the_others(tell: Teller, first: Fault, others: list[Fault], mailbox: Mailbox, status: int) -> None:
+def _tell_of_the_others(tell: Teller, first: Posting, others: list[Posting], mailbox: Mailbox, status: int) -> None:
     if first.rank is None:
         if others:
             tell.note(Topic.OTHERS_FAILED_TOO(ranks=[None] * len(others)))

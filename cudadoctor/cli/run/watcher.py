@@ -29,7 +29,7 @@ from ...render import terminal
 from ...render.wording import Teller, short_news
 from ...report import Finding, Report
 from ...rules.sites import traceback_frames
-from .mailbox import Fault, Mailbox, News
+from .mailbox import Mailbox, News, Posting
 
 _SECONDS_AT_EXIT = 2
 _SECONDS_BETWEEN_PATROLS = 1
@@ -38,10 +38,10 @@ _SECONDS_BETWEEN_PATROLS = 1
 def start() -> None:
     """Starts watching this process. Call it once torch is imported. Nothing happens until the process uses CUDA."""
     if mailbox := Mailbox.inherited():
-        Watcher(mailbox)
+        Reporter(mailbox)
 
 
-class Watcher:
+class Reporter:
     """Reports the first bad value or dead context of this process: to the mailbox, or else to its own output."""
 
     def __init__(self, mailbox: Mailbox) -> None:
@@ -141,9 +141,9 @@ class Watcher:
             finally:
                 self._is_looking = False
 
-    def _post(self, report: Report, seen_at: float) -> Fault:
+    def _post(self, report: Report, seen_at: float) -> Posting:
         self._has_reported = True
-        fault = Fault(seen_at, own_rank(), world_size(), report.to_dict())
+        fault = Posting(seen_at, own_rank(), world_size(), report.to_dict())
         if self._mailbox.is_reachable:
             self._mailbox.post_fault(fault)
         return fault
@@ -156,16 +156,16 @@ class Watcher:
 
 
 class _PostingGuard(Guard):
-    def __init__(self, watcher: Watcher) -> None:
-        super().__init__(Program.main(), watcher.tell)
-        self._watcher = watcher
+    def __init__(self, reporter: Reporter) -> None:
+        super().__init__(Program.main(), reporter.tell)
+        self._reporter = reporter
 
     def show(self, report: Report) -> None:
-        self._watcher.tell_of(report.findings[0])
+        self._reporter.tell_of(report.findings[0])
 
     def explain(self, report: Report) -> str:
-        self._watcher.on_bad_value(report)
-        return f"{report.findings[0].headline}. cudadoctor says more {self._watcher.where_to_read_on}."
+        self._reporter.on_bad_value(report)
+        return f"{report.findings[0].headline}. cudadoctor says more {self._reporter.where_to_read_on}."
 
 
 def _running_frames() -> list[FrameType]:

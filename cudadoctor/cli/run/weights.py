@@ -12,11 +12,11 @@ from filelock import FileLock
 from ...own_errors import hide
 from ...program import Script, is_users_file
 from ...remarks import Remark, Topic
-from .mailbox import Fault, Mailbox
+from .mailbox import Mailbox, Posting
 
 
 @contextlib.contextmanager
-def save_once(mailbox: Mailbox, frames: list[FrameType], fault: Fault) -> Iterator[list[Remark]]:
+def save_once(mailbox: Mailbox, frames: list[FrameType], fault: Posting) -> Iterator[list[Remark]]:
     """Saves the weights, and gives the remarks on that.
 
     Only the process that failed first saves. The others wait for it, since their exit would end the whole job.
@@ -47,7 +47,7 @@ def _turn(mailbox: Mailbox) -> Iterator[bool]:
         yield is_first
 
 
-def _save(frames: list[FrameType], folder: Path, fault: Fault) -> list[Remark]:
+def _save(frames: list[FrameType], folder: Path, fault: Posting) -> list[Remark]:
     from ...moment import Checkpoints, local_models
     from ...saves import export, the_present, weights_of
 

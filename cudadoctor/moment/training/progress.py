@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -55,9 +56,9 @@ class InsideCell:
         return self._checkpoints.steps.taken > self._steps_before
 
     @property
-    def is_in_its_thread(self) -> bool:
-        """Whether this is the cell's own thread. From any other, the cell might be halfway through a change."""
-        return self._thread == (os.getpid(), threading.get_ident())
+    def is_due(self) -> bool:
+        """Whether to attempt a checkpoint now. From another thread, the cell might be halfway through a change."""
+        return time.monotonic() >= self.pace.due and self._thread == (os.getpid(), threading.get_ident())
 
     def attempt(self, optimizer: Any, limits: Limits, is_healthy: Callable[[], bool]) -> None:
         """Takes a checkpoint, if that is affordable and worth having. It may raise if the context dies meanwhile."""

@@ -98,7 +98,7 @@ class Database(Entry):
 
     def capture(self, connection: sqlite3.Connection, kind: Kind, reader: Reader) -> Recipe:
         cursor = sqlite3.Cursor(connection)  # one without the user's row factory
-        [(path,)] = cursor.execute("SELECT file FROM pragma_database_list WHERE name = 'main'")
+        (_, _, path), *_ = cursor.execute("PRAGMA database_list")  # a SELECT would write to the file's index
         if path and not connection.in_transaction:
             return Recipe(self.revive, (path, None, connection.row_factory))
         if path and os.path.getsize(path) > _LARGEST_DUMP:

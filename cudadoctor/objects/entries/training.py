@@ -41,7 +41,7 @@ class Optimizer(Plain):
         return Recipe(blank, (kind.cls,), dict(kind.attributes_of(twin)))
 
 
-class Script(Entry):
+class TorchScript(Entry):
     """A TorchScript module or function. Its code is serialized once, and its tensors travel like any others."""
 
     bases = ("torch.jit.ScriptModule", "torch.ScriptFunction")
@@ -69,7 +69,7 @@ class Script(Entry):
         return module
 
 
-class Generator(Entry):
+class TorchGenerator(Entry):
     """A random generator of torch's."""
 
     types = ("torch.Generator",)

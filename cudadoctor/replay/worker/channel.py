@@ -31,7 +31,7 @@ class Channel:
                 data = data[os.write(self._pipe, data) :]
 
 
-class Stream(io.TextIOBase):
+class Output(io.TextIOBase):
     """Stands in for sys.stdout or sys.stderr."""
 
     encoding = "utf-8"

@@ -24,7 +24,7 @@ from ..job import Job
 from ..system import NO_GPUS
 from . import fresh, scripts, state
 from .census import batches
-from .channel import Channel, Stream
+from .channel import Channel, Output
 from .checking import elsewhere, nans, training
 from .checking.costs import COSTS
 from .checking.interpreter import Interpreter
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 def prepare(channel: Channel) -> None:
     """Patches the process, ahead of the libraries, which keep what they find as they are imported."""
-    sys.stdout, sys.stderr = Stream(channel, "stdout"), Stream(channel, "stderr")
+    sys.stdout, sys.stderr = Output(channel, "stdout"), Output(channel, "stderr")
     faulthandler.enable(2)
     own_errors.before_raising(functools.partial(_hand_over, channel))
     torch.compiler.set_stance("force_eager")

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ....imports import when_imported
+from ....libraries import belongs_to
 from ....program import Program
 from ....rules.sites import site_of
 from ..current import PASS
@@ -123,7 +124,7 @@ def _next_index(next_index: Callable[..., Any], iterator: Any) -> Any:
 
 
 def _next(fetch: Callable[..., Any], iterator: Any) -> Any:
-    if type(iterator._dataset).__module__.startswith(("fastai.data.load", __package__)):
+    if belongs_to(type(iterator._dataset), "fastai.data.load", __package__):
         return fetch(iterator)  # fastai's are noted as they leave its own loader, and the census's not at all
     try:
         data = fetch(iterator)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from ....objects import kind_of
+from ....libraries import is_instance
 from ..cuda.redirects import Redirects
 from ..sandbox.places import PLACES
 
@@ -20,7 +20,7 @@ Path = tuple[Any, ...]
 """The keys that lead to a field of a batch or of a sample."""
 
 _DEEPEST, _WIDEST = 4, 64
-_GRAPH = "torch_geometric.data.data.BaseData"
+_GRAPH = "torch_geometric.BaseData"
 
 
 class Sample(NamedTuple):
@@ -112,7 +112,7 @@ def leaves_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     elif isinstance(value, (list, tuple)):
         is_numbers = bool(path) and all(isinstance(one, (int, float)) for one in value[:2])
         items = None if is_numbers or len(value) > _WIDEST else enumerate(value)
-    elif _GRAPH in kind_of(type(value)).lineage:
+    elif is_instance(value, _GRAPH):
         items = value.to_dict().items()
     elif isinstance(value, type) or hasattr(type(value), "__array_interface__"):
         items = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from ....advice.names import instances
 from ....advice.pretrained import is_tokenizer
+from ....libraries import is_instance
 from ....program import is_library, short_path
 from .feeds import Feed, Path, Sample, leaves_of, numbers_of, unwrapped
 
@@ -90,7 +90,7 @@ class Namer:
         """The shortest expressions first."""
         found = list(instances(self._namespace, object, depth=3))
         # fastai's loaders are in a list, but users know them by these properties.
-        loaders = [(name, value) for name, value in found if type(value).__name__.endswith("DataLoaders")]
+        loaders = [(name, value) for name, value in found if is_instance(value, "fastai.DataLoaders")]
         parts = [
             (f"{name}.{part}", one.dataset)
             for name, value in loaders
@@ -109,8 +109,7 @@ class Namer:
 
 def is_table(dataset: Any) -> bool:
     """Whether it is a Hugging Face dataset."""
-    cls = getattr(sys.modules.get("datasets"), "Dataset", None)
-    return isinstance(cls, type) and isinstance(dataset, cls)
+    return is_instance(dataset, "datasets.Dataset")
 
 
 def _has_columns_of(full: Any, reduced: Any) -> bool:

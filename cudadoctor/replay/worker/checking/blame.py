@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ....libraries import belongs_to
 from ....program import OUR_FOLDER
 from ....rules.sites import TORCH_FOLDER
 from ..cuda import autocast, extensions
@@ -70,7 +71,7 @@ def _is_valid_anywhere(error: BaseException, raised: Raised) -> bool:
 
 
 def _comes_from_the_imitation(error: BaseException, frames: list[FrameType]) -> bool:
-    if isinstance(error, AttributeError) and type(error.obj).__module__.startswith("cudadoctor."):
+    if isinstance(error, AttributeError) and belongs_to(type(error.obj), "cudadoctor"):
         return True
     if not frames:
         return False
@@ -78,7 +79,7 @@ def _comes_from_the_imitation(error: BaseException, frames: list[FrameType]) -> 
     if code.co_filename.startswith(OUR_FOLDER):
         # torch's errors and the file system's pass through our wrappers; a fault of the wrappers looks different.
         return isinstance(error, (AttributeError, KeyError, AssertionError, NotImplementedError))
-    if isinstance(error, TypeError) and re.search(r"\b(Cards?|Event|Stream|Scope)\b|<lambda>\(\)", str(error)):
+    if isinstance(error, TypeError) and re.search(r"\b(Cards?|Event|Stream|NullContext)\b|<lambda>\(\)", str(error)):
         return True
     return code.co_filename.startswith(_IMITATED) or (code in CARDS.misled and _may_judge_a_figure(error))
 

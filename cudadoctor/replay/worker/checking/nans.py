@@ -13,10 +13,11 @@ from torch import Tensor
 
 from ....advice import Evidence, Layout, explain
 from ....program import Program, stack
-from ....report import Finding, number_text, plain_number
+from ....report import Finding, plain_number
 from ....rules.fault import finding_at
 from ....rules.pieces import unravel
 from ....rules.sites import Site, site_of
+from ....words import number_text
 from ...job import TRACE
 from ..cuda import marks
 from ..current import PASS

@@ -18,9 +18,10 @@ from torch import Tensor
 from ....advice import Evidence, Layout
 from ....advice.names import instances, module_expression
 from ....program import Program, stack
-from ....report import Finding, number_text, plain_number
+from ....report import Finding, plain_number
 from ....rules.pieces import unravel
 from ....rules.sites import Site, site_of
+from ....words import number_text
 from ..cuda import marks
 from ..current import PASS
 from .operators import Operator

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 from ....program import is_library, stack
 from ....remarks import Topic
-from ....report import listed
 from ....rules.indexing import MASK_TYPES
+from ....words import listed
 from ..cuda import marks
 from ..current import PASS
 from .costs import COSTS, Cost, cost_of

@@ -10,7 +10,7 @@ import torch
 from ..patching import NOT_FOUND, around
 from . import autocast, marks, randomness
 from .cards import CARDS
-from .streams import Event, Scope, Stream, giving
+from .streams import Event, NullContext, Stream, giving
 
 
 def _reading(figure: int) -> Callable[..., int]:
@@ -37,7 +37,7 @@ _SCOPES = "device device_of device_index stream StreamContext MemPool use_mem_po
 
 FUNCTIONS: dict[str, Any] = {
     **dict.fromkeys(_NOTHING.split(), giving(None)),
-    **dict.fromkeys(_SCOPES.split(), Scope),
+    **dict.fromkeys(_SCOPES.split(), NullContext),
     **dict.fromkeys(("current_device", "current_device_index", "current_device_idx", "get_sync_debug_mode"), giving(0)),
     **dict.fromkeys(("is_available", "is_bf16_supported", "is_tf32_supported", "can_device_access_peer"), giving(True)),
     "is_current_stream_capturing": giving(False),

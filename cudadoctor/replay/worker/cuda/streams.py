@@ -15,7 +15,7 @@ def giving(value: Any) -> Callable[..., Any]:
     return lambda *_, **__: value
 
 
-class Scope(contextlib.nullcontext[None], contextlib.ContextDecorator):
+class NullContext(contextlib.nullcontext[None], contextlib.ContextDecorator):
     """A context that takes anything, and does nothing."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -40,7 +40,7 @@ class Event:
         return (end_event._time - self._time) * 1000
 
 
-class Stream(Scope):
+class Stream(NullContext):
     """A CUDA stream. There is never anything to wait for."""
 
     device = torch.device("cuda", 0)

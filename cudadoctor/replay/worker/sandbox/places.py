@@ -19,12 +19,12 @@ from .lower import Lower
 _MOST_LINKS = 40
 
 
-class _Thread(threading.local):
+class _Access(threading.local):
     direct = False
     reads: list[str] | None = None
 
 
-_thread = _Thread()
+_thread = _Access()
 
 
 def _error(code: int, path: Any) -> OSError:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import re
 import sys
 
-from ..advice import witnesses
-from ..device.gpus import visible_gpus
-from ..moment import Reach, State, edited_by, modules
-from ..objects import is_imported
-from ..places import Cell
-from ..remarks import Remark, Topic
-from ..replay.job import Job
-from ..replay.session import Options, Request
-from ..replay.verdict import Circumstances, Failure
-from .incident import Incident
-from .notebook import Notebook
+from ...advice import witnesses
+from ...device.gpus import visible_gpus
+from ...moment import Reach, edited_by, modules
+from ...objects import is_imported
+from ...places import Cell
+from ...remarks import Remark, Topic
+from ...replay.job import Job
+from ...replay.session import Options, Request
+from ...replay.verdict import Circumstances, Failure
+from ..incident import Incident
+from ..notebook import Notebook
 
 _NOT_THEIR_WORK = re.compile(r"\s*(#|$|[%!]pip\b|(?!%cudadoctor restore).*\bcuda(doctor|check)\b)")
 
@@ -26,8 +26,8 @@ def for_cell(notebook: Notebook, cell: Cell, incident: Incident | None, options:
     if incident:
         state, caveats = incident.frozen.for_replay(reach, extras)
     else:
-        present = notebook.copying.checkpoints.now(reach, notebook.config.snapshot_limits(patient=True))
-        state, caveats = State(present, is_for_replay=True), []
+        state = notebook.copying.for_replay(reach)
+        caveats = []
         state.add_for_advice(extras)
     edited = modules.edited(modules.stamps_of(state.graph.modules) | (incident.frozen.stamps if incident else {}))
     caveats += [Topic.MODULE_EDITED(name=name) for name in edited]

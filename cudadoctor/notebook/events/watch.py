@@ -3,35 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from IPython.core.error import UsageError
 
-from ..device.diagnosis import diagnose
-from ..device.pinned import make_freeing_safe
-from ..device.probe import ASSERT, Sticky, devices_in_use, is_cuda_error, library_behind, probe
-from ..device.recorder import Recorder
-from ..device.startup import when_cuda_starts
-from ..moment import keep_alive
-from ..places import Cell
-from ..render import markup
-from ..replay.progress import Listener
-from ..replay.session import Options, Request
-from ..report import Report, publish
-from . import cells, replay_requests
+from ...device.diagnosis import diagnose
+from ...device.pinned import make_freeing_safe
+from ...device.probe import ASSERT, Sticky, devices_in_use, is_cuda_error, library_behind, probe
+from ...device.recorder import Recorder
+from ...device.startup import when_cuda_starts
+from ...moment import keep_alive
+from ...places import Cell
+from ...render import markup
+from ...replay.session import Options
+from ...report import publish
+from ..incident import Incident
+from ..notebook import Notebook
+from ..outlets import Outlet
+from ..replays.replay import Replay, Replays
+from ..replays.requests import cells_so_far
+from ..saves.restart import Restarter
+from ..saves.training import Training
+from ..widgets.prompt import Prompt
+from ..widgets.showing import replay_in_cell
+from . import cells
 from .folding import AssertFilter
 from .guarding import CellGuard
-from .incident import Incident
-from .notebook import Notebook
-from .outlets import Outlet
-from .prompt import Prompt
-from .replays import Replays
-from .restart import Restarter
-from .showing import Prepare, replay_in_cell
-from .training import Training
 
 
 class CorruptedContext(RuntimeError):
@@ -45,13 +43,17 @@ class Watch:
     """The part of the extension that needs torch."""
 
     def __init__(self, notebook: Notebook) -> None:
-        self._notebook, self._shell, self._copying = notebook, notebook.shell, notebook.copying
-        self.replays, self.restarter = Replays(notebook), Restarter(notebook)
-        self.recorder = Recorder(notebook.program, _warn)
+        self._notebook = notebook
+        self._shell = notebook.shell
+        self._copying = notebook.copying
+        self._replays = Replays(notebook)
+        self._restarter = Restarter(notebook)
+        self._recorder = Recorder(notebook.program, _warn)
         self._guard = CellGuard(notebook)
-        self._training, self._asserts = Training(notebook.copying, notebook.config), AssertFilter()
+        self._training = Training(notebook.copying)
+        self._asserts = AssertFilter()
         self.incident: Incident | None = None
-        self.failed_cell: Cell | None = None
+        self._failed_cell: Cell | None = None
         self._unexamined: Cell | None = None  # a cell whose probe was interrupted
         self.can_free_safely = True
         when_cuda_starts(self._protect_pinned_batches)
@@ -71,13 +73,17 @@ class Watch:
     def stop(self) -> None:
         self._asserts.stop()
         self.apply_switches()
-        self.replays.dismiss_worker()
+        self._replays.dismiss_worker()
 
     def apply_switches(self) -> None:
         config, is_watched = self._notebook.config, self._notebook.is_watched
-        self.recorder.switch(on=is_watched and config.recorder)
+        self._recorder.switch(on=is_watched and config.recorder)
         self._guard.switch(on=is_watched and config.guard)
         self._training.switch(on=is_watched)
+
+    @property
+    def is_recording(self) -> bool:
+        return self._recorder.is_on
 
     def state_of_context(self) -> str | None:
         """The context's state in words, or None if there is no context."""
@@ -90,23 +96,26 @@ class Watch:
         self.notice_earlier_failure()
         body = None if source is None else Cell(source, "this cell", lines_above=1)
         if from_top:
-            if not (replayed := replay_requests.cells_so_far(self._notebook, self.incident, instead=body)):
+            if not (replayed := cells_so_far(self._notebook, self.incident, instead=body)):
                 raise UsageError("No cell has run yet, so there is nothing to replay.")
-            prepare = self._preparer(functools.partial(replay_requests.from_top, self._notebook, replayed))
-        elif cell := body or self.failed_cell:
-            prepare = self._preparer(functools.partial(replay_requests.for_cell, self._notebook, cell))
+            replay = Replay(self._replays, replayed, is_from_top=True)
+        elif cell := body or self._failed_cell:
+            replay = Replay(self._replays, [cell])
         else:
             raise UsageError(
                 "No failed cell is known. Put %%cudacheck on the first line of the cell to check, "
                 "or use %cudacheck --from-top to replay all the cells that have run."
             )
-        replay_in_cell(self._notebook, prepare, options)
+        replay_in_cell(self._notebook, replay, options)
 
-    def _preparer(self, request: Callable[[Incident | None, Options], Request]) -> Prepare:
-        def prepare(options: Options, stop: Callable[[], None]) -> Callable[[Listener], Report]:
-            return self.replays.prepare(lambda: request(self.incident, options), stop, is_healthy=not self.incident)
+    def save(self) -> None:
+        self._restarter.save(Outlet, self.notice_earlier_failure())
 
-        return prepare
+    def restart(self, *, discard: bool) -> None:
+        self._restarter.restart(Outlet, self.notice_earlier_failure(), discard=discard)
+
+    def dismiss_worker(self) -> None:
+        self._replays.dismiss_worker()
 
     def before_cell(self) -> None:
         self._fold_asserts()
@@ -144,9 +153,9 @@ class Watch:
             self._open_incident(death, cell, error)
             return
         self._unexamined = None
-        self.recorder.forget()
+        self._recorder.forget()
         if error and not self._notebook.has_spoken:
-            self.failed_cell = cell
+            self._failed_cell = cell
         if is_cuda_error(error) and devices_in_use():
             Outlet(markup.notice(f"{_passing_error(error)} The GPU still works, so no restart is needed."))
         self._copying.after_healthy_cell()
@@ -162,11 +171,13 @@ class Watch:
         notebook, autosave = self._notebook, self._notebook.config.autosave
         keep_alive(notebook.program, error)
         self.incident = incident = Incident(death, cell, self._copying.freeze(), notebook)
-        self.failed_cell, notebook.has_spoken = cell, True
+        self._replays.note_failure(incident)
+        self._failed_cell = cell
+        notebook.has_spoken = True
         try:
             with contextlib.suppress(KeyboardInterrupt):
                 incident.assert_line = self._asserts.own_assert() if death.code == ASSERT else None
-                diagnose(incident.report, death, self.recorder, incident.assert_line)
+                diagnose(incident.report, death, self._recorder, incident.assert_line)
             publish(incident.report)
             prompt = Prompt(notebook, incident, is_saving=autosave)
         finally:
@@ -174,10 +185,8 @@ class Watch:
                 incident.save()
         if autosave:
             prompt.redraw()
-        prompt.offer(
-            cell and self._preparer(functools.partial(replay_requests.for_cell, notebook, cell)), self.restarter
-        )
-        self.replays.warm_up(incident.frozen.checkpoint.graph.modules)
+        prompt.offer(cell and Replay(self._replays, [cell]), self._restarter)
+        self._replays.warm_up(incident.modules)
 
 
 def _warn(text: str) -> None:

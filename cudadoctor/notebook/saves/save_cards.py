@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import errno
 
-from ..archive import Best
-from ..machine.memory import size_text
-from ..objects import Status
-from ..render import markup
-from ..render.markup import Markup
-from ..report import counted, listed
-from ..saves import KEPT_DAYS, Saved, Store
+from ...archive import Best
+from ...machine.memory import size_text
+from ...objects import Status
+from ...render import markup
+from ...render.markup import Markup
+from ...saves import KEPT_DAYS, Saved, Store
+from ...words import counted, listed
 from . import save_list
 
 _GROUPS = {

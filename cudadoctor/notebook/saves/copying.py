@@ -3,17 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..device.gpus import may_have_gpu
-from ..moment import ALL, NO_ROOM, NO_TIME, Checkpoint, Checkpoints, Frozen, InsideCell, Key, Reach, settings
-from ..program import Program
-from ..render import markup
-from ..saves import Owner, Saved, Survivors
-from .config import CudaDoctor
-from .outlets import Outlet
+from ...device.gpus import may_have_gpu
+from ...moment import (
+    ALL,
+    NO_ROOM,
+    NO_TIME,
+    Checkpoint,
+    Checkpoints,
+    Frozen,
+    InsideCell,
+    Key,
+    Pace,
+    Reach,
+    State,
+    Weights,
+    settings,
+)
+from ...program import Program
+from ...render import markup
+from ...saves import Owner, Save, Saved, Store, Survivors, save_the_present, the_present, weights_of
+from ..config import CudaDoctor
+from ..outlets import Outlet
 
 _QUIET_SECONDS = 1
 _REMEDIES = {
@@ -26,10 +42,11 @@ class Copying:
     """Takes the checkpoints around each cell, and freezes them at a failure."""
 
     def __init__(self, program: Program, config: CudaDoctor, owner: Callable[[], Owner], can_update: bool) -> None:
-        self.checkpoints = Checkpoints(program, self._on_progress)
-        self.progress: InsideCell | None = None
-        self._survivors = Survivors(self.checkpoints, owner)
-        self._config, self._can_update = config, can_update
+        self._checkpoints = Checkpoints(program, self._on_progress)
+        self._progress: InsideCell | None = None
+        self._survivors = Survivors(self._checkpoints, owner)
+        self._config = config
+        self._can_update = can_update
         self._checkpoint: Checkpoint | None = None
         self._reach: Reach | None = None
         self._line: Outlet | None = None
@@ -41,14 +58,59 @@ class Copying:
     @property
     def is_unsettled(self) -> bool:
         """Whether the GPU may have failed since it was last seen to be healthy."""
-        return self._checkpoint is not None or (self._config.snapshots and self.checkpoints.is_behind)
+        return self._checkpoint is not None or (self._config.snapshots and self._checkpoints.is_behind)
+
+    @property
+    def copied_bytes(self) -> int:
+        return self._checkpoints.mirror.size
+
+    def left_out(self) -> Counter[str]:
+        """How many tensors have no copy, for each reason."""
+        return self._checkpoints.mirror.left_out()
+
+    def most_steps(self) -> int:
+        """The optimizer steps of the living weights that have had the most."""
+        return max((count for key, count in self._checkpoints.steps.totals().items() if key() is not None), default=0)
+
+    def note_unseen_code(self) -> None:
+        self._checkpoints.note_unseen_code()
 
     def before_cell(self, reach: Reach) -> None:
-        self._checkpoint = self._reach = self.progress = None
+        self._checkpoint = self._reach = self._progress = None
         if self._config.snapshots:
             with self._showing_progress():
-                self._checkpoint = self.checkpoints.before_cell(reach, self._config.snapshot_limits())
+                self._checkpoint = self._checkpoints.before_cell(reach, self._config.snapshot_limits())
         self._follow(reach)
+
+    def count_step(self, optimizer: Any) -> bool:
+        """Counts an optimizer's step, and returns whether a checkpoint is due."""
+        is_on_gpu = self._checkpoints.steps.count(optimizer)
+        return is_on_gpu and self._progress is not None and self._progress.is_due
+
+    def inside_cell(self, optimizer: Any, is_healthy: Callable[[], bool]) -> None:
+        if progress := self._progress:
+            progress.attempt(optimizer, self._config.snapshot_limits(patient=True), is_healthy)
+            self._warn_once(progress.why_unprotected)
+
+    def give_up_on_this_cell(self) -> None:
+        if self._progress:
+            self._progress.pace = Pace(math.inf)
+
+    def for_replay(self, reach: Reach) -> State:
+        """The variables that some code can reach, as they are now on a healthy context."""
+        return State(self._checkpoints.now(reach, self._config.snapshot_limits(patient=True)), is_for_replay=True)
+
+    def after_replay(self) -> None:
+        if not self._config.snapshots:
+            self._checkpoints.forget()
+
+    def save_the_present(self, store: Store, replacing: Save | None = None) -> Saved:
+        saved = save_the_present(self._checkpoints, store, replacing)
+        self.note_saved(saved)
+        return saved
+
+    def present_weights(self) -> list[Weights]:
+        return weights_of(the_present(self._checkpoints))
 
     def torch_was_imported(self) -> None:
         """Notes torch's random state, which starts in the middle of the cell that imports it."""
@@ -61,7 +123,7 @@ class Copying:
 
     def adopt_restored_variables(self, steps: dict[Key, int]) -> None:
         """Makes the restored variables the state before this cell, in case it goes on and fails."""
-        self.checkpoints.steps.credit(steps)
+        self._checkpoints.steps.credit(steps)
         if may_have_gpu():
             self.before_cell((self._reach or ALL)._replace(names=ALL.names))
             self._survivors.take_as_safe()
@@ -71,24 +133,24 @@ class Copying:
             self._survivors.withdraw()
 
     def after_healthy_cell(self) -> None:
-        reach, self._checkpoint, self._reach, self.progress = self._reach, None, None, None
+        reach, self._checkpoint, self._reach, self._progress = self._reach, None, None, None
         if reach and self._config.snapshots:
             with self._showing_progress():
-                self.checkpoints.after_cell(reach, self._config.snapshot_limits())
+                self._checkpoints.after_cell(reach, self._config.snapshot_limits())
                 self._survivors.after_cell()
-            self.warn_once(self.checkpoints.unprotected_weights())
+            self._warn_once(self._checkpoints.unprotected_weights())
 
     def freeze(self) -> Frozen:
         """The state from before the failed cell. Call it once the context is dead."""
-        progress, self.progress = self.progress, None
-        return Frozen(self._checkpoint or self.checkpoints.too_late(), self._checkpoint is None, progress)
+        progress, self._progress = self._progress, None
+        return Frozen(self._checkpoint or self._checkpoints.too_late(), self._checkpoint is None, progress)
 
     def forget(self) -> None:
-        self._checkpoint = self.progress = None
+        self._checkpoint = self._progress = None
         self._survivors.withdraw()
-        self.checkpoints.forget()
+        self._checkpoints.forget()
 
-    def warn_once(self, why: str | None) -> None:
+    def _warn_once(self, why: str | None) -> None:
         """Says `why` the weights that are being trained have no copy, if that is so."""
         if why and not self._has_warned:
             self._has_warned = True
@@ -100,11 +162,11 @@ class Copying:
     def _follow(self, reach: Reach) -> None:
         self._reach = reach
         if self._config.snapshots:
-            self.progress = InsideCell(self.checkpoints, reach, self._config.pace(), self._survivors.after_step)
+            self._progress = InsideCell(self._checkpoints, reach, self._config.pace(), self._survivors.after_step)
 
     def _change_pace(self, _: Any) -> None:
-        if self.progress:
-            self.progress.pace = self._config.pace()
+        if self._progress:
+            self._progress.pace = self._config.pace()
 
     @contextlib.contextmanager
     def _showing_progress(self) -> Iterator[None]:

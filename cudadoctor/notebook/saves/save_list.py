@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from ..archive import Best, Contents
-from ..machine.memory import size_text
-from ..render import markup
-from ..render.markup import NOTHING, Markup
-from ..report import counted, duration, listed
-from ..saves import KEPT_DAYS, MOST_SAVES, SHARE_OF_DISK, Save, Store
+from ...archive import Best, Contents
+from ...machine.memory import size_text
+from ...render import markup
+from ...render.markup import NOTHING, Markup
+from ...saves import KEPT_DAYS, MOST_SAVES, SHARE_OF_DISK, Save, Store
+from ...words import counted, duration, listed
 
 _RULE = (
     f"A notebook keeps up to {MOST_SAVES} saves, in up to {SHARE_OF_DISK:.0%} of the free disk, for {KEPT_DAYS} days."

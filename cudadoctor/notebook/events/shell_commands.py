@@ -10,10 +10,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..device import assert_text
-from ..program import stack
-from ..render import markup
-from ..render.markup import Markup
+from ...device import assert_text
+from ...program import stack
+from ...render import markup
+from ...render.markup import Markup
 from .tap import Tap
 
 _ERROR = "device-side assert triggered"

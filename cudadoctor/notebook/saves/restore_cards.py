@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..archive import Archive, Best, contents_of
-from ..machine.memory import size_text
-from ..render import markup
-from ..render.markup import NOTHING, Markup
-from ..report import counted
+from ...archive import Archive, Best, contents_of
+from ...machine.memory import size_text
+from ...render import markup
+from ...render.markup import NOTHING, Markup
+from ...words import counted
 from . import save_list
 
 if TYPE_CHECKING:
-    from ..moment import Weights
-    from ..saves import Exported, Restored, Variable
+    from ...moment import Weights
+    from ...saves import Exported, Restored, Variable
 
 _MOST_OPEN_ROWS = 12
 _GUARD = "run `%cudadoctor guard on`. If there is a second bad value, you will get a normal error, and need no restart."

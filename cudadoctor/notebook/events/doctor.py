@@ -12,19 +12,20 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from IPython.core.error import InputRejected, UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from .. import own_errors
-from ..device.gpus import may_have_gpu
-from ..imports import when_imported
-from ..moment import Reach, environment, reach_of
-from ..program import stack
-from ..render import markup
-from ..torch_version import UnsupportedTorch, check_torch
-from . import save_list
-from .notebook import Notebook
-from .outlets import Outlet
+from ... import own_errors
+from ...device.gpus import may_have_gpu
+from ...imports import when_imported
+from ...moment import Reach, environment, reach_of
+from ...program import stack
+from ...render import markup
+from ...torch_version import UnsupportedTorch, check_torch
+from ..notebook import Notebook
+from ..outlets import Outlet
+from ..saves import save_list
 from .shell_commands import ShellCommands
 
 if TYPE_CHECKING:
+    from ..incident import Incident
     from .watch import Watch
 
 
@@ -32,7 +33,9 @@ class Doctor:
     """Receives IPython's events, and hands them on."""
 
     def __init__(self, notebook: Notebook) -> None:
-        self.notebook, self._shell, self._copying = notebook, notebook.shell, notebook.copying
+        self._notebook = notebook
+        self._shell = notebook.shell
+        self._copying = notebook.copying
         self.watch: Watch | None = None
         """All that needs torch, from when that has been imported."""
         self._commands = ShellCommands(notebook.shell)
@@ -45,26 +48,26 @@ class Doctor:
         atexit.register(self._release, os.getpid())
 
     def attach(self) -> None:
-        if self.notebook.is_watched:
+        if self._notebook.is_watched:
             return
-        self.notebook.is_watched = True
+        self._notebook.is_watched = True
         self._copying.catch_up_after_cell()
-        self._shell.configurables.append(self.notebook.config)
+        self._shell.configurables.append(self._notebook.config)
         for event, callback in self._callbacks().items():
             self._shell.events.register(event, callback)
-        self.notebook.identity.note_cell()
+        self._notebook.identity.note_cell()
         when_imported("torch", self._on_torch)
         with self._harmless("look for saved variables"):
             self._announce_saves()
 
     def detach(self) -> None:
-        self.notebook.is_watched = False
-        self._shell.configurables.remove(self.notebook.config)
+        self._notebook.is_watched = False
+        self._shell.configurables.remove(self._notebook.config)
         for event, callback in self._callbacks().items():
             self._shell.events.unregister(event, callback)
         if self.watch:
             self.watch.stop()
-        if not (self.watch and self.watch.incident):  # after a failure these copies are all that is left of the tensors
+        if not self._has_failed:  # after a failure these copies are all that is left of the tensors
             self._copying.forget()
 
     def with_torch(self) -> Watch:
@@ -76,21 +79,29 @@ class Doctor:
         if not self.watch:
             from .watch import Watch
 
-            self.watch = Watch(self.notebook)
+            self.watch = Watch(self._notebook)
         return self.watch
 
+    def incident(self) -> Incident | None:
+        """The failure, if the context is dead now."""
+        return self.watch.notice_earlier_failure() if self.watch else None
+
+    @property
+    def _has_failed(self) -> bool:
+        return bool(self.watch and self.watch.incident)
+
     def _announce_saves(self) -> None:
-        store = self.notebook.store
+        store = self._notebook.store
         if (removed := save_list.removed(store.tidy())).text:
             Outlet(markup.box(markup.UNSURE, removed, slim=True))
-        if not (self.watch and self.watch.incident) and (waiting := save_list.waiting(store)).text:
+        if not self._has_failed and (waiting := save_list.waiting(store)).text:
             Outlet(waiting)
 
     def _callbacks(self) -> dict[str, Any]:
         return {"pre_execute": self._count_execution, "pre_run_cell": self._before, "post_run_cell": self._after}
 
     def _on_torch(self, _: Any) -> None:
-        if not self.notebook.is_watched:
+        if not self._notebook.is_watched:
             return
         with self._harmless("start watching the GPU"):
             try:
@@ -102,7 +113,7 @@ class Doctor:
     def _release(self, owner: int) -> None:
         if os.getpid() == owner:  # and not a forked child
             if self.watch:
-                self.watch.replays.dismiss_worker()
+                self.watch.dismiss_worker()
             self._copying.forget()
 
     @contextlib.contextmanager
@@ -122,15 +133,15 @@ class Doctor:
 
     def _is_cell(self, info: Any) -> bool:
         """A front end keeps its own requests, such as a variable viewer's, out of the history."""
-        return info.store_history or not self.notebook.has_kernel
+        return info.store_history or not self._notebook.has_kernel
 
     def _before(self, info: Any) -> None:
         if _cells_in_progress() > 1 or not self._is_cell(info):
             return
-        self.notebook.has_spoken = False
-        self.notebook.identity.note_cell()
+        self._notebook.has_spoken = False
+        self._notebook.identity.note_cell()
         if self._executions > 1:
-            self._copying.checkpoints.note_unseen_code()
+            self._copying.note_unseen_code()
         try:
             with self._harmless("copy your variables"):
                 self._prepare_for(info.raw_cell)
@@ -144,7 +155,7 @@ class Doctor:
         self._commands.before_cell(source)
         if is_replay or not may_have_gpu() or not (watch or "import" in source):
             return
-        python = self.notebook.python_of(source)
+        python = self._notebook.python_of(source)
         reach = reach_of(python)
         if watch and watch.incident:
             watch.incident.note_cell(source, python)

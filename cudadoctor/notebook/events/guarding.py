@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..device.guard import Guard
-from ..render import markup
-from ..render.wording import short_news
-from ..report import Report
-from .notebook import Notebook
-from .outlets import Outlet
+from ...device.guard import Guard
+from ...render import markup
+from ...render.wording import short_news
+from ...report import Report
+from ..notebook import Notebook
+from ..outlets import Outlet
 
 
 class CellGuard(Guard):

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..own_errors import hide
-from ..render import markup
-from ..render.markup import Markup
-from ..report import listed
-from ..saves import Saved, save_the_present
-from . import front_ends, save_cards
-from .incident import Incident
-from .notebook import Notebook
+from ...own_errors import hide
+from ...render import markup
+from ...render.markup import Markup
+from ...saves import Saved
+from ...words import listed
+from .. import front_ends
+from ..incident import Incident
+from ..notebook import Notebook
+from . import save_cards
 
 Show = Callable[[Markup], Any]
 
@@ -84,6 +85,5 @@ class Restarter:
         notebook = self._notebook
         is_repeat = self._refusal and notebook.shell.execution_count <= self._refusal[1] + 1
         replacing = self._refusal[0].file if self._refusal and is_repeat else None
-        saved = save_the_present(notebook.copying.checkpoints, notebook.store, replacing)
-        notebook.copying.note_saved(saved)
+        saved = notebook.copying.save_the_present(notebook.store, replacing)
         return saved, save_cards.what_is_safe(saved, notebook.store, save_cards.AS_THEY_ARE)

@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
-from ..saves import Owner
-from . import front_ends
+from ...saves import Owner
+from .. import front_ends
 
 _MOST_CELLS = 200
 

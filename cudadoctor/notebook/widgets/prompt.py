@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..render import cards, markup
-from ..render.markup import NOTHING, Markup
-from ..render.wording import caveats_of
-from ..replay.session import Options
-from . import save_cards
-from .incident import Incident
-from .notebook import Notebook
-from .outlets import Outlet
+from ...render import cards, markup
+from ...render.markup import NOTHING, Markup
+from ...render.wording import caveats_of
+from ...replay.session import Options
+from ..incident import Incident
+from ..notebook import Notebook
+from ..outlets import Outlet
+from ..replays.replay import Replay
+from ..saves import save_cards
+from ..saves.restart import Restarter
 from .panel import Panel, button
-from .restart import Restarter
-from .showing import Prepare, ReplayButton
+from .showing import ReplayButton
 
 
 class Prompt:
@@ -32,8 +33,8 @@ class Prompt:
         else:
             Outlet(self._next_step())
 
-    def offer(self, prepare: Prepare | None, restarter: Restarter) -> None:
-        """Shows the buttons. `prepare` replays the failed cell, if that is known."""
+    def offer(self, replay: Replay | None, restarter: Restarter) -> None:
+        """Shows the buttons. `replay` is of the failed cell, if that is known."""
         if not self._front_end.has_buttons:
             return
 
@@ -46,12 +47,12 @@ class Prompt:
         if self._front_end.relaunches:
             buttons.append(button("Restart the kernel" if self._incident.saved else "Save and restart", "primary"))
             buttons[0].on_click(restart)
-        if replay := prepare and ReplayButton("Replay on the CPU", prepare, Options()):
-            buttons += replay.widgets
+        if replay_button := replay and ReplayButton("Replay on the CPU", replay, Options()):
+            buttons += replay_button.widgets
         if buttons:
             panel = Panel(self._notebook, buttons)
-            if replay:
-                replay.place(panel)
+            if replay_button:
+                replay_button.place(panel)
 
     def _card_with(self, next_step: Markup) -> Markup:
         return markup.box(

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
-from ..render import cards, markup
-from ..render.cards import PAGE_ROWS
-from ..report import Finding, Report
+from ...render import cards, markup
+from ...render.cards import PAGE_ROWS
+from ...report import Finding, Report
 
 if TYPE_CHECKING:
     import pandas

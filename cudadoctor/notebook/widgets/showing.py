@@ -6,27 +6,24 @@ import re
 import sys
 import threading
 import uuid
-from collections.abc import Callable
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.display import publish_display_data
 
-from ..own_errors import hide
-from ..render import cards, markup
-from ..render.markup import NOTHING, Markup
-from ..replay.progress import Listener, Progress
-from ..replay.session import Options
-from ..report import Report
-from .notebook import Notebook
-from .outlets import Outlet
+from ...own_errors import hide
+from ...render import cards, markup
+from ...render.markup import NOTHING, Markup
+from ...replay.progress import Progress
+from ...replay.session import Options
+from ...report import Report
+from ..notebook import Notebook
+from ..outlets import Outlet
+from ..replays.replay import Replay
 from .panel import Panel, button
 from .table import tabled_finding
 
 _FIND_ALL, _STOP = "Find all bad samples", "Stop the replay"
-
-Prepare = Callable[[Options, Callable[[], None]], Callable[[Listener], Report]]
-"""Given the options and a way to stop it, gives a replay that is ready to run."""
 
 
 def _progress_line(progress: Progress) -> Markup:
@@ -79,12 +76,13 @@ class InCell:
         sys.stderr.flush()
 
 
-def replay_in_cell(notebook: Notebook, prepare: Prepare, options: Options) -> None:
+def replay_in_cell(notebook: Notebook, replay: Replay, options: Options) -> None:
     front_end = notebook.front_end
     listener = InCell(front_end.can_update)
     try:
         listener.progress(Progress())
-        report = prepare(options, lambda: None)(listener)
+        replay.prepare(options)
+        report = replay.run(listener)
     except OSError as error:
         raise UsageError(f"The replay could not start: {error}. Your kernel was not affected.") from None
     finally:
@@ -92,7 +90,7 @@ def replay_in_cell(notebook: Notebook, prepare: Prepare, options: Options) -> No
     if not (front_end.can_update and tabled_finding(report)):
         Outlet(cards.replay_card(report))
     elif front_end.has_buttons and _has_more(report):
-        find_all = ReplayButton(_FIND_ALL, prepare, options._replace(all=True, timeout=None))
+        find_all = ReplayButton(_FIND_ALL, replay, options._replace(all=True, timeout=None))
         find_all.place(Panel(notebook, find_all.widgets, report))
     else:
         Panel(notebook, [], report)
@@ -104,12 +102,13 @@ class ReplayButton:
     The replay runs in a thread, because an interrupt does not reach a button's handler everywhere.
     """
 
-    def __init__(self, label: str, prepare: Prepare, options: Options) -> None:
+    def __init__(self, label: str, replay: Replay, options: Options) -> None:
         self._start_button, self._stop_button = button(label), button(_STOP)
         self._start_button.on_click(self._start)
         self._stop_button.on_click(lambda _: self._stop())
         self.widgets = [self._start_button, self._stop_button]
-        self._prepare, self._options = prepare, options
+        self._replay = replay
+        self._options = options
         self._printed, self._known, self._shown = "", NOTHING, NOTHING
         self._set_running(is_running=False)
 
@@ -148,16 +147,16 @@ class ReplayButton:
         self._panel.show_table(None)
         self.progress(Progress())
         try:
-            run = self._prepare(self._options, self._stop)
+            self._replay.prepare(self._options, self._stop)
         except Exception as error:
             self._complain(error)
             self._set_running(is_running=False)
         else:
-            threading.Thread(target=self._replay, args=(run,), name="cudadoctor", daemon=True).start()
+            threading.Thread(target=self._run, name="cudadoctor", daemon=True).start()
 
-    def _replay(self, run: Callable[[Listener], Report]) -> None:
+    def _run(self) -> None:
         try:
-            report = run(self)
+            report = self._replay.run(self)
             self._panel.show(cards.replay_card(report))
             self._panel.show_table(report)
             if _has_more(report):

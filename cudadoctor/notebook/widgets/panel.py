@@ -6,11 +6,11 @@ import uuid
 
 import ipywidgets as widgets
 
-from ..render import cards, markup
-from ..render.markup import NOTHING, Markup
-from ..report import Report
-from .notebook import Notebook
-from .outlets import Outlet
+from ...render import cards, markup
+from ...render.markup import NOTHING, Markup
+from ...report import Report
+from ..notebook import Notebook
+from ..outlets import Outlet
 from .table import Table, tabled_finding
 
 _BUTTON = {"width": "auto", "padding": "0 16px", "margin": "0 8px 0 0"}

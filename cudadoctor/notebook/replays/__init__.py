@@ -1,0 +1,1 @@
+"""What a notebook's replay runs, and the worker that runs it."""

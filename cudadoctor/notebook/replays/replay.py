@@ -1,0 +1,87 @@
+"""A notebook's replays. They run one at a time, in a worker that is kept ready once the context is dead."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+from ...advice import witnesses
+from ...places import Cell
+from ...replay.process import Workers
+from ...replay.progress import Listener
+from ...replay.session import Options, Request, Session
+from ...report import Report, publish
+from ..incident import Incident
+from ..notebook import Notebook
+from . import requests
+
+
+class Replays:
+    """The notebook's worker, and whose turn it is."""
+
+    def __init__(self, notebook: Notebook) -> None:
+        self._notebook = notebook
+        self._workers = Workers()
+        self._incident: Incident | None = None
+        self._busy = threading.Lock()
+        self._stop_running: Callable[[], None] | None = None
+
+    def note_failure(self, incident: Incident) -> None:
+        """Has each later replay start from before this failure."""
+        self._incident = incident
+
+    def warm_up(self, modules: set[str]) -> None:
+        namespace = self._notebook.program.namespace
+        self._workers.warm_up(modules | {type(namespace[name]).__module__ for name in witnesses(namespace)})
+
+    def dismiss_worker(self) -> None:
+        """Ends the worker. A healthy notebook has no idle worker."""
+        self._workers.stop()
+
+    def begin(self, replay: Replay, options: Options, stop: Callable[[], None] | None) -> Session:
+        """Takes the worker for a replay, until `end`. `stop` is called if another replay needs it."""
+        if self._stop_running:
+            self._stop_running()
+        self._busy.acquire()
+        self._stop_running = stop
+        try:
+            self._workers.warm_up(())  # it imports torch while the state is copied
+            return Session(self._workers, replay.request(self._notebook, self._incident, options))
+        except BaseException:
+            self.end()
+            raise
+
+    def end(self) -> None:
+        if not self._incident:
+            self.dismiss_worker()
+            self._notebook.copying.after_replay()
+        self._stop_running = None
+        self._busy.release()
+
+
+class Replay:
+    """Some code that can be replayed, as often as the user asks: one cell, or the cells from the top."""
+
+    def __init__(self, replays: Replays, cells: list[Cell], *, is_from_top: bool = False) -> None:
+        self._replays = replays
+        self._cells = cells
+        self._is_from_top = is_from_top
+
+    def request(self, notebook: Notebook, incident: Incident | None, options: Options) -> Request:
+        if self._is_from_top:
+            return requests.from_top(notebook, self._cells, incident, options)
+        return requests.for_cell(notebook, self._cells[-1], incident, options)
+
+    def prepare(self, options: Options, stop: Callable[[], None] | None = None) -> None:
+        """Reads the variables. `run` must follow once, from any thread."""
+        self._session = self._replays.begin(self, options, stop)
+
+    def run(self, listener: Listener) -> Report:
+        session = self._session
+        del self._session  # it holds the variables
+        try:
+            report = session.run(listener)
+        finally:
+            self._replays.end()
+        publish(report)
+        return report

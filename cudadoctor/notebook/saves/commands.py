@@ -1,0 +1,174 @@
+"""The commands that use a save: restore, export and delete."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from IPython.core.error import UsageError
+
+from ...archive import Best, Contents, Damaged, Unreadable
+from ...moment import Weights, environment
+from ...render import markup
+from ...render.markup import Markup
+from ...saves import Save, Store, weights_of
+from ...saves import export as export_weights
+from ...saves import restore as restore_variables
+from ...words import counted
+from ..events.doctor import Doctor
+from ..notebook import Notebook
+from ..outlets import Outlet
+from . import restore_cards, save_list
+
+
+class _Source(NamedTuple):
+    """Where exported weights may come from."""
+
+    words: str
+    read: Callable[[], list[Weights]]
+    is_latest: bool = False
+    save: Save | None = None
+
+
+class SaveCommands:
+    """`%cudadoctor restore`, `export` and `delete`."""
+
+    def __init__(self, notebook: Notebook, doctor: Doctor) -> None:
+        self._notebook = notebook
+        self._copying = notebook.copying
+        self._doctor = doctor
+
+    def restore(self, which: str, *, latest: bool, overwrite: bool) -> None:
+        store = self._notebook.store
+        if self._doctor.incident():
+            raise UsageError("The CUDA context is still corrupted. Restart the kernel first, with %cudadoctor restart.")
+        save = _named(store, which) if which else next(iter([*store.saves(), *store.survivors()]), None)
+        if not save:
+            raise UsageError("No variables are saved for this notebook.")
+        if save.holds_only_weights:
+            raise UsageError(f"Only weights survived, and no variables. Run `{save_list.command_for(save, which)}`.")
+        try:
+            archive = save.open().at_latest() if latest else save.open()
+            archive.require_this_python()
+            environment.apply(archive.manifest["environment"])  # torch reads some of it as it is imported
+            self._doctor.with_torch()
+            result = restore_variables(archive, self._notebook.program, overwrite)
+        except (Unreadable, OSError) as error:
+            if isinstance(error, Damaged):
+                save.mark_as_damaged()
+            raise UsageError(f"Nothing was restored from {save.path}: {error}. The file is still there.") from None
+        if result.exhausted:
+            _mark_if_used_up(save, Best.RESTORE_LATEST if archive.is_latest else Best.RESTORE)
+        about = [markup.aside(f"From the save of {save_list.when(save)}."), save_list.more_training(store, save)]
+        if latest and not archive.is_latest:
+            about.append(markup.sentence("This save has only one moment, so `--latest` changes nothing."))
+        suggests_guard = archive.manifest["is_after_a_failure"] and not self._notebook.config.guard
+        name = save_list.quoted(Path(which)) if which else ""
+        Outlet(restore_cards.restored_card(result, archive, name, about, suggests_guard=suggests_guard))
+        self._copying.adopt_restored_variables(result.steps)
+
+    def export(self, folder: str, which: str, *, latest: bool) -> None:
+        self._doctor.with_torch()
+        try:
+            for source in self._sources(which, latest):
+                weights = source.read()
+                if any(one.state for one in weights):
+                    break
+            else:
+                raise Unreadable("no model or optimizer was found whose weights can still be read")
+            files = export_weights([one for one in weights if one.state], Path(folder).expanduser().absolute())
+        except (Unreadable, OSError) as error:
+            raise UsageError(f"The export did not finish: {error}. Your saves are as they were.") from None
+        about = [markup.sentence(f"These are the weights {source.words}.")]
+        if save := source.save:
+            if source.is_latest or save.holds_only_weights:
+                _mark_if_used_up(save, Best.EXPORT if source.is_latest else Best.RESTORE)
+            about.append(save_list.more_training(self._notebook.store, save))
+        about.append(self._newer_weights(source, max(one.steps for one in weights)))
+        Outlet(restore_cards.exported_card(files, [one for one in weights if not one.state], *about))
+
+    def delete(self, which: str) -> None:
+        store = self._notebook.store
+        if which and not which.isdecimal():
+            raise UsageError("%cudadoctor delete takes the number of a save, or nothing to delete them all.")
+        saves = [_named(store, which)] if which else [*store.saves(), *store.survivors()]
+        text = (
+            f"Deleted: {'; '.join(map(save_list.described, saves))}."
+            if saves
+            else "Nothing is saved for this notebook."
+        )
+        for save in saves:
+            save.delete()
+        Outlet(markup.notice(text))
+
+    def _sources(self, which: str, latest: bool) -> list[_Source]:
+        """The first that has any weights is used."""
+        store, incident = self._notebook.store, self._doctor.incident()
+        newest = max([*store.saves(), *store.survivors()], key=lambda save: save.time, default=None)
+        sources = []
+        if incident and not which:  # from memory, since saving may have failed
+            frozen, file = incident.frozen, incident.saved and incident.saved.file
+            before = _Source("from before the failed cell", lambda: weights_of(frozen.for_saving()[0]), save=file)
+            words = f"from step {frozen.step.number:,}" if frozen.step else "that could be read after the failure"
+            later = _Source(
+                words,
+                lambda: weights_of((frozen.as_far_as_it_got() or frozen.for_saving())[0]),
+                is_latest=True,
+                save=file,
+            )
+            sources += [later, before] if latest else [before, later]
+        if save := _named(store, which) if which else newest:
+            sources += reversed(_moments_of(save)) if latest else _moments_of(save)
+        elif not incident:
+            sources.append(_Source("as they are now", self._copying.present_weights))
+        return sources
+
+    def _newer_weights(self, source: _Source, steps: int) -> Markup:
+        incident = self._doctor.incident()
+        contents = source.save and source.save.contents
+        has_later = (incident and incident.frozen.step) or (
+            isinstance(contents, Contents) and contents.step is not None
+        )
+        if has_later and not source.is_latest:
+            return markup.sentence("Add `--latest` for the weights from inside that cell.")
+        present = self._copying.most_steps()
+        if present > steps and not incident:
+            more = f"The weights in this kernel have had {counted(present, 'optimizer step')}."
+            return markup.sentence(f"{more} To export those, run `%cudadoctor save` first.")
+        return markup.NOTHING
+
+
+def _moments_of(save: Save) -> list[_Source]:
+    words = (
+        f"that survived on {save_list.when(save)}" if save.holds_only_weights else f"saved on {save_list.when(save)}"
+    )
+    verify, contents = not save.holds_only_weights, save.contents
+    if isinstance(contents, str) or not contents.has_latest:
+        return [_Source(words, lambda: save.open().weights(verify), save=save)]
+    step = "" if contents.step is None else f", from step {contents.step:,}"
+    return [
+        _Source(f"{words}, from before the cell that failed", lambda: save.open().weights(verify), save=save),
+        _Source(words + step, lambda: save.open().at_latest().weights(verify), is_latest=True, save=save),
+    ]
+
+
+def _named(store: Store, which: str) -> Save:
+    """The save with this number or path."""
+    if which.isdecimal():
+        saves = store.saves()
+        if not 1 <= int(which) <= len(saves):
+            has = counted(len(saves), "save")
+            raise UsageError(f"There is no save {which}. This notebook has {has}, and `%cudadoctor` lists them.")
+        return saves[int(which) - 1]
+    path = Path(which).expanduser().absolute()
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}. Give the number of a save, or the path of a `.state` file.")
+    return Save(path)
+
+
+def _mark_if_used_up(save: Save, done: Best) -> None:
+    """A save counts as restored once the user has taken the most that it holds."""
+    best = save.contents.best if isinstance(save.contents, Contents) else None
+    if save.owner and (best is done or (best, done) == (Best.RESTORE, Best.RESTORE_LATEST)):
+        save.relabel(save.owner, is_restored=True)

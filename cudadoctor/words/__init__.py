@@ -1,0 +1,38 @@
+"""Numbers, times and lists of names, as a sentence has them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+
+def number_text(value: float | str | None) -> str:
+    if isinstance(value, float):
+        short = f"{value:.6g}"
+        # 1.0000001 must not read as a legal 1.
+        return f"{value:.9g}" if float(short).is_integer() and not value.is_integer() else short
+    return "NaN" if value == "nan" else str(value)
+
+
+def counted(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 120:
+        return f"{seconds / 3600:,.0f} hours" if seconds >= 7200 else f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
+
+
+def seconds(text: str) -> float:
+    """Reads a time limit. Parsers of options show this function's name in their errors."""
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    ordered = sorted(names)
+    more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
+    return ", ".join(f"`{name}`" for name in ordered[:most]) + more
