@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from ..moment.copies.blocks import Block
-from ..moment.copies.mirror import NEVER_COPIED
+from ..moment.copies.blocks import Block, Lack
 from ..moment.graph import TOO_LARGE, Kept, Span
 from ..moment.process import modules
 from ..moment.roots import Root, own_name
@@ -15,7 +14,6 @@ from ..objects.buffers import address_of
 from ..objects.records import Record, Status
 from ..objects.referents import reachable
 
-FREED = "the failed cell freed it"
 _CHANGED = "may be out of date, because something wrote to it after it was last copied"
 _LONGEST_SEARCHED, _MOST_SEARCHED = 5_000, 200_000
 
@@ -64,7 +62,7 @@ class Holdings:
     def _borrow(self, kept: Kept) -> tuple[Block, Record | None]:
         owner, record = self.find(kept)
         if owner is None or address_of(owner)[1] != kept.size:
-            return Block("cpu", kept.size, missing=FREED), None
+            return Block("cpu", kept.size, missing=Lack.FREED), None
         return Block("cpu", kept.size, owner=owner), record
 
     def _copy_of(self, span: Span) -> tuple[Block, Record | None]:
@@ -74,7 +72,7 @@ class Holdings:
         if copy is None and checkpoint.is_present:
             return Block(span.device, span.size, owner=span.storage()), None
         if copy is None or copy.block.size != span.size:
-            return Block(span.device, span.size, missing=NEVER_COPIED if span.size else None), None
+            return Block(span.device, span.size, missing=Lack.NEVER_COPIED if span.size else None), None
         has_changed = span.storage not in checkpoint.verified and span.version > copy.version
         doubt = checkpoint.doubt or (_CHANGED if has_changed else None)
         return copy.block, Record(Status.MAY_BE_OLDER, doubt) if doubt else None

@@ -9,12 +9,13 @@ import pickle
 import sys
 from typing import TYPE_CHECKING, Any
 
+from ..objects.entries.tensors import TensorParts
 from ..objects.recipes import REVIVERS, TARGET
 from ..objects.referents import reachable
 from ..objects.substitutes import Inert, Missing
 from ..program import Program
 from . import format1
-from .manifest import Layer, StoredSpan
+from .manifest import Layer
 from .reader import Archive
 from .unpicklers import TolerantUnpickler, Unpickler
 
@@ -38,22 +39,19 @@ class Loader:
         """By id, objects that were made but whose state could not be set."""
         self.has_inert_parts = self._incomplete = False
         self._memos: dict[int, dict[int, Any]] = {}
-        self._storages: dict[int, torch.UntypedStorage] = {}
 
-    def new_storage(self, span: StoredSpan) -> torch.UntypedStorage:
+    def storage(self, span: int) -> torch.UntypedStorage:
+        """A span's storage, which is the same at each call. Raises Unavailable if there is none."""
         raise NotImplementedError
 
     def note(self, text: str) -> None:
         raise NotImplementedError
 
-    def adopt(self, tensor: Tensor, like: Tensor) -> Tensor:
-        """Takes note of a sparse tensor that has been built from `like` and its other parts."""
-        return tensor
+    def note_dense(self, tensor: Tensor, parts: TensorParts) -> None:
+        """Takes note of a dense tensor that has been built."""
 
-    def storage(self, span: int) -> torch.UntypedStorage:
-        if span not in self._storages:
-            self._storages[span] = self.new_storage(self.manifest["spans"][span])
-        return self._storages[span]
+    def note_sparse(self, tensor: Tensor, values: Tensor) -> None:
+        """Takes note of a sparse tensor that has been built from these values and their indices."""
 
     def resolve(self, reference: tuple[Any, ...]) -> Any:
         match reference:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..moment import hostdata
-from ..moment.copies.blocks import Block
+from ..moment.copies.blocks import Block, Lack
 from ..moment.graph import Kept
 from ..moment.roots import Root
 from ..moment.state import State
@@ -18,7 +18,7 @@ from ..objects.kinds import Form
 from ..objects.records import Record, combined
 from ..objects.substitutes import Sealed, missing, sealed
 from ..objects.table import kind_of
-from .holdings import FREED, Holdings
+from .holdings import Holdings
 from .ledger import Ledger
 from .pickler import Pickler
 from .twins import Twins
@@ -112,7 +112,7 @@ class _Attempt:
         if item is None and kind.entry.when_gone:
             return Sealed().seal(kind.entry.when_gone)
         if item is None:
-            return _missing(f"holds a `{kept.cls.__name__}` that is gone: {FREED}", kept.variable)
+            return _missing(f"holds a `{kept.cls.__name__}` that is gone: {Lack.FREED}", kept.variable)
         if doubt:
             self._pickler.doubts[id(item)] = doubt
         if kind.is_container and kind.base.__len__(item) > FEW and kept.variable not in self._failed:

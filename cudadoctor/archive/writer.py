@@ -131,7 +131,7 @@ class Writer:
 
     def _place(self, block: Block) -> StoredBlock:
         if missing := block.why_missing():
-            return {"missing": missing}
+            return {"missing": str(missing)}
         if self._names_files and block.path:
             return {"path": str(block.path)}
         if self._names_files:

@@ -5,13 +5,25 @@ from __future__ import annotations
 import functools
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 _ROOT = Path("/sys/fs/cgroup")
-_FILES = [  # version 2, then version 1: limit, usage, and the reclaimable part of that usage
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+
+
+class _Names(NamedTuple):
+    """What one version of control groups calls its files and its figures."""
+
+    limit: str
+    usage: str
+    reclaimable: tuple[str, ...]
+    """The parts of that usage which are only cached files."""
+
+
+_VERSIONS = [
+    _Names("memory.max", "memory.current", ("inactive_file", "active_file")),
+    _Names("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
 ]
 
 
@@ -31,18 +43,18 @@ def memory_for_a_replay() -> int:
 
 def available_memory(root: Path = _ROOT) -> int:
     free = psutil.virtual_memory().available
-    for folder, (limit, usage, cache) in _limited_groups(root):
+    for folder, names in _limited_groups(root):
         try:
             stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            used = int((folder / usage).read_text()) - int(stats.get(cache, 0))
-            free = min(free, int((folder / limit).read_text()) - used)
+            used = int((folder / names.usage).read_text()) - sum(int(stats.get(one, 0)) for one in names.reclaimable)
+            free = min(free, int((folder / names.limit).read_text()) - used)
         except (OSError, ValueError):
             continue
     return max(free, 0)
 
 
 @functools.cache
-def _limited_groups(root: Path) -> list[tuple[Path, tuple[str, str, str]]]:
+def _limited_groups(root: Path) -> list[tuple[Path, _Names]]:
     """This process's control group and its ancestors, where they set a limit."""
     try:
         own = [line.split(":", 2)[2] for line in Path("/proc/self/cgroup").read_text().splitlines()]
@@ -50,7 +62,7 @@ def _limited_groups(root: Path) -> list[tuple[Path, tuple[str, str, str]]]:
         own = []
     groups = {group for path in [*own, "/"] for group in (Path(path), *Path(path).parents)}
     folders = [base / str(group).lstrip("/\\") for group in groups for base in (root, root / "memory")]
-    return [(folder, files) for folder in folders for files in _FILES if _is_limit(folder / files[0])]
+    return [(folder, names) for folder in folders for names in _VERSIONS if _is_limit(folder / names.limit)]
 
 
 def _is_limit(path: Path) -> bool:

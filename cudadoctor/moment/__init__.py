@@ -1,8 +1,9 @@
 """The program at one moment, in memory: its variables as a graph, copies of their tensors, and its settings."""
 
 from .checkpoint import Checkpoint, Checkpoints, is_training_in_a_thread
+from .copies.blocks import Lack
 from .copies.budget import Limits, Rank, Thing
-from .copies.mirror import NO_ROOM, NO_TIME, Key, Mirror, Sighting
+from .copies.mirror import Key, Mirror, Sighting
 from .frozen import Frozen, keep_alive
 from .process import environment, modules, settings
 from .reach import ALL, Reach, edited_by, reach_of
@@ -15,13 +16,12 @@ from .weights import Weights
 
 __all__ = [
     "ALL",
-    "NO_ROOM",
-    "NO_TIME",
     "Checkpoint",
     "Checkpoints",
     "Frozen",
     "InsideCell",
     "Key",
+    "Lack",
     "Limits",
     "Mirror",
     "Pace",

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..program import Program, is_library, stack
 from . import hostdata
+from .copies.blocks import Lack
 from .copies.budget import Limits, Rank
 from .copies.mirror import Copy, Key, Mirror, Sighting
 from .graph import Graph
@@ -56,24 +57,30 @@ class Checkpoints:
     """Takes a program's checkpoints, and owns their mirror."""
 
     def __init__(self, program: Program, on_progress: Callable[[], None] = lambda: None) -> None:
-        self.program, self.mirror, self.steps = program, Mirror(), Steps()
+        self.program = program
+        self.mirror = Mirror()
+        self.steps = Steps()
         self.saw_training = False
         self._on_progress = on_progress
         self.is_behind = True
         """Whether the GPU's memory may have changed in ways that no walk has followed."""
-        self._allocations = 0
+        self._graph_replays = 0
+        self._work_seen = 0
         self._reached: list[Sighting] = []
 
     def note_unseen_code(self) -> None:
         """Notes that code has run which was not a cell, such as a widget's callback."""
         self.is_behind = True
 
+    def note_graph_replay(self) -> None:
+        self._graph_replays += 1
+
     def before_cell(self, reach: Reach, limits: Limits) -> Checkpoint:
         """Takes the checkpoint for a cell.
 
         Raises if the context is dead. The mirror then keeps the copies that it had.
         """
-        is_behind = self.is_behind or _allocations() != self._allocations
+        is_behind = self.is_behind or self._work() != self._work_seen
         doubt = _THREAD if is_behind and is_training_in_a_thread() else None
         self.is_behind = True  # until `after_cell` has finished
         with undisturbed():
@@ -87,25 +94,26 @@ class Checkpoints:
             hostdata.secure(walk, reach, room)
             graph, verified = walk.graph, frozenset(one.key for one in sightings)
             del walk  # now, so that the collector need not look through it
-        self._allocations = _allocations()
+        self._work_seen = self._work()
         return self.commit(graph, dict(self.mirror.copies), state, verified=verified, doubt=doubt)
 
     def after_cell(self, reach: Reach, limits: Limits) -> None:
         """Refreshes the mirror on a healthy context, so that a later failure can keep what this cell computed."""
         self.is_behind, reached, self._reached = True, {one.key for one in self._reached}, []
         with undisturbed():
-            has_allocated = _allocations() != self._allocations
+            has_worked = self._work() != self._work_seen
             if _uses_cuda() and EVERYTHING in reach.names:
                 self.mirror.refresh(self._everything(), limits, self._on_progress)
-            elif has_allocated or self.mirror.has_changed(reached):
+            elif has_worked or self.mirror.has_changed(reached):
                 sightings = sightings_of(self._walk(reach, BEFORE_A_CELL))
                 # The cell may have changed a tensor and then let go of it. If it did real work, it may also have
                 # come by one in a way that no walk can follow, such as through a library's globals.
-                suspects = self.mirror.copies.keys() if has_allocated else reached
+                suspects = self.mirror.copies.keys() if has_worked else reached
                 if self.mirror.has_changed(suspects - {one.key for one in sightings}):
                     sightings = [*self._everything(), *sightings]
                 self.mirror.refresh(sightings, limits, self._on_progress)
-        self._allocations, self.is_behind = _allocations(), is_training_in_a_thread()
+        self._work_seen = self._work()
+        self.is_behind = is_training_in_a_thread()
 
     def now(self, reach: Reach, limits: Limits | None = None) -> Checkpoint:
         """The present, to be written at once. Without `limits`, tensors are read straight from the GPU."""
@@ -131,7 +139,7 @@ class Checkpoints:
         state = settings.read(device_alive=False)
         return self.commit(Graph(self.program), dict(self.mirror.copies), state, doubt=doubt)
 
-    def unprotected_weights(self) -> str | None:
+    def unprotected_weights(self) -> Lack | None:
         """Why some weights that are being trained have no copy, if that is so."""
         return next(iter(self.mirror.left_out(Rank.TRAINABLE)), None) if self.saw_training else None
 
@@ -141,6 +149,10 @@ class Checkpoints:
 
     def commit(self, graph: Graph, copies: dict[Key, Copy], state: dict[str, Any], **rest: Any) -> Checkpoint:
         return Checkpoint(graph, copies, state, frozenset(self.program.namespace), steps=self.steps.totals(), **rest)
+
+    def _work(self) -> int:
+        """A number that goes up whenever the GPU has done real work."""
+        return _allocations() + self._graph_replays
 
     def _walk(self, reach: Reach, allowance: Allowance) -> Walk:
         walk = Walk(Graph(self.program), self.program.namespace, allowance)

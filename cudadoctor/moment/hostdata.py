@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import weakref
 
-from ..objects.buffers import Buffer, is_storage
+from ..objects.buffers import Buffer, is_intact, is_storage
 from ..objects.table import kind_of
-from .copies.blocks import Block, copy_of, fingerprint
+from .copies.blocks import Block, Lack, copy_of, fingerprint
 from .graph import TOO_LARGE, Fingerprint, Kept
 from .reach import EVERYTHING, Reach
 from .walk import Walk
@@ -29,7 +29,9 @@ def secure(walk: Walk, cell: Reach, budget: int) -> None:
     for owner, numbers in sorted(_blocks(walk), key=lambda block: spans[block[1][0]].size):
         first, block, kept = spans[numbers[0]], None, None
         copied += first.size
-        if copied <= min(_MOST_COPIED, budget):
+        if not is_intact(owner):
+            block = Block("cpu", first.size, missing=Lack.UNREADABLE)
+        elif copied <= min(_MOST_COPIED, budget):
             block, budget = Block("cpu", first.size, data=copy_of(owner)), budget - first.size
         else:
             walk.kept.append(kept := Kept.of(owner, kind_of(type(owner)), first.variable, TOO_LARGE, first.size))

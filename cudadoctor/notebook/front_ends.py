@@ -36,10 +36,10 @@ BATCH = FrontEnd("run the notebook again", has_buttons=False)
 UNKNOWN = FrontEnd("choose Restart in your notebook's menu")
 
 
-def detect(shell: Any) -> FrontEnd:
+def detect(shell: Any, is_vs_code: bool) -> FrontEnd:
     if not hasattr(shell, "kernel"):
         return TERMINAL
-    if "__vsc_ipynb_file__" in shell.user_ns:
+    if is_vs_code:
         return VS_CODE
     if batch_runner():  # which may have inherited any of the variables below
         return BATCH

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import textwrap
+from typing import Any
 
 from ..device.diagnosis import report_of
 from ..device.probe import ASSERT, Sticky
-from ..moment import Frozen, edited_by, reach_of
+from ..moment import Frozen, edited_by, environment, reach_of
+from ..objects import is_imported
 from ..own_errors import hide
 from ..places import Cell
 from ..render import markup
@@ -32,7 +34,8 @@ class Incident:
         self.edited: set[str] = set()
         """The variables that those cells may have changed in place."""
         self.assert_line: str | None = None
-        self._names_at_save: set[str] = set()
+        self._at_save: dict[str, Any] = {}
+        self._edited_since_save: set[str] = set()
 
     @property
     def modules(self) -> set[str]:
@@ -51,6 +54,7 @@ class Incident:
         if not self.is_its_cell(source):
             self.used_by_other_cells |= names
             self.edited |= edited_by(python)
+            self._edited_since_save |= edited_by(python)
 
     def without_its_cell(self, cells: list[str]) -> list[str]:
         """The history for a replay, in which the failed cell has not run."""
@@ -67,23 +71,43 @@ class Incident:
 
         A failure is kept in `save_error`. A second call writes again only if that would change the file.
         """
-        store, file = self._notebook.store, self.saved and self.saved.file
+        store = self._notebook.store
+        file = self.saved and self.saved.file
         is_in_place = file and file.path.exists() and file.path.parent == store.folder
-        if (
-            self.saved
-            and is_in_place
-            and not self.saved.why_no_latest
-            and self._names_at_save >= set(self.frozen.new_names())
-        ):
-            self.saved, self.save_error = self.saved._replace(pushed_out=[]), None
+        if self.saved and is_in_place and not (self.saved.why_no_latest or self._has_more_to_save()):
+            self.saved = self.saved._replace(pushed_out=[])
+            self.save_error = None
             return
         try:
-            self.saved, self.save_error = save_the_failure(self.frozen, store, self._occasion(), file), None
-            self._names_at_save = set(self.frozen.new_names())
+            self.saved = save_the_failure(self.frozen, store, self._occasion(), file)
+            self.save_error = None
+            self._at_save = dict(self._notebook.program.namespace)
+            self._edited_since_save.clear()
             self._notebook.copying.note_saved(self.saved)
+            self.after_cell()
         except (Exception, KeyboardInterrupt) as error:
             self.save_error = error
             hide(error)
+
+    def after_cell(self) -> None:
+        """Notes beside the save what it is too old to have, since the user may restart from the menu."""
+        if self.saved and self.saved.file:
+            namespace = self._notebook.program.namespace
+            edited = [name for name in sorted(self.edited) if name in namespace and not is_imported(namespace[name])]
+            self.saved.file.relabel(assigned=tuple(self._assigned_since_save()), edited=tuple(edited))
+
+    def _assigned_since_save(self) -> list[str]:
+        program = self._notebook.program
+        values = {name: program.namespace[name] for name in program.variables()}
+        changed = (name for name, value in values.items() if self._at_save.get(name, self) is not value)
+        return [name for name in changed if not is_imported(values[name])]
+
+    def _has_more_to_save(self) -> bool:
+        """Whether a variable from after the failure is new to the save. The others keep their earlier values."""
+        new = set(self.frozen.new_names())
+        return not (
+            new <= self._at_save.keys() and new.isdisjoint([*self._assigned_since_save(), *self._edited_since_save])
+        )
 
     def discard_save(self) -> None:
         if self.saved and self.saved.file:
@@ -96,6 +120,8 @@ class Incident:
             self.cell.source.splitlines()[::-1] if self.cell else []
         )
         line = next((line.strip() for line in lines if line and line.strip()[:1] not in ("", "#")), "")
+        if environment.has_secret(line):
+            line = ""
         name = self.cell.name if self.cell else "an unknown cell"
         return f"The GPU failed in {name}" + (
             f": `{textwrap.shorten(line.replace('`', ''), 70, placeholder='…')}`." if line else "."

@@ -12,15 +12,18 @@ from . import front_ends
 from .config import CudaDoctor
 from .outlets import LiveWidgets
 from .saves.copying import Copying
-from .saves.identity import Identity
+from .saves.identity import Identity, Lookup
 
 
 class Notebook:
     """What all the parts of the extension share."""
 
     def __init__(self, shell: Any) -> None:
-        self.shell, self.config, self.program = shell, CudaDoctor(parent=shell), Program(shell.user_ns)
-        self.identity, self.widgets = Identity(shell), LiveWidgets()
+        self.shell = shell
+        self.config = CudaDoctor(parent=shell)
+        self.program = Program(shell.user_ns)
+        self.identity = Identity(shell)
+        self.widgets = LiveWidgets()
         self.copying = Copying(self.program, self.config, lambda: self.identity.owner, can_update=self.has_kernel)
         self.is_watched = False
         """Whether the extension is loaded."""
@@ -36,7 +39,7 @@ class Notebook:
 
     @property
     def front_end(self) -> front_ends.FrontEnd:
-        return front_ends.detect(self.shell)
+        return front_ends.detect(self.shell, is_vs_code=self.identity.vs_code_path() is not None)
 
     @property
     def page(self) -> str | None:
@@ -51,9 +54,9 @@ class Notebook:
         return Store(self.config.state_path(), self.identity.owner, default_folder())
 
     @property
-    def saves_need_a_path(self) -> bool:
-        """Whether the next kernel might not find a new save by itself."""
-        return bool(self.config.state_folder) or not self.identity.lasts
+    def lookup(self) -> Lookup:
+        """How the next kernel will find a new save."""
+        return Lookup.BY_PATH if self.config.state_folder else self.identity.lookup
 
     def python_of(self, source: str) -> str:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -36,6 +37,25 @@ def bytes_of(owner: Buffer) -> memoryview:
     """
     address, size = address_of(owner)
     return memoryview((ctypes.c_char * size).from_address(address) if size else b"").cast("B")
+
+
+def is_intact(owner: Buffer) -> bool:
+    """Whether all of a buffer on the host can be read.
+
+    To read a mapped file beyond its end kills the process, and a file gets shorter when it is written again. So the
+    system is given the last byte to read: for the system, that is only an error.
+    """
+    is_own = owner.resizable() if is_storage(owner) else owner.flags.owndata
+    if is_own or not address_of(owner).size:
+        return True
+    reading, writing = os.pipe()
+    try:
+        return bool(os.write(writing, bytes_of(owner)[-1:]))
+    except OSError:
+        return False
+    finally:
+        os.close(reading)
+        os.close(writing)
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:

@@ -4,7 +4,7 @@ from .exporting import Exported, export
 from .owners import Owner
 from .restoring import Restored, Variable, restore
 from .save import KEPT_DAYS, Save
-from .saving import Saved, save_the_failure, save_the_present, the_present, weights_of
+from .saving import DiskFull, Saved, save_the_failure, save_the_present, the_present, weights_of
 from .store import MOST_SAVES, SHARE_OF_DISK, Store, default_folder
 from .survivors import Survivors
 
@@ -12,6 +12,7 @@ __all__ = [
     "KEPT_DAYS",
     "MOST_SAVES",
     "SHARE_OF_DISK",
+    "DiskFull",
     "Exported",
     "Owner",
     "Restored",

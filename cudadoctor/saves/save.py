@@ -1,4 +1,4 @@
-"""One file of saved state, and the label beside it, which says whose it is and whether it has been restored."""
+"""One file of saved state, and the label beside it, which holds what can change after the file is written."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import contextlib
 import functools
 import json
 import os
+import shlex
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..archive.contents import Contents, contents_of
 from ..archive.reader import Archive, Damaged, Unreadable
@@ -18,25 +20,48 @@ DAY = 24 * 3600
 _MOST_VERIFIED = 256 << 20
 
 
+class Label(NamedTuple):
+    """The keys of a label's JSON."""
+
+    owner: Owner | None
+    restored: bool = False
+    damaged: bool = False
+    assigned: tuple[str, ...] = ()
+    """The names that were given a value after the failure, which the file does not have."""
+    edited: tuple[str, ...] = ()
+    """The variables that a cell after the failure may have changed in place."""
+
+    def write(self, save: Path) -> None:
+        with scratch.replacing(label_of(save)) as file:
+            file.write(json.dumps(self._asdict() | {"owner": self.owner and self.owner._asdict()}).encode())
+
+
 class Save:
     """One save on disk."""
 
     def __init__(self, path: Path) -> None:
         """Raises OSError if there is no such file."""
         status = path.stat()
-        self.path, self.time = path, status.st_mtime
+        self.path = path
+        self.time = status.st_mtime
         self.holds_only_weights = path.name == scratch.SURVIVING_WEIGHTS
-        """Then it is what a killed kernel has left, and its folder belongs to it."""
+        """Whether it is what a killed kernel has left. Its folder then belongs to it."""
         self.size = (
             sum(one.stat().st_size for one in path.parent.iterdir()) if self.holds_only_weights else status.st_size
         )
-        self.owner: Owner | None = None
-        self._is_damaged = False
-        self.is_restored = path.suffix == ".state" and path.with_suffix(".restored").exists()  # as it once was marked
+        # The first release had no labels, and marked a restore with an empty file.
+        self.label = Label(None, restored=path.suffix == ".state" and path.with_suffix(".restored").exists())
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            label = json.loads(label_of(path).read_bytes())
-            self.owner, self.is_restored = Owner(**label["owner"]), label["restored"]
-            self._is_damaged = label.get("damaged", False)
+            keys = json.loads(label_of(path).read_bytes())
+            self.label = Label(**keys | {"owner": Owner(**keys["owner"])})
+
+    @property
+    def owner(self) -> Owner | None:
+        return self.label.owner
+
+    @property
+    def is_restored(self) -> bool:
+        return self.label.restored
 
     @property
     def expires(self) -> float:
@@ -47,24 +72,27 @@ class Save:
         path = self.path.resolve()
         if not scratch.is_ours(path):
             raise Unreadable(f"{path} belongs to another user")
-        for checked in (path, path.parent) if self.owner else (path,):  # a copy may be anywhere
-            if os.name != "nt" and checked.stat().st_mode & 0o022:
-                raise Unreadable(f"other users can write to {checked}")
+        checked = (path, path.parent) if self.owner else (path,)  # a copy may be anywhere
+        if shared := [str(one) for one in checked if os.name != "nt" and one.stat().st_mode & 0o022]:
+            raise Unreadable(
+                f"other users can write to {shared[0]}. Kubernetes does that to files when a pod starts. "
+                f"If you trust this file, run `!chmod go-w {shlex.join(shared)}` and try again"
+            )
         return Archive(path)
 
     @functools.cached_property
-    def contents(self) -> Contents | str:
+    def contents(self) -> Contents | Exception:
         """What it holds, or else why the file cannot be used."""
-        if self._is_damaged:
-            return str(Damaged())
+        if self.label.damaged:
+            return Damaged()
         try:
             return contents_of(self.open())
         except (Unreadable, OSError) as error:
-            return str(error)
+            return error.with_traceback(None)
 
     @property
     def steps(self) -> int:
-        return 0 if isinstance(self.contents, str) else self.contents.steps
+        return self.contents.steps if isinstance(self.contents, Contents) else 0
 
     def look_for_damage(self) -> None:
         """Marks the save if it is damaged.
@@ -79,14 +107,16 @@ class Save:
             pass  # `contents` says why
 
     def mark_as_damaged(self) -> None:
-        self._is_damaged, self.contents = True, str(Damaged())
-        if self.owner:
-            self.relabel(self.owner, self.is_restored)
+        self.contents = Damaged()
+        self.relabel(damaged=True)
 
-    def relabel(self, owner: Owner, is_restored: bool) -> None:
-        self.owner, self.is_restored = owner, is_restored
-        with contextlib.suppress(OSError):
-            write_label(self.path, owner, is_restored, self._is_damaged)
+    def relabel(self, **changes: Any) -> None:
+        """Changes some keys of the label. A file that is nobody's gets no label."""
+        label = self.label._replace(**changes)
+        if label != self.label and label.owner:
+            with contextlib.suppress(OSError):
+                label.write(self.path)
+        self.label = label
 
     def delete(self) -> None:
         _ = self.contents  # so that it can still be described
@@ -99,8 +129,3 @@ class Save:
 
 def label_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
-
-
-def write_label(path: Path, owner: Owner, is_restored: bool = False, is_damaged: bool = False) -> None:
-    with scratch.replacing(label_of(path)) as file:
-        file.write(json.dumps({"owner": owner._asdict(), "restored": is_restored, "damaged": is_damaged}).encode())

@@ -9,6 +9,7 @@ from typing import IO, NamedTuple
 from ..archive.holdings import Holdings
 from ..archive.manifest import Best, Manifest, Moment, most_steps
 from ..archive.writer import Writer
+from ..machine import scratch
 from ..moment import hostdata
 from ..moment.checkpoint import Checkpoints
 from ..moment.frozen import Frozen, Latest
@@ -42,6 +43,14 @@ class Saved(NamedTuple):
         return [name for name, record in self.records.items() if not record.comes_back]
 
 
+class DiskFull(OSError):
+    """A save did not fit, even without the older saves in `pushed_out`."""
+
+    def __init__(self, error: OSError, pushed_out: list[Save]) -> None:
+        super().__init__(error.errno, error.strerror)
+        self.pushed_out = pushed_out
+
+
 def save_the_present(checkpoints: Checkpoints, store: Store, replacing: Save | None = None) -> Saved:
     """Saves on a healthy context. The GPU can still be read, so nothing is given up for the sake of a budget."""
     return _save(store, replacing, lambda writer: {**_moment(writer, the_present(checkpoints)), "cell": _ASKED})
@@ -71,6 +80,8 @@ def save_the_failure(frozen: Frozen, store: Store, cell: str | None = None, repl
                 if latest := frozen.as_far_as_it_got():
                     manifest["latest"] = _latest(writer, latest, frozen, manifest)
         except Exception as error:  # there may be room for one moment alone, and that one must not be lost
+            if scratch.is_disk_full(error) and _spare(store, replacing):
+                raise
             errors.append(error)
             hide(error)
         return manifest
@@ -90,18 +101,40 @@ def _save(store: Store, replacing: Save | None, write: Callable[[Writer], Manife
 
     def write_file(file: IO[bytes]) -> bool:
         writer = Writer(file)
+        manifest.clear()  # type: ignore[attr-defined]
         manifest.update(write(writer))
         manifest["saved_at"] = time.time()
         writer.finish(manifest)
         return any(moment["has_work"] for moment in (manifest, manifest.get("latest")) if moment)
 
-    file = store.add(write_file)
+    pushed_out: list[Save] = []
+    file = _add_making_room(store, replacing, write_file, pushed_out)
     if file and replacing:
         replacing.delete()
     latest = manifest.get("latest")
     records = (latest if latest and latest["best"] is not Best.RESTORE else manifest)["records"]
     variables = {name: record for name, record in records.items() if Root.VARIABLE.has(name)}
-    return Saved(file, variables, store.make_room() if file else [])
+    return Saved(file, variables, pushed_out + (store.make_room() if file else []))
+
+
+def _add_making_room(
+    store: Store, replacing: Save | None, write_file: Callable[[IO[bytes]], bool], pushed_out: list[Save]
+) -> Save | None:
+    """Adds a save. Only writing shows whether it fits, since a quota does not show in the free space."""
+    while True:
+        try:
+            return store.add(write_file)
+        except OSError as error:
+            if not scratch.is_disk_full(error):
+                raise
+            if not (spare := _spare(store, replacing)):
+                raise DiskFull(error, pushed_out) from None
+        spare.delete()
+        pushed_out.append(spare)
+
+
+def _spare(store: Store, replacing: Save | None) -> Save | None:
+    return next((save for save in store.spare() if not (replacing and save.path == replacing.path)), None)
 
 
 def _moment(writer: Writer, state: State) -> Moment:

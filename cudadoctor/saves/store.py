@@ -14,7 +14,7 @@ from typing import IO
 
 from ..machine import scratch
 from .owners import Owner
-from .save import DAY, KEPT_DAYS, Save, label_of, write_label
+from .save import DAY, KEPT_DAYS, Label, Save, label_of
 
 MOST_SAVES = 5
 SHARE_OF_DISK = 0.25
@@ -43,6 +43,25 @@ class Store:
         """The newest first."""
         return self._own(path for folder in self._folders() for path in _matching(folder, _SAVE))
 
+    def usual(self) -> Save | None:
+        """The save that a command takes if it is given none: this kernel's newest, or else the newest of all."""
+        saves = self.saves()
+        return next((save for save in saves if self.is_this_kernels(save)), saves[0] if saves else None)
+
+    def is_this_kernels(self, save: Save) -> bool:
+        """Whether this kernel made a save, before a restart or since. A terminal has no kernel to tell apart."""
+        return save.owner is None or self.owner.kernel == save.owner.kernel
+
+    def spare(self) -> list[Save]:
+        """The saves that may go for the sake of a new one, in the order in which they should.
+
+        The newest and the most trained of those that were never restored stay, in case the new one still fails.
+        """
+        saves = [save for save in self.saves() if save.path.parent == self.folder]
+        waiting = [save for save in saves if not save.is_restored]
+        precious = [waiting[0], max(waiting, key=lambda save: save.steps)] if waiting else []
+        return _first_to_go(set(saves) - set(precious))
+
     def survivors(self) -> list[Save]:
         """The weights that killed kernels have left, the newest first."""
         return self._own(folder / scratch.SURVIVING_WEIGHTS for folder in scratch.abandoned())
@@ -54,7 +73,7 @@ class Store:
         with contextlib.suppress(_NotWorthKeeping), scratch.replacing(path) as file:
             if not write(file):
                 raise _NotWorthKeeping
-            write_label(path, self.owner)
+            Label(self.owner).write(path)
         if not self.is_at_home:
             with contextlib.suppress(OSError):  # that disk may be the full one
                 _make_private(self._home)
@@ -76,7 +95,7 @@ class Store:
                     save.delete()
             elif not save.owner or self.owner.has_kernel_of(save.owner):  # the notebook may have a new name
                 cells = save.owner.cells if save.owner else ()
-                save.relabel(self.owner._replace(cells=tuple(cells) or self.owner.cells), save.is_restored)
+                save.relabel(owner=self.owner._replace(cells=tuple(cells) or self.owner.cells))
         for folder in self._folders():
             _sweep(folder)
         scratch.sweep(KEPT_DAYS * DAY)
@@ -124,12 +143,17 @@ def _existing(paths: Iterable[Path]) -> list[Save]:
     return saves
 
 
+def _first_to_go(saves: Iterable[Save]) -> list[Save]:
+    """Restored ones, and then the oldest."""
+    return sorted(saves, key=lambda save: (not save.is_restored, save.time, save.path))
+
+
 def _thin_out(saves: list[Save]) -> list[Save]:
-    """The newest always stays, and so does the one with the most training. Restored ones go first, then the oldest."""
+    """Removes some saves, and returns them. The newest always stays, and so does the one with the most training."""
     if len(saves) < 2:
         return []
     most_trained = max(saves, key=lambda save: save.steps)
-    older = sorted(set(saves[1:]) - {most_trained}, key=lambda save: (not save.is_restored, save.time, save.path))
+    older = _first_to_go(set(saves[1:]) - {most_trained})
     disks = {save: save.path.stat().st_dev for save in saves}
     sharing = [save for save in saves if disks[save] == disks[saves[0]]]
     used = sum(save.size for save in sharing)

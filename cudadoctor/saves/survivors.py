@@ -11,14 +11,13 @@ from ..archive.manifest import Best, Manifest
 from ..archive.writer import Writer
 from ..machine import scratch
 from ..moment.checkpoint import Checkpoint, Checkpoints
-from ..moment.copies.blocks import Block
+from ..moment.copies.blocks import Block, Lack
 from ..moment.copies.budget import Rank
-from ..moment.copies.mirror import NEVER_COPIED
 from ..moment.graph import Span
 from ..moment.training.progress import Step
 from ..moment.weights import Weights, weights_in
 from .owners import Owner
-from .save import write_label
+from .save import Label
 
 
 class Survivors:
@@ -34,6 +33,7 @@ class Survivors:
         self._trained: set[int] = set()
         self._mirror_was = (0, 0)
         self._path: Path | None = None
+        checkpoints.mirror.files.when_short = self._make_way
 
     def after_cell(self) -> None:
         if self._have_weights_changed():
@@ -53,6 +53,11 @@ class Survivors:
         self.take_as_safe()
         self._write([])
 
+    def _make_way(self) -> None:
+        """Removes the list for the sake of newer copies. The next healthy cell writes it again."""
+        self._write([])
+        self._trained = set()
+
     def _have_weights_changed(self) -> bool:
         mirror = self._checkpoints.mirror
         if not self._checkpoints.saw_training or self._mirror_was == (mirror.downloads, mirror.size):
@@ -68,7 +73,7 @@ class Survivors:
         with contextlib.suppress(OSError):  # on a full disk, the old list and its files stay
             if any(one.state for one in (*before, *latest)):
                 self._path = self._checkpoints.mirror.files.folder() / scratch.SURVIVING_WEIGHTS
-                write_label(self._path, self._owner())
+                Label(self._owner()).write(self._path)
                 with scratch.replacing(self._path) as file:
                     writer = Writer(file, names_files=True)
                     manifest: Manifest = {"weights": writer.weights(before)}
@@ -92,4 +97,4 @@ def weights_at(checkpoint: Checkpoint) -> list[Weights]:
 def _copy_of(checkpoint: Checkpoint, span: Span) -> Block:
     copy = checkpoint.copies.get(span.storage) if span.storage else None
     block = span.block or (copy and copy.block)
-    return block if block and block.size >= span.size else Block(span.device, span.size, missing=NEVER_COPIED)
+    return block if block and block.size >= span.size else Block(span.device, span.size, missing=Lack.NEVER_COPIED)

@@ -36,7 +36,7 @@ def test_five_are_kept_and_the_most_trained_stays(store):
     assert [one.steps for one in store.saves()] == [5, 4, 3, 2, 60] and not any(pushed_out[:-1])
     assert "after 1 optimizer step" in save_list.removed(pushed_out[-1]).text
     assert "`%cudadoctor restore 5`" in save_list.waiting(store).text
-    store.saves()[1].relabel(store.owner, is_restored=True)
+    store.saves()[1].relabel(restored=True)
     assert not save_list.removed(save(store).pushed_out).text
     assert [one.steps for one in store.saves()] == [0, 5, 3, 2, 60]
 
@@ -58,7 +58,7 @@ def test_an_empty_save_is_never_written(store):
 def test_only_age_removes_a_save_and_its_notebook_is_told(store):
     other = Store(store.folder, Owner("b.ipynb"))
     old, restored, others = save(store).file, save(store).file, save(other).file
-    restored.relabel(store.owner, is_restored=True)
+    restored.relabel(restored=True)
     (mine := store.folder / "mine.state").touch()
     for path in store.folder.iterdir():
         days = KEPT_DAYS - 1 if path.name.startswith(restored.path.name) else KEPT_DAYS + 1

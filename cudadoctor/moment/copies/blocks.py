@@ -1,20 +1,36 @@
-"""Bulk data, which stays out of the pickles: the bytes behind tensors and arrays."""
+"""Blocks: the bytes of one storage or array, wherever they are now."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import weakref
+import enum
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...objects.buffers import Buffer, as_bytes, bytes_of
+from ...objects.buffers import Buffer, as_bytes, bytes_of, is_intact
+from . import cards
 
 CHUNK = 16 << 20
 _ROW = 1021  # a prime, so that few reorderings leave every word in its column
+
+
+class Lack(enum.Enum):
+    """Why a block has no bytes. As text, it is a clause about one tensor."""
+
+    NEVER_COPIED = "it was not copied before the GPU failed"
+    NO_ROOM = "there was not enough memory to copy it"
+    NO_DISK = "there was not enough free disk to copy it"
+    NO_TIME = "there was no time to copy it"
+    NOT_WRITTEN = "its temporary copy could not be written"
+    CUT_SHORT = "its temporary copy was cut short"
+    DELETED = "its temporary copy was deleted"
+    FREED = "the failed cell freed it"
+    UNREADABLE = "its memory had been taken away, so it could not be read"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 def copy_of(owner: Buffer) -> Any:
@@ -27,10 +43,12 @@ def copy_of(owner: Buffer) -> Any:
     return np.frombuffer(data, np.uint8).copy()  # in huge pages, which is several times faster
 
 
-def fingerprint(owner: Buffer) -> int:
+def fingerprint(owner: Buffer) -> int | None:
     """A number that changes when bytes on the host do. It is several times faster than a CRC of them all."""
     import numpy as np
 
+    if not is_intact(owner):
+        return None
     data = bytes_of(owner)
     whole = len(data) - len(data) % (8 * _ROW)
     columns = np.frombuffer(data[:whole], np.uint32).reshape(-1, 2 * _ROW).sum(0, np.uint32)
@@ -46,32 +64,19 @@ class Block:
     data: Any = None
     path: Path | None = None
     owner: Buffer | None = None
-    missing: str | None = None
+    missing: Lack | None = None
     start: int = 0
     """Where they begin in the file, if that is a save."""
 
-    @classmethod
-    def in_file(cls, path: Path, source: Block, on_chunk: Callable[[], None]) -> Block:
-        """A copy of `source` in a new file, which lasts for as long as anything holds the block."""
-        block = cls(source.device, source.size, path=path)
-        remove = weakref.finalize(block, _remove, path, os.getpid())
-        try:
-            # Written, not mapped: a full disk is then an exception instead of a crash.
-            with path.open("wb") as file:
-                for chunk in source.chunks():
-                    on_chunk()
-                    file.write(chunk)
-        except BaseException:
-            remove()
-            raise
-        return block
-
-    def why_missing(self) -> str | None:
+    def why_missing(self) -> Lack | None:
+        if self.owner is not None:
+            is_there = is_intact(self.owner) if self.device == "cpu" else cards.is_readable(self.owner)
+            return None if is_there else Lack.UNREADABLE
         try:
             if self.path and self.path.stat().st_size < self.start + self.size:
-                return "its temporary copy was cut short"
+                return Lack.CUT_SHORT
         except OSError:
-            return "its temporary copy was deleted"
+            return Lack.DELETED
         return self.missing
 
     def chunks(self) -> Iterator[Any]:
@@ -82,10 +87,8 @@ class Block:
                 yield from (file.read(min(CHUNK, self.size - done)) for done in range(0, self.size, CHUNK))
         elif self.owner is not None and self.device != "cpu":
             yield from _download(self.owner)
-        else:
-            data = (
-                memoryview(self.data if self.data is not None else b"") if self.owner is None else bytes_of(self.owner)
-            )
+        elif self.size:
+            data = memoryview(self.data) if self.owner is None else bytes_of(self.owner)
             yield from (data[start : start + CHUNK] for start in range(0, self.size, CHUNK))
 
 
@@ -98,9 +101,3 @@ def _download(storage: Buffer) -> Iterator[memoryview]:
         piece = source[start : start + CHUNK]
         staging[: len(piece)].copy_(piece)
         yield bytes_of(staging.untyped_storage())[: len(piece)]
-
-
-def _remove(path: Path, creator: int) -> None:
-    if os.getpid() == creator:  # and not a forked child
-        with contextlib.suppress(OSError):  # on Windows, a worker may still have it mapped
-            path.unlink()

@@ -19,6 +19,8 @@ class Limits(NamedTuple):
     seconds: float = math.inf
     may_use_disk: bool = False
     """Whether trainable weights and optimizer state may go past `memory`, as files."""
+    reserved: int = 0
+    """The bytes of disk that a save would need besides the copies."""
 
 
 class Rank(enum.IntEnum):

@@ -9,9 +9,11 @@ from torch import Tensor, UntypedStorage
 
 from ...objects.buffers import as_bytes
 from ...own_errors import hide
+from . import cards
 
 _WORDS = 768 << 10  # the weights and one product of this length are 12 MB of scratch
 _MOST_DOWNLOADED = 32 << 10  # so few bytes cost less to fetch than to launch kernels for
+_HOST = torch.device("cpu")
 
 
 def checksums(storages: Sequence[UntypedStorage]) -> list[int | None]:
@@ -20,7 +22,7 @@ def checksums(storages: Sequence[UntypedStorage]) -> list[int | None]:
     for device in {storage.device for storage in storages}:
         places = [at for at, storage in enumerate(storages) if storage.device == device]
         try:
-            sums = _sums([as_bytes(storages[at]) for at in places])
+            sums = _sums([as_bytes(storages[at]) for at in places], device)
         except Exception as error:
             torch.cuda.synchronize(device)  # which raises if the context is dead
             if not isinstance(error, torch.OutOfMemoryError):
@@ -31,28 +33,35 @@ def checksums(storages: Sequence[UntypedStorage]) -> list[int | None]:
     return results
 
 
-def _pieces(data: Tensor) -> list[Tensor]:
-    # 32-bit words: in 64-bit ones, two flipped sign bits would cancel.
-    whole = len(data) // 4 * 4
-    pieces = list(data[:whole].view(torch.int32).split(_WORDS)) if whole else []
-    return [*pieces, data[whole:]] if whole < len(data) else pieces
-
-
-def _sums(contents: list[Tensor]) -> list[int]:
+def _sums(contents: list[Tensor], device: torch.device) -> list[int]:
+    """The checksums of some tensors of bytes. The host works them out if they are few, or the card is nearly full."""
     sizes = [len(data) for data in contents]
-    if sum(sizes) <= _MOST_DOWNLOADED:
+    # A kernel that reads words from an address between two kills the context.
+    are_words = [data.data_ptr() % 4 == 0 for data in contents]
+    if not cards.has_room_to_work(device):
+        device = _HOST
+    elif sum(sizes) <= _MOST_DOWNLOADED:
         whole = torch.cat(contents) if len(contents) > 1 else contents[0]
         contents = [data.clone() for data in whole.cpu().split(sizes)]
-    storages, device = [_pieces(data) for data in contents], contents[0].device
+        device = _HOST
+    storages = list(map(_pieces, contents, are_words))
     pieces = [piece for storage in storages for piece in storage]
     weights = _weights(max(map(len, pieces), default=0), device)
     product = torch.empty_like(weights)
     sums = torch.empty(len(pieces), dtype=torch.int64, device=device)
     for piece, total in zip(pieces, sums):
         size = len(piece)
-        torch.sum(torch.mul(weights[:size], piece, out=product[:size]), 0, out=total)
+        torch.sum(torch.mul(weights[:size], piece.to(device), out=product[:size]), 0, out=total)
     values = iter(sums.tolist())
     return [hash(tuple(str(next(values)) for _ in storage)) for storage in storages]
+
+
+def _pieces(data: Tensor, as_words: bool) -> list[Tensor]:
+    # 32-bit words: in 64-bit ones, two flipped sign bits would cancel.
+    whole = len(data) // 4 * 4 if as_words else 0
+    words = data[:whole].view(torch.int32).split(_WORDS) if whole else ()
+    rest = data[whole:].split(_WORDS) if whole < len(data) else ()
+    return [*words, *rest]
 
 
 def _weights(size: int, device: torch.device) -> Tensor:

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
-import os
-import shutil
 import time
 import timeit
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...machine import scratch
-from .blocks import CHUNK, Block
+from . import cards
+from .blocks import CHUNK, Block, Lack
 from .budget import Limits, Rank, Thing, plan
+from .files import SHARE_OF_DISK, Files
 
-NEVER_COPIED = "it was not copied before the GPU failed"
-NO_ROOM = "there was not enough memory to copy it"
-NO_TIME = "there was no time to copy it"
 _SMALLEST_FILE = 256 << 10
-_SHARE_OF_DISK = 0.5
 _MANY = 5_000
 
 Key = weakref.ref[Any]
@@ -50,30 +44,8 @@ class Copy(NamedTuple):
     thing: Thing
     version: int
     checksum: int | None = None
-
-
-class Files:
-    """The temporary folder of a mirror and its forks. It is made when it is first needed."""
-
-    def __init__(self) -> None:
-        self._folder: Path | None = None
-        self._numbers = itertools.count()
-
-    def folder(self) -> Path:
-        if not (self._folder and self._folder.exists()):
-            self._folder = scratch.new_folder()
-        return self._folder
-
-    def new_path(self) -> Path:
-        return self.folder() / str(next(self._numbers))
-
-    def names(self) -> set[str]:
-        return set(os.listdir(self._folder)) if self._folder and self._folder.exists() else set()
-
-    def remove(self) -> None:
-        if self._folder:
-            scratch.remove(self._folder)
-        self._folder = None
+    too_slow_for: float | None = None
+    """A time limit that it has used up by itself. It is not tried again until there is more time."""
 
 
 class Mirror:
@@ -85,21 +57,23 @@ class Mirror:
 
     def __init__(self) -> None:
         self.copies: dict[Key, Copy] = {}
-        self.size = self.downloads = 0
-        self._needed = 0  # the size, if nothing were left out
+        self.size = 0
+        self.downloads = 0
         self.files = Files()
+        self._needed = 0  # the size, if nothing were left out
+        self._is_fork = False
 
     def fork(self) -> Mirror:
         """One that starts with the same copies, and changes by itself."""
         fork = Mirror()
-        vars(fork).update(vars(self), copies=dict(self.copies))
+        vars(fork).update(vars(self), copies=dict(self.copies), _is_fork=True)
         return fork
 
     def drop(self, keys: Iterable[Key]) -> None:
         for key in keys:
             self._set(key, None)
 
-    def left_out(self, rank: Rank | None = None) -> Counter[str]:
+    def left_out(self, rank: Rank | None = None) -> Counter[Lack]:
         """How many storages have no copy, for each reason."""
         if self.size == self._needed:
             return Counter()
@@ -109,15 +83,15 @@ class Mirror:
     def refresh(
         self, sightings: list[Sighting], limits: Limits, on_progress: Callable[[], None] = lambda: None
     ) -> None:
-        """Bring the copies of these storages up to date. If it raises, no copy is left that it knew to be stale."""
+        """Brings the copies of these storages up to date. If it raises, no copy is left that it knew to be stale."""
         storages = self._admit(sightings, limits)
         stale = self._stale(storages)
         for key in stale:
-            self._leave_out(key, NO_TIME)
+            self._leave_out(key, Lack.NO_TIME)
         for key, _, version in sightings:
             if key in storages and self.copies[key].version < version:
                 self._set(key, self.copies[key]._replace(version=version))
-        self._copy(stale, storages, time.monotonic() + limits.seconds, on_progress)
+        self._copy(stale, storages, limits, on_progress)
 
     def estimate(self, sightings: list[Sighting], limits: Limits) -> float:
         """How many seconds a refresh would take in the middle of training, from a trial on a piece of one storage."""
@@ -128,22 +102,27 @@ class Mirror:
         stale = [copy for copy in copies if copy.block.missing or copy.thing.rank in (Rank.TRAINABLE, Rank.OPTIMIZER)]
         if not any(copy.block.size for copy in stale):
             return 0
-        piece, seconds = max(storages.values(), key=lambda storage: storage.nbytes())[:CHUNK], 0.0
+        piece = max(storages.values(), key=lambda storage: storage.nbytes())[:CHUNK]
+        seconds = 0.0
         for trial, chosen in ((lambda: checksums([piece]), copies), (lambda: self._download(piece), stale)):
             seconds += timeit.timeit(trial, number=1) * sum(copy.block.size for copy in chosen) / piece.nbytes()
         return seconds
 
     def has_changed(self, keys: Iterable[Key]) -> bool:
-        """Whether any of these storages differs from its copy. One that found no room has nothing to differ from."""
-        wanted = (key for key in keys if key in self.copies and self.copies[key].block.missing != NO_ROOM)
-        return bool(self._stale({key: storage for key in wanted if (storage := key()) is not None}))
+        """Whether any of these storages differs from its copy. One that was given up has nothing to differ from."""
+        known = {key: copy for key in keys if (copy := self.copies.get(key))}
+        wanted = (
+            key for key, copy in known.items() if copy.block.missing is not Lack.NO_ROOM and not copy.too_slow_for
+        )
+        return bool(self._stale(self._readable({key: storage for key in wanted if (storage := key()) is not None})))
 
     def close(self) -> None:
-        self.copies, self.size, self._needed = {}, 0, 0
+        self.copies = {}
+        self.size = self._needed = 0
         self.files.remove()
 
     def _admit(self, sightings: list[Sighting], limits: Limits) -> dict[Key, Any]:
-        """Takes note of these storages, and returns those that have room."""
+        """Takes note of these storages, and returns those that can be copied within the limits."""
         self.drop([key for key in self.copies if key() is None])
         storages = {one.key: storage for one in sightings if (storage := one.key()) is not None}
         for key, thing, _ in sightings:
@@ -151,7 +130,17 @@ class Mirror:
                 self._track(key, storages[key], thing)
         if storages and self._needed > limits.memory:
             chosen = self._make_room(limits)
-            return {key: storage for key, storage in storages.items() if self.copies[key].thing in chosen}
+            storages = {key: storage for key, storage in storages.items() if self.copies[key].thing in chosen}
+        if self.size < self._needed:
+            for key in [key for key in storages if (self.copies[key].too_slow_for or -1) >= limits.seconds]:
+                del storages[key]
+        return self._readable(storages)
+
+    def _readable(self, storages: dict[Key, Any]) -> dict[Key, Any]:
+        """Leaves out the storages that have lost their memory, and returns the rest."""
+        for key in [key for key, storage in storages.items() if not cards.is_readable(storage)]:
+            self._leave_out(key, Lack.UNREADABLE)
+            del storages[key]
         return storages
 
     def _set(self, key: Key, copy: Copy | None) -> None:
@@ -165,20 +154,20 @@ class Mirror:
     def _track(self, key: Key, storage: Any, thing: Thing) -> None:
         copy = self.copies.get(key)
         if copy is None or copy.block.size != storage.nbytes():
-            self._set(key, Copy(Block(str(storage.device), storage.nbytes(), missing=NEVER_COPIED), thing, 0))
+            self._set(key, Copy(Block(str(storage.device), storage.nbytes(), missing=Lack.NEVER_COPIED), thing, 0))
         elif thing != copy.thing:
             self._set(key, copy._replace(thing=thing.or_else(copy.thing)))
 
     def _make_room(self, limits: Limits) -> set[Thing]:
         """Plans over every storage that is known, and drops the copies that have lost their place."""
-        sizes: dict[Thing, int] = {}
+        sizes: dict[Thing, int] = defaultdict(int)
         for copy in self.copies.values():
-            sizes[copy.thing] = sizes.get(copy.thing, 0) + copy.block.size
-        disk = int((scratch.free_disk() + self.size) * _SHARE_OF_DISK) if limits.may_use_disk else 0
+            sizes[copy.thing] += 0 if copy.block.missing is Lack.UNREADABLE else copy.block.size
+        disk = int((scratch.free_disk() + self.size) * SHARE_OF_DISK) if limits.may_use_disk else 0
         chosen = plan(sizes, limits.memory, disk)
         for key, copy in list(self.copies.items()):
-            if copy.thing not in chosen and copy.block.missing != NO_ROOM:
-                self._leave_out(key, NO_ROOM)
+            if copy.thing not in chosen and copy.block.missing is not Lack.NO_ROOM:
+                self._leave_out(key, Lack.NO_ROOM)
         return chosen
 
     def _stale(self, storages: dict[Key, Any]) -> dict[Key, int | None]:
@@ -198,30 +187,60 @@ class Mirror:
         return {key: checksum for key, checksum in sums.items() if not is_current(self.copies[key], checksum)}
 
     def _copy(
-        self, stale: dict[Key, int | None], storages: dict[Key, Any], deadline: float, on_progress: Callable[[], None]
+        self, stale: dict[Key, int | None], storages: dict[Key, Any], limits: Limits, on_progress: Callable[[], None]
     ) -> None:
+        deadline = time.monotonic() + limits.seconds
+
         def keep_time() -> None:
             if time.monotonic() > deadline:
                 raise TimeoutError
             on_progress()
 
-        def urgency(key: Key) -> tuple[Any, ...]:
-            # A replay buffer of countless small tensors must not take the model's time.
-            thing = self.copies[key].thing
-            return counts[thing] > _MANY, thing.rank, places[thing]
+        for keys in self._in_order(stale):
+            has_room = self._has_room(keys, limits)
+            for key in keys:
+                started = time.monotonic()
+                try:
+                    if has_room:
+                        block = self._download(storages[key], keep_time)
+                        self._set(key, self.copies[key]._replace(block=block, checksum=stale[key], too_slow_for=None))
+                    else:
+                        self._leave_out(key, Lack.NO_DISK)
+                except TimeoutError:
+                    copy = self.copies[key]
+                    if deadline - started > limits.seconds / 2 and copy.thing.rank is not Rank.TRAINABLE:
+                        self._set(key, copy._replace(too_slow_for=limits.seconds))
+                    return
+                except OSError as error:
+                    self._leave_out(key, Lack.NO_DISK if scratch.is_disk_full(error) else Lack.NOT_WRITTEN)
 
-        counts = Counter(self.copies[key].thing for key in stale)
-        places = {thing: place for place, thing in enumerate(counts)}
-        for key in sorted(stale, key=urgency):
-            try:
-                block = self._download(storages[key], keep_time)
-                self._set(key, self.copies[key]._replace(block=block, checksum=stale[key]))
-            except TimeoutError:
-                return
-            except OSError as error:
-                self._leave_out(key, f"it could not be copied ({error.strerror or error})")
+    def _in_order(self, keys: Iterable[Key]) -> list[list[Key]]:
+        """These storages by thing: small things, then weights in training, then the rest from the smallest up.
 
-    def _leave_out(self, key: Key, reason: str) -> None:
+        So one that is too slow for the deadline takes no time from anything that is smaller or matters more.
+        """
+        things: dict[Thing, list[Key]] = defaultdict(list)
+        for key in keys:
+            things[self.copies[key].thing].append(key)
+
+        def urgency(thing: Thing) -> tuple[Any, ...]:
+            size = sum(self.copies[key].block.size for key in things[thing])
+            is_countless = len(things[thing]) > _MANY  # a replay buffer of small tensors
+            return is_countless, size > CHUNK, thing.rank is not Rank.TRAINABLE, thing.rank is Rank.GRADIENTS, size
+
+        return [things[thing] for thing in sorted(things, key=urgency)]
+
+    def _has_room(self, keys: list[Key], limits: Limits) -> bool:
+        """Whether the disk has room for all the files of these storages."""
+        size = sum(size for key in keys if (size := self.copies[key].block.size) >= _SMALLEST_FILE)
+        try:
+            if size and not self._is_fork and not self.files.has_room(size, limits.reserved):
+                self.files.when_short()
+            return not size or self.files.has_room(size, limits.reserved)
+        except OSError:  # not even the folder could be made
+            return False
+
+    def _leave_out(self, key: Key, reason: Lack) -> None:
         copy = self.copies[key]
         block = Block(copy.block.device, copy.block.size, missing=reason if copy.block.size else None)
         self._set(key, copy._replace(block=block, checksum=None))
@@ -232,6 +251,4 @@ class Mirror:
         source = Block(str(storage.device), storage.nbytes(), owner=storage)
         if source.size < _SMALLEST_FILE:
             return Block(source.device, source.size, data=b"".join(map(bytes, source.chunks())))
-        if shutil.disk_usage(self.files.folder()).free < 2 * source.size + (256 << 20):
-            raise OSError("the disk is nearly full")  # what is left is for the user's checkpoints
-        return Block.in_file(self.files.new_path(), source, on_chunk)
+        return self.files.add(source, on_chunk)

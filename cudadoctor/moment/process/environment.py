@@ -16,6 +16,7 @@ _SECRET_NAME = re.compile(
 _SECRET_VALUE = re.compile(
     r"://[^/\s]*@|^(hf_|sk-|gh[pousr]_|AKIA|xox.-|Bearer |-----BEGIN)|(token|password|key)=", re.I
 )
+_SHORTEST_SECRET = 6  # a setting such as "1" is in any line
 
 
 class Changes(NamedTuple):
@@ -53,13 +54,25 @@ def changes(environment: dict[str, str], program: Program) -> Changes:
     values, withheld = {}, []
     for name in sorted(environment.keys() | at_start().keys()):
         value = environment.get(name)
-        is_secret = name != "PWD" and bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(value or ""))
+        is_secret = _is_secret(name, value or "")
         if value != at_start().get(name) and (is_secret or name.upper() in mentioned):
             if is_secret or name.upper().startswith("CUDA_"):
                 withheld.append(name)
             else:
                 values[name] = value
     return Changes(values, withheld)
+
+
+def has_secret(text: str) -> bool:
+    """Whether a text holds the value of one of the environment's secrets."""
+    return any(
+        len(value) >= _SHORTEST_SECRET and value in text and _is_secret(name, value)
+        for name, value in current().items()
+    )
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return name != "PWD" and bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
 
 
 def apply(values: dict[str, str | None]) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...libraries import MODEL, TENSOR
 from ...objects.table import kind_finder, kind_of
+from ..copies import cards
 from ..copies.mirror import Key
 from .steps import keys_of
 
@@ -69,6 +70,7 @@ def _ranges(tensors: list[Tensor]) -> list[tuple[float, float]]:
     ranges: dict[int, tuple[float, float]] = {}
     for device in {one.device for one in tensors}:
         here = [one for one in tensors if one.device == device]
-        ends = torch.stack([end.double() for one in here for end in torch.aminmax(one.detach())]).tolist()
+        place = device if cards.has_room_to_work(device) else "cpu"
+        ends = torch.stack([end.double() for one in here for end in torch.aminmax(one.detach().to(place))]).tolist()
         ranges |= dict(zip(map(id, here), zip(ends[::2], ends[1::2])))
     return [ranges[id(one)] for one in tensors]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ...program import stack
 from .. import hostdata
 from ..checkpoint import Checkpoint, Checkpoints, sightings_of
+from ..copies.blocks import Lack
 from ..copies.budget import Limits, Rank
 from ..copies.mirror import Key, Mirror
 from ..graph import Graph
@@ -44,7 +45,7 @@ class InsideCell:
         self.newest: Step | None = None
         self.has_diverged = False
         """Whether the last draft was refused for its NaN weights."""
-        self.why_unprotected: str | None = None
+        self.why_unprotected: Lack | None = None
         """Why the last draft had no copy of the weights."""
         self._checkpoints, self._program, self._reach = checkpoints, checkpoints.program, reach
         self._mirror, self._on_commit = checkpoints.mirror, on_commit
@@ -72,7 +73,8 @@ class InsideCell:
             self.has_diverged = self._finiteness.has_diverged(weights, walk.met)
             if self.has_diverged:
                 return
-            mirror.refresh(sightings, limits)
+            on_host = sum(span.size for span in walk.graph.spans if span.device == "cpu")
+            mirror.refresh(sightings, limits._replace(reserved=on_host))
             self.why_unprotected = _why_no_copy(mirror, trained)
             if self.why_unprotected or not is_healthy():
                 return
@@ -93,7 +95,7 @@ class InsideCell:
         return walk
 
 
-def _why_no_copy(mirror: Mirror, weights: frozenset[Key]) -> str | None:
+def _why_no_copy(mirror: Mirror, weights: frozenset[Key]) -> Lack | None:
     copies = (mirror.copies[key] for key in weights & mirror.copies.keys())
     return next(
         (copy.block.missing for copy in copies if copy.block.missing and copy.thing.rank is Rank.TRAINABLE), None

@@ -14,8 +14,9 @@ from ...rules.sites import traceback_frames
 def numbered(shell: Any, source: str) -> Cell:
     """The cell that has just run."""
     history = shell.history_manager.input_hist_raw
-    is_newest = history[-1].strip() == source.strip()
-    return Cell(source, f"cell {len(history) - 1}" if is_newest else "the failed cell")
+    # It is not the newest if a subshell has run something meanwhile.
+    number = next((at for at in reversed(range(len(history))) if history[at].strip() == source.strip()), None)
+    return Cell(source, "the failed cell" if number is None else f"cell {number}")
 
 
 def first_to_kill_the_gpu(shell: Any, program: Program) -> Cell | None:

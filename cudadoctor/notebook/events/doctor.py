@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -40,6 +41,8 @@ class Doctor:
         """All that needs torch, from when that has been imported."""
         self._commands = ShellCommands(notebook.shell)
         self._executions = 0
+        self._cells_thread: threading.Thread | None = None
+        self._has_had_a_look = False
         self._complaints: set[str] = set()
         self._strict_errors: list[BaseException] = []
         own_errors.before_raising(self._strict_errors.append)
@@ -62,6 +65,7 @@ class Doctor:
 
     def detach(self) -> None:
         self._notebook.is_watched = False
+        self._cells_thread = None
         self._shell.configurables.remove(self._notebook.config)
         for event, callback in self._callbacks().items():
             self._shell.events.unregister(event, callback)
@@ -135,12 +139,21 @@ class Doctor:
         """A front end keeps its own requests, such as a variable viewer's, out of the history."""
         return info.store_history or not self._notebook.has_kernel
 
+    def _is_beside_a_cell(self) -> bool:
+        """Whether another thread is running a cell, as when JupyterLab's subshell console has a look at a variable."""
+        return self._cells_thread not in (None, threading.current_thread())
+
     def _before(self, info: Any) -> None:
         if _cells_in_progress() > 1 or not self._is_cell(info):
             return
+        if self._is_beside_a_cell() and threading.current_thread() is not threading.main_thread():
+            self._has_had_a_look = True
+            return
+        self._cells_thread = threading.current_thread()
         self._notebook.has_spoken = False
         self._notebook.identity.note_cell()
-        if self._executions > 1:
+        if self._executions > 1 or self._has_had_a_look:
+            self._has_had_a_look = False
             self._copying.note_unseen_code()
         try:
             with self._harmless("copy your variables"):
@@ -167,7 +180,10 @@ class Doctor:
                     raise
 
     def _after(self, result: Any) -> None:
-        if _cells_in_progress() or (result and not (self._is_cell(result.info) and result.info.raw_cell.strip())):
+        if _cells_in_progress() or self._is_beside_a_cell() or (result and not self._is_cell(result.info)):
+            return
+        self._cells_thread = None
+        if result and not result.info.raw_cell.strip():
             return
         self._executions = 0
         try:

@@ -135,7 +135,9 @@ class Watch:
             self._guard.after_cell(result and result.error_in_exec)
             if not self.incident:
                 self._examine(result)
-            elif not self._notebook.has_spoken:
+                return
+            self.incident.after_cell()
+            if not self._notebook.has_spoken:
                 Outlet(self.incident.reminder())
         finally:
             self._asserts.stop()

@@ -43,9 +43,9 @@ class SaveCommands:
         store = self._notebook.store
         if self._doctor.incident():
             raise UsageError("The CUDA context is still corrupted. Restart the kernel first, with %cudadoctor restart.")
-        save = _named(store, which) if which else next(iter([*store.saves(), *store.survivors()]), None)
+        save = _named(store, which) if which else store.usual() or next(iter(store.survivors()), None)
         if not save:
-            raise UsageError("No variables are saved for this notebook.")
+            raise UsageError("No variables are saved for this notebook. If you have the path of a save, give that.")
         if save.holds_only_weights:
             raise UsageError(f"Only weights survived, and no variables. Run `{save_list.command_for(save, which)}`.")
         try:
@@ -53,14 +53,17 @@ class SaveCommands:
             archive.require_this_python()
             environment.apply(archive.manifest["environment"])  # torch reads some of it as it is imported
             self._doctor.with_torch()
-            result = restore_variables(archive, self._notebook.program, overwrite)
+            result = restore_variables(archive, self._notebook.program, overwrite, save.label)
         except (Unreadable, OSError) as error:
             if isinstance(error, Damaged):
                 save.mark_as_damaged()
             raise UsageError(f"Nothing was restored from {save.path}: {error}. The file is still there.") from None
         if result.exhausted:
             _mark_if_used_up(save, Best.RESTORE_LATEST if archive.is_latest else Best.RESTORE)
-        about = [markup.aside(f"From the save of {save_list.when(save)}."), save_list.more_training(store, save)]
+        about = [
+            markup.aside(f"From the save of {save_list.when(save)}.{save_list.whose(store, save)}"),
+            save_list.more_training(store, save),
+        ]
         if latest and not archive.is_latest:
             about.append(markup.sentence("This save has only one moment, so `--latest` changes nothing."))
         suggests_guard = archive.manifest["is_after_a_failure"] and not self._notebook.config.guard
@@ -80,7 +83,8 @@ class SaveCommands:
             files = export_weights([one for one in weights if one.state], Path(folder).expanduser().absolute())
         except (Unreadable, OSError) as error:
             raise UsageError(f"The export did not finish: {error}. Your saves are as they were.") from None
-        about = [markup.sentence(f"These are the weights {source.words}.")]
+        whose = save_list.whose(self._notebook.store, source.save) if source.save else ""
+        about = [markup.sentence(f"These are the weights {source.words}.{whose}")]
         if save := source.save:
             if source.is_latest or save.holds_only_weights:
                 _mark_if_used_up(save, Best.EXPORT if source.is_latest else Best.RESTORE)
@@ -105,7 +109,7 @@ class SaveCommands:
     def _sources(self, which: str, latest: bool) -> list[_Source]:
         """The first that has any weights is used."""
         store, incident = self._notebook.store, self._doctor.incident()
-        newest = max([*store.saves(), *store.survivors()], key=lambda save: save.time, default=None)
+        newest = max(filter(None, [store.usual(), *store.survivors()]), key=lambda save: save.time, default=None)
         sources = []
         if incident and not which:  # from memory, since saving may have failed
             frozen, file = incident.frozen, incident.saved and incident.saved.file
@@ -144,7 +148,7 @@ def _moments_of(save: Save) -> list[_Source]:
         f"that survived on {save_list.when(save)}" if save.holds_only_weights else f"saved on {save_list.when(save)}"
     )
     verify, contents = not save.holds_only_weights, save.contents
-    if isinstance(contents, str) or not contents.has_latest:
+    if isinstance(contents, Exception) or not contents.has_latest:
         return [_Source(words, lambda: save.open().weights(verify), save=save)]
     step = "" if contents.step is None else f", from step {contents.step:,}"
     return [
@@ -170,5 +174,5 @@ def _named(store: Store, which: str) -> Save:
 def _mark_if_used_up(save: Save, done: Best) -> None:
     """A save counts as restored once the user has taken the most that it holds."""
     best = save.contents.best if isinstance(save.contents, Contents) else None
-    if save.owner and (best is done or (best, done) == (Best.RESTORE, Best.RESTORE_LATEST)):
-        save.relabel(save.owner, is_restored=True)
+    if best is done or (best, done) == (Best.RESTORE, Best.RESTORE_LATEST):
+        save.relabel(restored=True)

@@ -12,13 +12,12 @@ from typing import Any
 from ...device.gpus import may_have_gpu
 from ...moment import (
     ALL,
-    NO_ROOM,
-    NO_TIME,
     Checkpoint,
     Checkpoints,
     Frozen,
     InsideCell,
     Key,
+    Lack,
     Pace,
     Reach,
     State,
@@ -33,8 +32,9 @@ from ..outlets import Outlet
 
 _QUIET_SECONDS = 1
 _REMEDIES = {
-    NO_ROOM: " To protect them, raise `%config CudaDoctor.snapshot_memory_mb`.",
-    NO_TIME: " To protect them, raise `%config CudaDoctor.snapshot_seconds`.",
+    Lack.NO_DISK: " To protect them, free some disk space.",
+    Lack.NO_ROOM: " To protect them, raise `%config CudaDoctor.snapshot_memory_mb`.",
+    Lack.NO_TIME: " To protect them, raise `%config CudaDoctor.snapshot_seconds`.",
 }
 
 
@@ -64,7 +64,7 @@ class Copying:
     def copied_bytes(self) -> int:
         return self._checkpoints.mirror.size
 
-    def left_out(self) -> Counter[str]:
+    def left_out(self) -> Counter[Lack]:
         """How many tensors have no copy, for each reason."""
         return self._checkpoints.mirror.left_out()
 
@@ -74,6 +74,9 @@ class Copying:
 
     def note_unseen_code(self) -> None:
         self._checkpoints.note_unseen_code()
+
+    def note_graph_replay(self) -> None:
+        self._checkpoints.note_graph_replay()
 
     def before_cell(self, reach: Reach) -> None:
         self._checkpoint = self._reach = self._progress = None
@@ -150,12 +153,12 @@ class Copying:
         self._survivors.withdraw()
         self._checkpoints.forget()
 
-    def _warn_once(self, why: str | None) -> None:
+    def _warn_once(self, why: Lack | None) -> None:
         """Says `why` the weights that are being trained have no copy, if that is so."""
         if why and not self._has_warned:
             self._has_warned = True
-            may_use_disk = why == NO_ROOM and self._config.snapshot_memory_mb is None
-            remedy = " To protect them, free some disk space." if may_use_disk else _REMEDIES.get(why, "")
+            may_use_disk = why is Lack.NO_ROOM and self._config.snapshot_memory_mb is None
+            remedy = _REMEDIES.get(Lack.NO_DISK if may_use_disk else why, "")
             text = f"If the GPU fails, your model's trained weights will be lost, because {why}.{remedy}"
             Outlet(markup.notice(f"{text} You can also save them yourself with `torch.save`.", markup.UNSURE))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import itertools
 import os
 from typing import Any
@@ -15,21 +16,37 @@ from .. import front_ends
 _MOST_CELLS = 200
 
 
+class Lookup(enum.Enum):
+    """How the next kernel will find a save."""
+
+    BY_ITSELF = enum.auto()
+    UNSURE = enum.auto()
+    """The notebook's name is not known, so it works only if the kernel keeps its connection file."""
+    BY_PATH = enum.auto()
+
+
 class Identity:
     """Collects the signs by which a later kernel can tell that it serves the same notebook."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._cells: dict[str, None] = {}
+        self._vs_code_path: str | None = None
         self._batch = front_ends.batch_runner()
         self._batch_notebook = self._batch and _notebook_run_by(self._batch)
 
     def note_cell(self) -> None:
-        """The one that is running. JupyterLab sends the id that it has in the notebook's file."""
+        """Takes note of the cell that is running. JupyterLab sends the id that it has in the notebook's file."""
+        self.vs_code_path()
         with contextlib.suppress(AttributeError, KeyError, TypeError):
             cell = self._shell.kernel.get_parent()["metadata"]["cellId"]
             if len(self._cells) < _MOST_CELLS and ":" not in cell:  # VS Code sends an address, which is not kept
                 self._cells[cell] = None
+
+    def vs_code_path(self) -> str | None:
+        """The notebook's path, if VS Code shows it. That sets a variable once, which `%reset -f` removes."""
+        self._vs_code_path = self._shell.user_ns.get("__vsc_ipynb_file__", self._vs_code_path)
+        return self._vs_code_path
 
     @property
     def owner(self) -> Owner:
@@ -39,13 +56,14 @@ class Identity:
         # A batch runner may have inherited the name of the notebook that started it.
         session = self._batch_notebook if self._batch else os.environ.get("JPY_SESSION_NAME")
         kernel = getattr(shell.kernel.parent, "connection_file", None) or None
-        path = shell.user_ns.get("__vsc_ipynb_file__") or session or (None if kernel else shell.starting_dir)
+        path = self.vs_code_path() or session or (None if kernel else shell.starting_dir)
         return Owner(path and str(path), kernel, tuple(self._cells), bool(path and os.path.isfile(path)))
 
     @property
-    def lasts(self) -> bool:
-        """Whether the next kernel will know that it serves the same notebook."""
-        return not self._batch or self.owner.path is not None
+    def lookup(self) -> Lookup:
+        if self.owner.path is not None:
+            return Lookup.BY_ITSELF
+        return Lookup.BY_PATH if self._batch else Lookup.UNSURE
 
 
 def _notebook_run_by(runner: psutil.Process) -> str | None:

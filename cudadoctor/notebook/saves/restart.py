@@ -46,7 +46,8 @@ class Restarter:
                 why = f"You would lose {listed(saved.lost)}. To restart anyway, run `%cudadoctor restart` again."
                 show(markup.box(markup.UNSURE, markup.sentence(why, lead="The kernel was not restarted."), safe))
                 return
-        front_end, then = notebook.front_end, f" Then {self._then(saved)}." if saved and saved.file else ""
+        front_end = notebook.front_end
+        then = f" Then {steps}." if (steps := self._then(saved)) else ""
         if not front_end.relaunches:
             show(markup.box(markup.PLAIN, safe, markup.sentence(f"{front_end.restart}.{then}", lead="To restart,")))
             return
@@ -57,7 +58,7 @@ class Restarter:
         front_ends.exit_kernel(notebook.shell)
 
     def _then(self, saved: Saved | None) -> str | None:
-        return save_cards.after_restart(saved, self._notebook.saves_need_a_path)
+        return save_cards.after_restart(saved, self._notebook.lookup)
 
     def _refuses(self, saved: Saved) -> bool:
         """The GPU still works, so the user can yet rescue what a save cannot hold. They are told once."""

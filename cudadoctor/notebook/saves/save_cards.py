@@ -9,9 +9,11 @@ from ...machine.memory import size_text
 from ...objects import Status
 from ...render import markup
 from ...render.markup import Markup
-from ...saves import KEPT_DAYS, Saved, Store
+from ...saves import DiskFull, Saved, Store
 from ...words import counted, listed
 from . import save_list
+from .identity import Lookup
+from .lifetime import lifetime_of
 
 _GROUPS = {
     "Not saved": [Status.LOST],
@@ -46,7 +48,7 @@ def _summary(saved: Saved, moment: str) -> Markup:
         lead = "No variable could be saved." if saved.lost else "There were no variables to save."
         return markup.sentence("Your earlier saves are as they were.", lead=lead)
     contents, size = saved.file.contents, size_text(saved.file.size)
-    if isinstance(contents, str):
+    if isinstance(contents, Exception):
         return markup.sentence(f"{contents}. The file is `{saved.file.path}`.", lead="The save cannot be opened:")
     lead = f"{counted(contents.variables, 'variable')} ({size}) {'is' if contents.variables == 1 else 'are'} saved,"
     work = save_list.latest_work(contents)
@@ -59,15 +61,17 @@ def _summary(saved: Saved, moment: str) -> Markup:
             f"as they were before the failed cell, when they had the most training. `--latest` has that cell's {work}."
         )
     nan = " Later weights had NaN or infinity in them, so they were not kept." if contents.has_diverged else ""
-    return markup.sentence(f"{moment}{nan} The save is kept for {KEPT_DAYS} days.", lead=lead)
+    return markup.sentence(f"{moment}{nan} {lifetime_of(saved.file.path).value}", lead=lead)
 
 
-def after_restart(saved: Saved | None, needs_path: bool) -> str | None:
-    """What to run then. `needs_path` is for a save that the next kernel might not find by itself."""
-    if not (saved and saved.file):
+def after_restart(saved: Saved | None, lookup: Lookup) -> str | None:
+    """What to run then, as the end of a sentence."""
+    if not (saved and saved.file and lifetime_of(saved.file.path).reaches_the_next_kernel):
         return None
-    which = save_list.quoted(saved.file.path) if needs_path else ""
-    return f"run `%load_ext cudadoctor` and `{save_list.command_for(saved.file, which)}`"
+    plain = save_list.command_for(saved.file)
+    by_path = save_list.command_for(saved.file, save_list.quoted(saved.file.path))
+    steps = f"run `%load_ext cudadoctor` and `{by_path if lookup is Lookup.BY_PATH else plain}`"
+    return f"{steps}. If that finds no save, run `{by_path}`" if lookup is Lookup.UNSURE else steps
 
 
 def why_not_saved(error: BaseException) -> str:
@@ -78,11 +82,13 @@ def why_not_saved(error: BaseException) -> str:
         remedy = f"Choose another folder with {elsewhere}. Then run"
     else:
         remedy = "Run"
+    deleted = save_list.removed(error.pushed_out).text if isinstance(error, DiskFull) else ""
     return (
         f"Saving failed: {_reason(error)}. {remedy} `%cudadoctor restart` to try again. "
         "`%cudadoctor export FOLDER --latest` writes only your models' weights. "
-        "`%cudadoctor restart --discard` restarts without saving."
-    )
+        "`%cudadoctor restart --discard` restarts without saving. "
+        f"{deleted}"
+    ).strip()
 
 
 def _reason(error: BaseException) -> object:

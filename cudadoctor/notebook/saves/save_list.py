@@ -11,9 +11,11 @@ from ...render import markup
 from ...render.markup import NOTHING, Markup
 from ...saves import KEPT_DAYS, MOST_SAVES, SHARE_OF_DISK, Save, Store
 from ...words import counted, duration, listed
+from .lifetime import Lifetime, lifetime_of
 
 _RULE = (
-    f"A notebook keeps up to {MOST_SAVES} saves, in up to {SHARE_OF_DISK:.0%} of the free disk, for {KEPT_DAYS} days."
+    f"A notebook keeps up to {MOST_SAVES} saves, in up to {SHARE_OF_DISK:.0%} of the free disk, "
+    f"for at most {KEPT_DAYS} days."
 )
 
 
@@ -27,6 +29,20 @@ def command_for(save: Save, which: str = "") -> str:
     best = save.contents.best if isinstance(save.contents, Contents) else Best.RESTORE
     verb = "export weights" if best is Best.EXPORT or save.holds_only_weights else "restore"
     return " ".join(filter(None, ["%cudadoctor", verb, which, "" if best is Best.RESTORE else "--latest"]))
+
+
+def number_of(store: Store, save: Save) -> str:
+    """What a command calls a save: its number, or else its path."""
+    numbers = {one.path: str(number) for number, one in enumerate(store.saves(), 1)}
+    return numbers.get(save.path) or quoted(save.path)
+
+
+def whose(store: Store, save: Save) -> str:
+    """A sentence that tells a save from those of other kernels, or nothing if there is no need."""
+    if not store.is_this_kernels(save):
+        return " Another kernel made it, or this notebook's kernel before it was shut down."
+    newer = next((one for one in store.saves() if one.time > save.time and not store.is_this_kernels(one)), None)
+    return f" Another kernel has made a newer one: `{command_for(newer, number_of(store, newer))}`." if newer else ""
 
 
 def latest_work(contents: Contents) -> str:
@@ -44,7 +60,7 @@ def when(save: Save) -> str:
 
 def described(save: Save) -> str:
     contents = save.contents
-    if isinstance(contents, str):
+    if isinstance(contents, Exception):
         return f"a file from {when(save)} that cannot be used ({contents})"
     what = "weights" if save.holds_only_weights else counted(contents.variables, "variable")
     steps = f", after {counted(contents.steps, 'optimizer step')}" if contents.steps else ""
@@ -53,8 +69,9 @@ def described(save: Save) -> str:
 
 def waiting(store: Store) -> Markup:
     """What is said as the extension loads."""
-    saves, blocks = store.saves(), []
-    survivor, newest = next(iter(store.survivors()), None), next(iter(saves), None)
+    blocks = []
+    survivor = next(iter(store.survivors()), None)
+    newest = store.usual()
     if newest and not newest.is_restored:
         newest.look_for_damage()
     if survivor and not survivor.is_restored and (not newest or survivor.time > newest.time):
@@ -64,18 +81,18 @@ def waiting(store: Store) -> Markup:
         )
     else:
         survivor = None
-    if newest and isinstance(newest.contents, str):
+    if newest and isinstance(newest.contents, Exception):
         blocks.append(
             markup.sentence(f"The newest save is {described(newest)}. `%cudadoctor` lists all saves.", "cudadoctor:")
         )
     elif newest and not newest.is_restored:
-        command = command_for(newest, "1" if survivor else "")
+        command = command_for(newest, number_of(store, newest) if survivor else "")
         text = f"Saved variables are waiting: {described(newest)}. `{command}` brings them back.{_until(newest)}"
         blocks.append(markup.sentence(text, lead="cudadoctor:"))
     best = _most_trained(store)
     if best and (blocks or not best.is_restored) and not (survivor and best.path == survivor.path):
         blocks.append(more_training(store, newest))
-    tone = markup.UNSURE if newest and isinstance(newest.contents, str) else markup.GOOD
+    tone = markup.UNSURE if newest and isinstance(newest.contents, Exception) else markup.GOOD
     return markup.box(tone, *blocks, slim=True) if any(block.text for block in blocks) else NOTHING
 
 
@@ -83,8 +100,7 @@ def more_training(store: Store, than: Save | None) -> Markup:
     best = _most_trained(store)
     if not best or best.steps <= (than.steps if than else 0):
         return NOTHING
-    numbers = {save.path: str(number) for number, save in enumerate(store.saves(), 1)}
-    command = command_for(best, numbers.get(best.path) or quoted(best.path))
+    command = command_for(best, number_of(store, best))
     against = f", and this one has {than.steps:,}" if than else ""
     text = (
         f"It is from {when(best)}. It has {counted(best.steps, 'optimizer step')}{against}. To use it, run `{command}`."
@@ -103,20 +119,21 @@ def stored(store: Store) -> Markup:
     if not (saves or survivors):
         return markup.sentence("nothing", lead="Stored on disk:")
     rows = [_row(str(number), save) for number, save in enumerate(saves, 1)] + [_row("", one) for one in survivors]
+    is_borrowed = bool(saves) and lifetime_of(saves[0].path) is not Lifetime.ON_A_LASTING_DISK
     files = [f"{row[0] or 'Weights'}: `{save.path}`" for row, save in zip(rows, [*saves, *survivors])]
     return markup.join(
         markup.sentence(
             "`%cudadoctor restore N` brings one back, and `%cudadoctor delete N` removes it.", "Stored on disk:"
         ),
         markup.grid(["N", "saved on", "size", "steps", "restored", "why"], rows, prose=True),
-        markup.aside(f"The steps are optimizer steps. {_RULE}"),
+        markup.aside(f"The steps are optimizer steps. {_RULE}{_until(saves[0]) if is_borrowed else ''}"),
         markup.folded("Their files", markup.bullets(files)),
     )
 
 
 def _row(number: str, save: Save) -> list[str]:
     contents = save.contents
-    if isinstance(contents, str):
+    if isinstance(contents, Exception):
         occasion = f"It cannot be used: {contents}."
     elif save.holds_only_weights:
         occasion = f"The kernel was killed. `{command_for(save, quoted(save.path))}`"
@@ -132,4 +149,6 @@ def _most_trained(store: Store) -> Save | None:
 
 
 def _until(save: Save) -> str:
+    if (lifetime := lifetime_of(save.path)) is not Lifetime.ON_A_LASTING_DISK:
+        return f" {lifetime.value}"
     return time.strftime(" They are kept until %d %b.", time.localtime(save.expires))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...device import optimizers
+from ...device import graphs, optimizers
 from ...device.hooks import must_stand_aside
 from ...device.probe import probe
 from ...own_errors import hide
@@ -14,7 +14,7 @@ from .copying import Copying
 
 
 class Training:
-    """A listener to every optimizer."""
+    """A listener to every optimizer and CUDA graph."""
 
     def __init__(self, copying: Copying) -> None:
         self._copying = copying
@@ -22,6 +22,7 @@ class Training:
 
     def switch(self, on: bool) -> None:
         optimizers.listen(self._after_step if on else None)
+        graphs.listen(self._copying.note_graph_replay if on else None)
 
     def _after_step(self, optimizer: Any) -> None:
         try:

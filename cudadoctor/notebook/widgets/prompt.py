@@ -95,7 +95,7 @@ class Prompt:
             return markup.sentence(save_cards.why_not_saved(incident.save_error), lead="Your variables are not saved.")
         if not incident.saved:
             return markup.sentence("`%cudadoctor restart` saves them first.", lead="Your variables are not saved yet.")
-        then = save_cards.after_restart(incident.saved, self._notebook.saves_need_a_path)
+        then = save_cards.after_restart(incident.saved, self._notebook.lookup)
         return markup.join(
             incident.what_is_safe(),
             markup.sentence(f"{restart}, then {then}." if then else f"{restart}.", lead="Next:"),

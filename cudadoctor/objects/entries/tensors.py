@@ -42,6 +42,15 @@ class TensorParts(NamedTuple):
     cls: type
     needs_grad: bool
 
+    def view_of(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """A plain tensor with this layout."""
+        import torch
+
+        data = torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.place)
+        is_conjugated, is_negated = self.bits
+        data = data.conj() if is_conjugated else data
+        return data._neg_view() if is_negated else data
+
 
 class Tensor(Entry):
     """A dense or sparse tensor, with its gradient, its hooks and its attributes."""
@@ -88,18 +97,14 @@ class Tensor(Entry):
     @staticmethod
     @tagged("tensor")
     def revive(*arguments: Any) -> torch.Tensor | Missing:
-        import torch
-
         parts = TensorParts(*arguments)
         try:
             storage = TARGET.get().storage(parts.span)
         except Unavailable as error:
             return Missing(str(error))
-        data = torch.empty(0, dtype=parts.dtype, device=storage.device).set_(storage, *parts.place)
-        is_conjugated, is_negated = parts.bits
-        data = data.conj() if is_conjugated else data
-        data = data._neg_view() if is_negated else data
-        return _as(parts.cls, data, parts.needs_grad)
+        tensor = _as(parts.cls, parts.view_of(storage), parts.needs_grad)
+        TARGET.get().note_dense(tensor, parts)
+        return tensor
 
     @staticmethod
     @tagged("sparse_tensor")
@@ -112,7 +117,9 @@ class Tensor(Entry):
         else:
             options = {"layout": getattr(torch, layout), "device": values.device, "check_invariants": False}
             data = torch.sparse_compressed_tensor(indices[0], indices[1], values, shape, **options)
-        return TARGET.get().adopt(_as(cls, data, needs_grad), values)
+        tensor = _as(cls, data, needs_grad)
+        TARGET.get().note_sparse(tensor, values)
+        return tensor
 
     @staticmethod
     @tagged("set_tensor")

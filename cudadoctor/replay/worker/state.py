@@ -31,9 +31,15 @@ class _Loader(Loader):
     def __init__(self, archive: Archive, program: Program) -> None:
         super().__init__(archive, program)
         self._whole = UntypedStorage.from_file(str(archive.path), shared=False, nbytes=archive.path.stat().st_size)
+        self._storages: dict[int, UntypedStorage] = {}
         self._users = collections.Counter(span.block for span in self.manifest["spans"])
 
-    def new_storage(self, span: StoredSpan) -> UntypedStorage:
+    def storage(self, span: int) -> UntypedStorage:
+        if span not in self._storages:
+            self._storages[span] = self._new_storage(self.manifest["spans"][span])
+        return self._storages[span]
+
+    def _new_storage(self, span: StoredSpan) -> UntypedStorage:
         block, offset, size, variable = span
         entry = self.manifest["blocks"][block]
         storage: Any
@@ -55,9 +61,8 @@ class _Loader(Loader):
     def note(self, text: str) -> None:
         PASS.caveat(Topic.LOADED_DIFFERENTLY(how=text))
 
-    def adopt(self, tensor: Tensor, like: Tensor) -> Tensor:
-        marks.put(tensor, marks.of(like))
-        return tensor
+    def note_sparse(self, tensor: Tensor, values: Tensor) -> None:
+        marks.put(tensor, marks.of(values))
 
 
 def load(job: Job, program: Program) -> Loader:
