@@ -26,6 +26,9 @@ _MADE_BY_A_LIBRARY = re.compile(
     r"torchinductor_|huggingface[/\\]modules|torch[/\\]hub[/\\]|_(propagate|edge_updater)_\w{8}\.py$"
 )
 _SHELLS_OWN = re.compile(r"In|Out|get_ipython|exit|quit|_+|_i+|_i?\d+|_[iod]h|__\w+__|_exit_code")
+_COMPILERS_OWN = re.compile(  # what `torch.compile` puts among a function's globals
+    r"__(compiled_fn|builtins_dict|resume_at|import|gen_rand_values|comprehension)_\w*|___\w+_\d+|\w*_\d{9,}_c\d+"
+)
 
 
 @dataclass(eq=False)
@@ -106,7 +109,7 @@ def variables_in(namespace: dict[str, Any], names: Iterable[str] | None = None) 
         for name in list(namespace if names is None else names)
         if name in namespace
         and isinstance(name, str)
-        and not _SHELLS_OWN.fullmatch(name)
+        and not (_SHELLS_OWN.fullmatch(name) or _COMPILERS_OWN.fullmatch(name))
         and not (name == "open" and _is_ipythons(namespace[name]))
     ]
 

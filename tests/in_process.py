@@ -1,5 +1,7 @@
 """A notebook without a kernel: cells run in this process, with a checkpoint before each as the extension takes it."""
 
+import itertools
+import linecache
 import math
 import textwrap
 import time
@@ -21,6 +23,13 @@ from cudadoctor.saves.saving import save_the_failure, save_the_present
 from cudadoctor.saves.store import Store
 
 IMPORTS = "import collections, gc, io, os, random, threading, weakref, numpy as np, torch; from torch import nn"
+_numbers = itertools.count()
+
+
+def _compiled(cell):
+    name = f"<cell {next(_numbers)}>"
+    linecache.cache[name] = len(cell), None, cell.splitlines(keepends=True), name
+    return compile(cell, name, "exec")
 
 
 class Notebook:
@@ -56,13 +65,13 @@ class Notebook:
         records = saved.file.open().records if saved.file else saved.records
         return {name: record for name, record in records.items() if ":" not in name}
 
-    def restored(self, *cells, latest=False):
+    def restored(self, *cells, latest=False, overwrite=False):
         """A new notebook, after these cells and `%cudadoctor restore`."""
         cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()  # as in a new process
         fresh, archive = Notebook(self.folder, *cells), self.file.open()
         archive = archive.at_latest() if latest else archive
         environment.apply(archive.manifest["environment"])
-        result = restore(archive, fresh.program, overwrite=False)
+        result = restore(archive, fresh.program, overwrite, self.file.label)
         fresh.outcomes, fresh.notes = {one.name: one for one in result.variables}, " ".join(result.notes)
         return fresh
 
@@ -73,7 +82,7 @@ class Notebook:
         kernels_own = optimizers._listener
         optimizers.listen(self._after_step)
         try:
-            exec(cell, self.program.namespace)
+            exec(_compiled(cell), self.program.namespace)
         finally:
             optimizers.listen(kernels_own)
         return reach, checkpoint

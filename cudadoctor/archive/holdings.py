@@ -11,11 +11,13 @@ from ..moment.process import modules
 from ..moment.roots import Root, own_name
 from ..moment.state import State
 from ..objects.buffers import address_of
-from ..objects.records import Record, Status
+from ..objects.records import Record, Status, combined
 from ..objects.referents import reachable
 
 _CHANGED = "may be out of date, because something wrote to it after it was last copied"
-_LONGEST_SEARCHED, _MOST_SEARCHED = 5_000, 200_000
+_PARTED = "shared some memory with `{}`, and no longer does. If the failed cell wrote there, that is included"
+_LONGEST_SEARCHED = 5_000
+_MOST_SEARCHED = 200_000
 
 
 class Holdings:
@@ -46,6 +48,8 @@ class Holdings:
             block, record = (span.block, None) if span.block else self._copy_of(span)
         if missing := block.why_missing():
             record = Record(Status.LOST, f"holds a tensor or array that is gone: {missing}")
+        elif span.parted_from is not None:
+            record = combined(filter(None, [record, Record(Status.MAY_DIFFER, _PARTED.format(span.parted_from))]))
         return block, record
 
     def _search(self, kept: Kept) -> Any:

@@ -57,6 +57,8 @@ class Ledger:
         recipe = self._pickler.recipes.get(id(item))
         if recipe and recipe.span is not None:
             yield self._span_flaws[recipe.span]
+        for source in recipe.sources if recipe else ():
+            yield self._pickler.doubts.get(id(unsealed(source)))
 
     def _parts_of(self, value: Any) -> Iterator[Any]:
         """Each object that had to be pickled for this one."""

@@ -9,6 +9,7 @@ import pickle
 import sys
 from typing import TYPE_CHECKING, Any
 
+from ..moment.process import settings
 from ..objects.entries.tensors import TensorParts
 from ..objects.recipes import REVIVERS, TARGET
 from ..objects.referents import reachable
@@ -68,14 +69,16 @@ class Loader:
     def load(self) -> None:
         for name, lines in self.manifest["sources"].items():
             linecache.cache.setdefault(name, (sum(map(len, lines)), None, lines, name))
-        made_before, inert_before = Missing.made, Inert.made
+        settings.number_hooks_from(self.manifest["hooks"])
+        made_before = Missing.made
+        inert_before = Inert.made
         token = TARGET.set(self)
         try:
             while self._pickles:
                 layer, data = self._pickles.pop(0)
                 try:
                     self._load_pickle(layer, Unpickler(data, self.resolve, self.broken))
-                except Exception:
+                except (Exception, SystemExit):  # a module may exit as it is imported
                     self._load_pickle(layer, TolerantUnpickler(data, self.resolve, self.broken))
         finally:
             TARGET.reset(token)
@@ -84,7 +87,7 @@ class Loader:
         self.has_inert_parts = Inert.made != inert_before
         for name in self.manifest["submodules"]:
             if name.partition(".")[0] in sys.modules:
-                with contextlib.suppress(Exception):  # using it will then say what is wrong
+                with contextlib.suppress(Exception, SystemExit):  # using it will then say what is wrong
                     importlib.import_module(name)
 
     def what_is_missing(self, value: Any) -> str | None:

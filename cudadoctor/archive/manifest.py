@@ -75,6 +75,8 @@ class Moment(TypedDict, total=False):
     """None in a file from before there was an export."""
     settings: Section
     sources: dict[str, list[str]]
+    hooks: int
+    """How many hooks torch had numbered."""
     submodules: list[str]
     path: list[str]
     has_work: bool
@@ -115,6 +117,7 @@ def parsed(data: dict[str, Any]) -> Manifest:
     defaults: Manifest = {
         "layers": [],
         "steps": [],
+        "hooks": 0,
         "weights": None,
         "stars": {},
         "environment": {},

@@ -12,7 +12,7 @@ import cloudpickle
 from ..libraries import module_of
 from ..moment.walk import Walk
 from ..objects.entries.arrays import Array
-from ..objects.entries.plain import own_recipe
+from ..objects.entries.plain import own_checked_recipe
 from ..objects.kinds import Form, Kind
 from ..objects.recipes import REVIVERS, Recipe, same
 from ..objects.records import Record, Status
@@ -58,9 +58,11 @@ class Pickler(cloudpickle.Pickler):
         self._twin_ids.update(map(id, self._twins.objects))
         self.flaws |= dict.fromkeys(map(id, self._twins.incomplete), _UNHASHABLE)
         for original in self._walk.met:
-            twin = self._twins.of(self._walk.links[id(original)])
-            if unsealed(twin) is not original:
-                self._references[id(original)] = "same", twin
+            self.write_as(original, self._twins.of(self._walk.links[id(original)]))
+
+    def write_as(self, original: Any, twin: Any) -> None:
+        if unsealed(twin) is not original:
+            self._references[id(original)] = "same", twin
 
     def twin_for(self, item: Any) -> Any:
         match self._references.get(id(item)):
@@ -93,7 +95,7 @@ class Pickler(cloudpickle.Pickler):
             recipe = self._recipe_of(item, kind, is_twin)
         except RecursionError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             why = "" if str(error).startswith("cannot pickle") else f" ({str(error).partition(chr(10))[0][:200]})"
             recipe = missing(f"holds a `{cls.__name__}`, which cannot be copied{why}", self.variable)
         if recipe is None:
@@ -119,11 +121,11 @@ class Pickler(cloudpickle.Pickler):
         if kind.entry.runs_own_code and kind.has_own_way and is_users_own:
             item = self._twins.shallow(item, kind)
         try:
-            recipe = kind.entry.capture(item, kind, self)
+            recipe = kind.entry.recipe_of(item, kind, self)
         except NotImplementedError:
             if not kind.entry.is_early:
                 raise
-            return own_recipe(item)
+            return own_checked_recipe(item, kind)
         return recipe or self._by_cloudpickle(item, kind)
 
     def _by_cloudpickle(self, item: Any, kind: Kind) -> Recipe | None:

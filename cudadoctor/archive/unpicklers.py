@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..objects.entries.plain import set_attributes
 from ..objects.substitutes import Missing, Unavailable
@@ -31,13 +31,20 @@ class Unpickler(_OurReferences, pickle.Unpickler):
     """The usual, fast unpickler."""
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
     if isinstance(error, Unavailable):
         return str(error)
     return f"it could not be loaded ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
 
 
 _Step = Callable[[Any], None]
+
+
+class _Failure(NamedTuple):
+    """A call that has failed, and what stands for its result."""
+
+    result: Missing
+    arguments: tuple[Any, ...]
 
 
 def _making(step: _Step, operands: int) -> _Step:
@@ -48,13 +55,12 @@ def _making(step: _Step, operands: int) -> _Step:
         below = len(self.stack) - operands
         try:
             step(self)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             arguments = taken[1] if type(taken[1]) is tuple else ()
             absent = [one for one in (taken[0], *arguments) if type(one) is Missing]
             reason = absent[0].why_missing if absent else _reason(error)
-            if not absent and "set" in getattr(taken[0], "__name__", "") and len(arguments) == 2:
-                self.broken[id(arguments[0])] = reason  # a state setter, whose result is discarded
             self.stack[below:] = [Missing(reason)]
+            self.last_failure = _Failure(self.stack[-1], arguments)
 
     return tolerant
 
@@ -67,11 +73,19 @@ def _filling(step: _Step, operands: int | None) -> _Step:
         size = len(stack) - (operands or 0)
         try:
             step(self)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.broken[id(stack[size - 1])] = _reason(error)
             del stack[size:]
 
     return tolerant
+
+
+def _pop(self: TolerantUnpickler) -> None:
+    """Discards the top of the stack. If that is a failure, then a call that was to set an object's state has failed."""
+    failure = self.last_failure
+    if failure and self.stack and self.stack[-1] is failure.result and failure.arguments:
+        self.broken[id(failure.arguments[0])] = failure.result.why_missing
+    _STEPS[pickle.POP[0]](self)
 
 
 def _build(self: TolerantUnpickler) -> None:
@@ -94,11 +108,13 @@ class TolerantUnpickler(_OurReferences, pickle._Unpickler):
 
     stack: list[Any]
     metastack: list[list[Any]]
+    last_failure: _Failure | None = None
     dispatch = _STEPS | {  # type: ignore[assignment]
         **{op[0]: _making(_STEPS[op[0]], 2) for op in (pickle.REDUCE, pickle.NEWOBJ, pickle.STACK_GLOBAL)},
         **{op[0]: _filling(_STEPS[op[0]], None) for op in (pickle.APPENDS, pickle.SETITEMS, pickle.ADDITEMS)},
         pickle.NEWOBJ_EX[0]: _making(_STEPS[pickle.NEWOBJ_EX[0]], 3),
         pickle.APPEND[0]: _filling(_STEPS[pickle.APPEND[0]], 1),
         pickle.SETITEM[0]: _filling(_STEPS[pickle.SETITEM[0]], 2),
+        pickle.POP[0]: _pop,
         pickle.BUILD[0]: _filling(_build, 1),
     }

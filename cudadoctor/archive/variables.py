@@ -21,6 +21,7 @@ from ..objects.table import kind_of
 from .holdings import Holdings
 from .ledger import Ledger
 from .pickler import Pickler
+from .sharing import Found, Sharing
 from .twins import Twins
 
 _DEEPEST = 2_500  # pickle recurses on the C stack, which a higher limit would not protect
@@ -61,14 +62,15 @@ class _Attempt:
         self._pickler = Pickler(file, state.walk, self._twins, state.is_for_replay)
         self._large: list[tuple[str, Any]] = []
         self._names: list[str] = []
+        self._found: list[Found] = []
+        self._sharing = Sharing(state.walk)
 
     def write(self) -> Written:
         state, graph = self._state, self._state.graph
         variables: dict[str, Any] = {}
         # A kept object can lead to a function, whose globals are then variables too.
         while new := [name for name in graph.roots if name not in variables and not Root.LOCAL.has(name)]:
-            self._twins.build()
-            self._pickler.learn_twins()
+            self._build_twins()
             while self._large:
                 self._dump_large(*self._large.pop())
             for name in new:
@@ -76,6 +78,8 @@ class _Attempt:
                 variables[name] = _missing(why, name) if why else self._twins.of(graph.roots[name])
                 self._dump(name, name, variables[name])
             state.walk.add()
+        for item, doubt in self._sharing.doubts(self._found):
+            self._pickler.doubts.setdefault(id(self._pickler.twin_for(item)), doubt)
         hostdata.borrow(state.walk)
         found = [self._holdings.block_of(span) for span in graph.spans]
         records, weights = Ledger(self._pickler, graph, self._twins, [flaw for _, flaw in found]).records(variables)
@@ -89,6 +93,15 @@ class _Attempt:
         self._twins.release()
         self._pickler.close()
         vars(self).clear()  # the twins and the pickler refer back to this, and must not wait for the collector
+
+    def _build_twins(self) -> None:
+        """Makes twins for the new nodes, and has the pickler write each in the place of its original."""
+        known = len(self._found)
+        self._twins.build()
+        self._pickler.learn_twins()
+        for found in self._found[known:]:
+            for item, link in self._sharing.copied_parts(found):
+                self._pickler.write_as(item, self._twins.of(link))
 
     def _dump(self, name: str, variable: str, value: Any) -> None:
         self._pickler.variable = self._state.walk.variable = variable
@@ -113,6 +126,7 @@ class _Attempt:
             return Sealed().seal(kind.entry.when_gone)
         if item is None:
             return _missing(f"holds a `{kept.cls.__name__}` that is gone: {Lack.FREED}", kept.variable)
+        self._found.append(Found(item, kept, is_in_doubt=doubt is not None))
         if doubt:
             self._pickler.doubts[id(item)] = doubt
         if kind.is_container and kind.base.__len__(item) > FEW and kept.variable not in self._failed:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from ..moment.copies.blocks import CHUNK, Block
-from ..moment.process import modules
+from ..moment.process import modules, settings
 from ..moment.roots import own_name
 from ..moment.state import State
 from ..moment.weights import Stored, Weights, weights_in
@@ -21,6 +21,7 @@ from ..objects.buffers import address_of
 from ..objects.records import Record
 from . import layout
 from .manifest import Manifest, Moment, Section, StoredBlock, StoredSpan, StoredWeights
+from .sources import definitions
 
 _ALIGNMENT = 64
 
@@ -83,7 +84,11 @@ class Writer:
             "steps": [(at, steps[span.storage]) for at, span in enumerate(blocks) if span.storage in steps],
             "weights": [] if state.is_for_replay else self.weights(weights_in(state.graph, blocks.__getitem__, steps)),
             "settings": self._section([pickle.dumps(state.checkpoint.settings, 5)]),
-            "sources": {name: linecache.getlines(name) for name in state.graph.files},
+            "sources": {
+                file: linecache.getlines(file) if state.is_for_replay else definitions(file, first_lines)
+                for file, first_lines in state.graph.functions.items()
+            },
+            "hooks": settings.hooks_made(),
             "submodules": modules.submodules(state.program),
             "path": [str(entry) for entry in sys.path],
         }

@@ -30,7 +30,7 @@ class Holds(enum.Enum):
     SPAN = "`contents` are the recipe of a tensor or an array, and `fields` its state, if that needs nodes"
     CLASS = "`contents` are one of the program's classes, and `fields` its attributes' names and then their values"
     CONSTANT = "`contents` are the object itself"
-    KEPT = "`contents` are a Kept"
+    KEPT = "`contents` are a Kept, and `fields` its local part, if it is a sharded tensor"
 
 
 class Node(NamedTuple):
@@ -65,6 +65,8 @@ class Kept:
     fingerprint: Fingerprint | None = None
     has_waited: bool = False
     """Whether a cell has run since it was kept."""
+    is_old: bool = False
+    """Whether it is known to be older than the graph's earlier nodes."""
     may_hold: bool = False
     """Whether it may be kept alive through a cell: it holds no GPU memory and no open resource."""
 
@@ -90,12 +92,20 @@ class Span:
     address: int
     size: int
     storage: weakref.ref[Any] | None
+    is_old: bool = False
+    """Whether it is known to be older than the graph's earlier spans."""
     offset: int = 0
     block: Block | None = None
     kept: Kept | None = None
     """The owner of the whole block, where that is on the host and was too large to copy."""
     thing: Thing | None = None
     version: int = 0
+    parted_from: str | None = None
+    """A variable that shares some of its memory, which a restore cannot keep shared."""
+
+    @property
+    def end(self) -> int:
+        return self.address + self.size
 
 
 @dataclass(eq=False)
@@ -113,8 +123,8 @@ class Graph:
     names: set[str] = field(default_factory=set)
     """Every name that was looked for, bound or not."""
     modules: set[str] = field(default_factory=set)
-    files: set[str] = field(default_factory=set)
-    """Of the program's functions."""
+    functions: dict[str, set[int]] = field(default_factory=dict)
+    """The first line of each of the program's functions, by file."""
 
     def copy(self) -> Graph:
         """One that can be added to."""
@@ -134,6 +144,11 @@ class Graph:
         node = self.nodes[link[0]]
         attributes = self.dict_at(node.fields[0]) if node.holds is Holds.PLAIN and node.fields else {}
         return {name: value for name, value in attributes.items() if type(name) is str}
+
+    def local_at(self, link: Any) -> Any:
+        """The link to this process's part of a sharded tensor. Any other link is given back."""
+        node = self.nodes[link[0]] if type(link) is tuple else None
+        return node.fields[0] if node and node.holds is Holds.KEPT and node.fields else link
 
     def tensor_at(self, link: Any) -> TensorParts | None:
         """What a dense tensor is built from. Anything else gives None."""

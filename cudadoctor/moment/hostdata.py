@@ -2,45 +2,76 @@
 
 from __future__ import annotations
 
+import bisect
 import weakref
+from typing import NamedTuple
 
 from ..objects.buffers import Buffer, is_intact, is_storage
 from ..objects.table import kind_of
 from .copies.blocks import Block, Lack, copy_of, fingerprint
-from .graph import TOO_LARGE, Fingerprint, Kept
+from .graph import TOO_LARGE, Fingerprint, Kept, Span
 from .reach import EVERYTHING, Reach
 from .walk import Walk
 
 # Together these take about 25 ms.
-_MOST_COPIED, _MOST_FINGERPRINTED = 64 << 20, 160 << 20
+_MOST_COPIED = 64 << 20
+_MOST_FINGERPRINTED = 160 << 20
+
+
+class _Group(NamedTuple):
+    """A buffer on the host, with its own span and then those that lie inside that one, as `from_numpy` makes."""
+
+    owner: Buffer
+    spans: list[Span]
+
+    @property
+    def whole(self) -> Span:
+        return self.spans[0]
+
+    def place(self, block: Block | None, kept: Kept | None = None, offset: int = 0) -> None:
+        for span in self.spans:
+            span.block = block
+            span.kept = kept
+            span.offset = offset + span.address - self.whole.address
 
 
 def borrow(walk: Walk) -> None:
-    """Refers to host memory without copying it, for a state that is written at once."""
-    for owner, numbers in _blocks(walk):
-        block = Block("cpu", walk.graph.spans[numbers[0]].size, owner=owner)
-        for number in numbers:
-            walk.graph.spans[number].block = block
+    """Refers to host memory without copying it, for a state that is written at once.
+
+    Memory that an earlier walk has met through another variable stays one with that walk's copy.
+    """
+    earlier = [span for at, span in enumerate(walk.graph.spans) if at not in walk.owners and span.device == "cpu"]
+    earlier = sorted(
+        (span for span in earlier if span.size and not span.offset), key=lambda one: (one.address, one.size)
+    )
+    starts = [span.address for span in earlier]
+    for group in _groups(walk):
+        whole = group.whole
+        at = bisect.bisect_left(starts, whole.end) - 1
+        # Only for old memory does an equal address mean the same bytes.
+        is_shared = at >= 0 and earlier[at].end > whole.address and all(span.is_old for span in group.spans)
+        if is_shared and earlier[at].address <= whole.address and whole.end <= earlier[at].end:
+            group.place(earlier[at].block, earlier[at].kept, whole.address - earlier[at].address)
+        else:
+            group.place(Block("cpu", whole.size, owner=group.owner))
+            if is_shared:
+                whole.parted_from = earlier[at].variable
 
 
 def secure(walk: Walk, cell: Reach, budget: int) -> None:
     """Copies or holds host memory for a state that must outlast a cell, without keeping alive what that cell frees."""
-    spans, copied = walk.graph.spans, 0
-    for owner, numbers in sorted(_blocks(walk), key=lambda block: spans[block[1][0]].size):
-        first, block, kept = spans[numbers[0]], None, None
-        copied += first.size
-        if not is_intact(owner):
-            block = Block("cpu", first.size, missing=Lack.UNREADABLE)
+    copied = 0
+    for group in sorted(_groups(walk), key=lambda group: group.whole.size):
+        size = group.whole.size
+        copied += size
+        if not is_intact(group.owner):
+            group.place(Block("cpu", size, missing=Lack.UNREADABLE))
         elif copied <= min(_MOST_COPIED, budget):
-            block, budget = Block("cpu", first.size, data=copy_of(owner)), budget - first.size
+            group.place(Block("cpu", size, data=copy_of(group.owner)))
+            budget -= size
         else:
-            walk.kept.append(kept := Kept.of(owner, kind_of(type(owner)), first.variable, TOO_LARGE, first.size))
-            # NumPy refuses to resize an array that anything else refers to.
-            kept.weak = weakref.ref(owner) if is_storage(owner) or first.variable not in cell.resized else None
-            if copied <= _MOST_FINGERPRINTED:
-                kept.fingerprint = Fingerprint(fingerprint, fingerprint(owner))
-        for number in numbers:
-            spans[number].block, spans[number].kept = block, kept
+            walk.kept.append(kept := _kept(group, cell, takes_fingerprint=copied <= _MOST_FINGERPRINTED))
+            group.place(None, kept)
 
     dropped = cell.dropped | cell.resized | walk.dropped
     for kept in sorted(walk.kept, key=lambda kept: kept.size):
@@ -51,16 +82,29 @@ def secure(walk: Walk, cell: Reach, budget: int) -> None:
             kept.strong = None
 
 
-def _blocks(walk: Walk) -> list[tuple[Buffer, list[int]]]:
-    """The owners on the host that have no block yet, each with its span and those that lie inside that one."""
-    spans, end = walk.graph.spans, 0
-    new = [number for number in walk.owners if spans[number].device == "cpu" and not spans[number].block]
-    blocks: list[tuple[Buffer, list[int]]] = []
-    for number in sorted(new, key=lambda number: (spans[number].address, -spans[number].size)):
-        span = spans[number]
-        if not (blocks and span.size and span.address + span.size <= end):  # else it is an alias, as by `from_numpy`
-            blocks.append((walk.owners[number], []))
-            end = span.address + span.size
-        blocks[-1][1].append(number)
-        span.offset = span.address - spans[blocks[-1][1][0]].address
-    return blocks
+def _kept(group: _Group, cell: Reach, takes_fingerprint: bool) -> Kept:
+    owner = group.owner
+    variable = group.whole.variable
+    kept = Kept.of(owner, kind_of(type(owner)), variable, TOO_LARGE, group.whole.size)
+    # NumPy refuses to resize an array that anything else refers to.
+    kept.weak = weakref.ref(owner) if is_storage(owner) or variable not in cell.resized else None
+    if takes_fingerprint:
+        kept.fingerprint = Fingerprint(fingerprint, fingerprint(owner))
+    return kept
+
+
+def _groups(walk: Walk) -> list[_Group]:
+    """The buffers on the host that have no block yet."""
+    spans = {walk.graph.spans[number]: owner for number, owner in walk.owners.items()}
+    new = [span for span in spans if span.device == "cpu" and not (span.block or span.kept)]
+    groups: list[_Group] = []
+    last: _Group | None = None
+    for span in sorted(new, key=lambda span: (span.address, -span.size)):
+        if last and span.size and span.end <= last.whole.end:
+            last.spans.append(span)
+            continue
+        if last and span.size and span.address < last.whole.end:
+            span.parted_from = last.whole.variable
+        groups.append(_Group(spans[span], [span]))
+        last = groups[-1] if span.size else last
+    return groups

@@ -14,7 +14,7 @@ _MOST_REFERENTS = 64
 _READ_LATE = (
     "holds a `{}`, which cannot be copied before a cell. If the failed cell changed it, those changes are included"
 )
-_WITHOUT_GPU_MEMORY = ("builtins", "PIL", "numpy", "pandas", "scipy", "sklearn")
+_WITHOUT_GPU_MEMORY = ("builtins", "PIL", "numpy", "pandas", "polars", "scipy", "sklearn")
 
 
 def inside(item: Any, kind: Kind) -> list[Any]:

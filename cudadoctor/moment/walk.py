@@ -154,7 +154,7 @@ class Walk:
 
     def meet_code(self, code: CodeType) -> None:
         reach = reach_of_code(code)
-        self.graph.files.add(code.co_filename)
+        self.graph.functions.setdefault(code.co_filename, set()).add(code.co_firstlineno)
         self.dropped |= reach.dropped
         self._want(reach.names)
 
@@ -171,7 +171,7 @@ class Walk:
             number = self.earlier.span_of(owner, self._are_old)
         if number is None:
             storage = key_of(owner) if is_storage(owner) else None
-            graph.spans.append(Span(self.variable, device, *address_of(owner), storage))
+            graph.spans.append(Span(self.variable, device, *address_of(owner), storage, self._are_old))
             number = graph.span_numbers[id(owner)] = len(graph.spans) - 1
             self.owners[number] = owner
         return number
@@ -309,6 +309,7 @@ class Walk:
         `size` is None for what may lead to GPU memory, and so must not be held.
         """
         self.kept.append(kept := Kept.of(item, kind, self.variable, doubt, size))
+        kept.is_old = self._place.is_old
         return Node(Holds.KEPT, kind, kept)
 
     def _plain(self, item: Any, kind: Kind) -> Node:
@@ -356,7 +357,7 @@ class Walk:
             self.earlier.note_held_by(item)
             self._place = self._place._replace(is_old=False)
         self._left -= 0 if self._place.free_steps else _WORK_OF_A_RECIPE
-        recipe = kind.entry.capture(item, kind, self)
+        recipe = kind.entry.recipe_of(item, kind, self)
         if recipe is None:
             return Node(Holds.CONSTANT, kind, item)
         if type(recipe.arguments) is TensorParts:
@@ -367,7 +368,9 @@ class Walk:
             raise NotImplementedError
         build, arguments, state = self._link_parts([recipe.build, recipe.arguments, recipe.state])
         original = weakref.ref(item) if kind.takes_weak_references else None
-        return Node(Holds.RECIPE, kind, recipe._replace(build=build, arguments=arguments, state=state), (), original)
+        return Node(
+            Holds.RECIPE, kind, recipe._replace(build=build, arguments=arguments, state=state, sources=()), (), original
+        )
 
     def _link_parts(self, parts: list[Any]) -> list[Any]:
         self._place = self._place._replace(recipe_steps=_DEPTH_OF_A_RECIPE)
@@ -407,10 +410,16 @@ class Walk:
         """The node of an object that is read only after the failure. What it refers to is copied now."""
         if kind.cls is GeneratorType and item.gi_frame and item.gi_frame.f_globals is self.program.namespace:
             self.meet_code(item.gi_code)
+        fields = []
+        if (local := kind.entry.local_part(item)) is not None:
+            if base_tensor().requires_grad(item):
+                self._roles[id(local)] = Rank.TRAINABLE
+            fields = self._link_all([local])
         if self._left > 0:
             self._link_all(natives.inside(item, kind))
         self.kept.append(kept := natives.kept(item, kind, self.variable))
-        return Node(Holds.KEPT, kind, kept)
+        kept.is_old = self._place.is_old
+        return Node(Holds.KEPT, kind, kept, fields)
 
 
 @contextlib.contextmanager

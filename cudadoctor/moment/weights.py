@@ -16,6 +16,10 @@ from .roots import Root, own_name
 _PLAIN = (int, float, bool, str, type(None))
 _OWN_WAYS = {"state_dict", "_save_to_state_dict", "get_extra_state"}
 _DEEPEST = 6
+_SHARDED = (
+    "Its tensors are sharded, and this has only the part that this process (its rank) holds, as plain tensors. "
+    "With several ranks, that is not the whole model."
+)
 
 
 class Stored(NamedTuple):
@@ -65,7 +69,7 @@ def weights_in(graph: Graph, block_of: Callable[[Span], Block], steps: dict[Key,
         parts = set(tensors) if is_model else {link}
         if tensors and (is_variable or not parts <= covered):
             covered |= parts
-            spans = filter(None, map(graph.span_at, tensors))
+            spans = filter(None, map(graph.span_at, map(graph.local_at, tensors)))
             most = max((steps.get(span.storage, 0) for span in spans if span.storage), default=0)
             try:
                 state, lacks = reader.model(link) if is_model else reader.optimizer(link)
@@ -73,6 +77,8 @@ def weights_in(graph: Graph, block_of: Callable[[Span], Block], steps: dict[Key,
                 state, lacks = {}, f"A tensor is missing, because {error}."
             except (LookupError, TypeError):
                 state, lacks = {}, "It holds objects that a plain file cannot."
+            if state and any(graph.local_at(one) != one for one in tensors):
+                lacks = f"{_SHARDED} {lacks}".strip()
             found.append(Weights(name, is_model, is_local, most, state, lacks))
     return found
 
@@ -150,7 +156,7 @@ class _StateDicts:
             try:
                 state[key] = self._tensor(tensor)
             except _Gone as error:
-                if (parts := graph.tensor_at(tensor)) and parts.needs_grad:
+                if graph.local_at(tensor) != tensor or ((parts := graph.tensor_at(tensor)) and parts.needs_grad):
                     raise  # it was being trained, and half a model is of no use
                 lacks = f"It has only the trained parameters and what else was copied. The rest is missing: {error}."
         return state, lacks if state else "None of its tensors was copied."
@@ -196,12 +202,12 @@ class _StateDicts:
             return {self._plain(key): self._plain(value) for key, value in graph.dict_at(link).items()}
         if node.holds is Holds.PLAIN and node.kind.base in (list, tuple):
             return node.kind.base(map(self._plain, node.contents))
-        if graph.span_at(link):
+        if graph.span_at(graph.local_at(link)):
             return self._tensor(link)
         raise TypeError
 
     def _tensor(self, link: Link) -> Stored:
-        parts = self._graph.tensor_at(link)
+        parts = self._graph.tensor_at(self._graph.local_at(link))
         if parts is None:
             raise _Gone("it is not a plain dense tensor")
         span = self._graph.spans[parts.span]

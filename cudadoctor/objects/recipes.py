@@ -45,6 +45,8 @@ class Recipe(NamedTuple):
     loss: Record | None = None
     span: int | None = None
     """The number of the bytes behind a tensor or an array."""
+    sources: tuple[Any, ...] = ()
+    """Objects that it was computed from, but does not hold. A doubt about them is a doubt about it."""
 
     @property
     def reduced(self) -> tuple[Any, ...]:

@@ -6,11 +6,14 @@ import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
+_MOST_DIFFERENCES = 2
+
 
 class Status(str, enum.Enum):
     """How much of a variable is kept, from best to worst. The values are part of the saved format."""
 
     WHOLE = "whole"
+    MAY_DIFFER = "may differ"
     WITHOUT_A_PART = "without a part"
     READ_LATE = "read after the failure"
     MAY_BE_OLDER = "may be older"
@@ -35,5 +38,8 @@ def combined(records: Iterable[Record]) -> Record:
     ordered = sorted(dict.fromkeys(records), key=lambda record: -list(Status).index(record.status))
     if not ordered or not ordered[0].comes_back:
         return ordered[0] if ordered else Record(Status.WHOLE)
-    reasons = {record.status: record.why for record in ordered if record.why}
-    return Record(ordered[0].status, ". It also ".join(reasons.values()))
+    graver = {record.status: record.why for record in ordered if record.why and record.status is not Status.MAY_DIFFER}
+    differences = [record.why for record in ordered if record.status is Status.MAY_DIFFER]
+    if len(differences) > _MOST_DIFFERENCES + 1:
+        differences[_MOST_DIFFERENCES:] = [f"may differ in {len(differences) - _MOST_DIFFERENCES} more ways"]
+    return Record(ordered[0].status, ". It also ".join([*graver.values(), *differences]))

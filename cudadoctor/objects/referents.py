@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -14,9 +14,16 @@ from .kinds import LONG_TEXT, NUMBERS, TEXTS, Form, Kind
 from .table import kind_finder
 
 
-def reachable(roots: Iterable[Any], program: Program, longest: float = math.inf) -> Iterator[tuple[Any, Kind]]:
-    """Each object but numbers and short texts, once, breadth first. A container over `longest` is only sampled."""
-    kind_of, seen, level = kind_finder(), {id(program.namespace)}, list(roots)
+def reachable(
+    roots: Iterable[Any], program: Program, longest: float = math.inf, stop_at: Container[int] = ()
+) -> Iterator[tuple[Any, Kind]]:
+    """Each object but numbers and short texts, once, breadth first. A container over `longest` is only sampled.
+
+    It does not look inside the objects whose ids are in `stop_at`.
+    """
+    kind_of = kind_finder()
+    seen = {id(program.namespace)}
+    level = list(roots)
     while level:
         ordinary, further = [], []
         for item in level:
@@ -25,6 +32,8 @@ def reachable(roots: Iterable[Any], program: Program, longest: float = math.inf)
             seen.add(id(item))
             kind = kind_of(type(item))
             yield item, kind
+            if id(item) in stop_at:
+                continue
             if kind.is_container and kind.base.__len__(item) > longest:
                 further += kind.sample_of(item)
             elif kind.cls is FunctionType:

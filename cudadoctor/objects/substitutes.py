@@ -52,12 +52,14 @@ class _Unusable:
 class Missing(_Unusable):
     """What stands, in a loaded state, for an object that could not be copied."""
 
+    __slots__ = ("why_missing",)  # not in its `__dict__`, which is given the state of the object that it stands for
+    why_missing: str
     made: ClassVar[int] = 0
 
     def __init__(self, reason: str, variable: str = "") -> None:
         """With a `variable`, the reason is a sentence about it that lacks its subject."""
         Missing.made += 1
-        self.__dict__["why_missing"] = f"`{variable}` {reason}" if variable else reason
+        object.__setattr__(self, "why_missing", f"`{variable}` {reason}" if variable else reason)
 
     def _refuse_use(self) -> NoReturn:
         raise Unavailable(self.why_missing)

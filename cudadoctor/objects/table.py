@@ -11,6 +11,7 @@ from ..libraries import belongs_to, class_field, module_of, names_of
 from ..program import MAIN, globals_of_module, is_users_module
 from .kinds import Form, Kind, describe
 from .recipes import Reader, Recipe
+from .records import Record, Status
 
 Classes = tuple[type | str, ...]
 """A library's class is named, so that the library need not be imported."""
@@ -64,6 +65,25 @@ class Entry:
     def capture(self, item: Any, kind: Kind, reader: Reader) -> Recipe | None:
         """The object's recipe, or None for a class or function that cloudpickle can write by itself."""
         raise NotImplementedError
+
+    def loses(self, item: Any) -> str | None:
+        """What will differ once it is revived, as a sentence without its subject. None promises that nothing will."""
+        return None
+
+    def rebuilds(self, attribute: str) -> bool:
+        """Whether the object's own pickling is known to bring back this attribute, which it seems to leave out."""
+        return False
+
+    def local_part(self, item: Any) -> Any:
+        """For a tensor that is spread over several processes, the plain tensor that this one has."""
+        return None
+
+    def recipe_of(self, item: Any, kind: Kind, reader: Reader) -> Recipe | None:
+        """What `capture` gives, with what it `loses`."""
+        recipe = self.capture(item, kind, reader)
+        if recipe and not recipe.loss and (difference := self.loses(item)):
+            return recipe._replace(loss=Record(Status.MAY_DIFFER, difference))
+        return recipe
 
     def fingerprint(self, item: Any) -> Any:
         """A value that changes whenever the object does, for one that cannot be captured early. None if unknown."""

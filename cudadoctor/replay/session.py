@@ -116,7 +116,7 @@ class Session:
         if not self._request.state:
             return True
         graph = self._request.state.graph
-        reaches_code = graph.files or any(map(is_users_module, graph.modules))
+        reaches_code = graph.functions or any(map(is_users_module, graph.modules))
         reaches_weights = any(name.startswith("torch.nn.") and name != "torch.nn.functional" for name in graph.modules)
         return bool(reaches_code or reaches_weights or _SIGNS_OF_WEIGHTS.search(self._job.cells[0].source))
 

@@ -72,7 +72,7 @@ class Surroundings:
     def _about(self, failure: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._loader.note(f"{failure} ({type(error).__name__}: {error}).")
 
     def _set_values_on(self, name: str, stamp: int | None) -> None:

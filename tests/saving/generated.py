@@ -1,10 +1,14 @@
 """Generated notebooks. What a save calls whole must equal a run that never failed, shared references included."""
 
 import collections
+import functools
+import queue
 import random
+import threading
 import types
 
 import numpy as np
+import pandas as pd
 import torch
 
 from cudadoctor.moment.copies.budget import Limits
@@ -13,8 +17,12 @@ from cudadoctor.objects.records import Status
 from ..in_process import IMPORTS, Notebook
 
 PRELUDE = """
+import functools, queue, types, pandas as pd
 class Box:
     def __init__(self, content): self.content = content
+    def get(self): return self.content
+class Forgetful(Box):
+    def __getstate__(self): return {}
 class Slotted:
     __slots__ = ("content", "unset")
     def __init__(self, content): self.content = content
@@ -25,14 +33,28 @@ class Careless(Box):
 Pair = collections.namedtuple("Pair", "content other")
 def closing_over(content):
     return lambda: content
+def is_dense(item):
+    return type(item) is np.ndarray or type(item) is torch.Tensor and not (item.is_sparse or item.requires_grad)
+def queue_of(content):
+    jobs = queue.Queue(); jobs.put(content)
+    return jobs
+def hooked(content):
+    tensor = torch.ones(2, requires_grad=True); tensor.register_hook(lambda grad=None: content)
+    return tensor
 def train(model):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     model(torch.ones(1, 30, device=device)).sum().backward(); optimizer.step(); optimizer.zero_grad()
 def change(item, mark, depth=3):
     if isinstance(item, nn.Module): train(item)
+    elif isinstance(item, torch.Tensor) and item.is_sparse: item.mul_(2)
     elif isinstance(item, torch.Tensor): item.data += mark  # which `_version` misses
     elif isinstance(item, np.ndarray): item += mark
-    elif isinstance(item, random.Random): item.random()
+    elif isinstance(item, (random.Random, np.random.Generator)): item.random()
+    elif isinstance(item, torch.Generator): torch.rand(1, generator=item)
+    elif isinstance(item, bytearray): item.append(1)
+    elif isinstance(item, queue.Queue): item.put(mark)
+    elif isinstance(item, pd.Series): item[0] = mark
+    elif hasattr(item, "__length_hint__"): next(item, None)
     elif isinstance(item, io.BytesIO): item.write(b"x")
     elif isinstance(item, (list, collections.deque)):
         item.append([mark])
@@ -49,13 +71,30 @@ LEAVES = [
     "{n}", "'text' * {n}", "[{n}]", "{{1, {n}}}", "np.arange({n})", "torch.arange({n})", "random.Random({n})",
     "torch.full(({n},), 2.0, device=device)", "torch.arange(50 * {n}, device=device)", "nn.Linear(30, {n}).to(device)",
     "io.BytesIO(b'a')", "[[i] for i in range(9000)]", "list(range(300_000))", "(i for i in range(3))",
+    "bytearray({n})", "iter(range({n}))", "np.random.default_rng({n})", "torch.Generator().manual_seed({n})",
+    "torch.eye(3).to_sparse()", "object()", "threading.Lock()", "[Box(i) for i in range(3000)]",
+    "[dict(a=i) for i in range(30_000)]", "pd.Series([{n}, 2])",
 ]  # fmt: skip
 HOLDERS = [
     "{a}", "[{a}, {b}]", "({a}, [{b}])", "dict(a={a}, b={b})", "collections.deque([{a}], 9)", "Box({a})",
     "Slotted({a})", "Careless({a})", "Pair({a}, {b})", "collections.defaultdict(list, a={a})",
     "collections.OrderedDict(a={a})", "{{Box({n}): {a}}}", "closing_over({a})",
-    "{a}[1:] if isinstance({a}, (torch.Tensor, np.ndarray)) else 0",
+    "{a}[1:] if is_dense({a}) else 0", "Forgetful({a})", "functools.partial(lambda it: it, {a})", "Box({a}).get",
+    "types.SimpleNamespace(content={a})", "frozenset([Box({a})])", "queue_of({a})", "hooked({a})",
+    "{a}[:3] if type({a}) is list else 0", "{a}[::-1] if type({a}) is list else 0",
+    "torch.from_numpy({a}) if type({a}) is np.ndarray else {a}.numpy() if is_dense({a}) and {a}.is_cpu else 0",
 ]  # fmt: skip
+VALUES = {
+    bytearray: list,
+    frozenset: list,
+    object: lambda _: None,
+    type(threading.Lock()): lambda lock: lock.locked(),
+    type(iter(range(0))): lambda numbers: numbers.__length_hint__(),
+    np.random.Generator: lambda generator: generator.bit_generator.state,
+    torch.Generator: lambda generator: generator.get_state().tolist(),
+    queue.Queue: lambda jobs: [jobs.queue, int(jobs.not_empty._lock is jobs.mutex)],
+    pd.Series: lambda series: series.tolist(),
+}
 
 
 def cells(seed):
@@ -76,6 +115,15 @@ def cells(seed):
     return ["\n".join(statement() for _ in range(pick.randrange(2, 7))) for _ in range(7)]
 
 
+def note_memory(one, other, pairs):
+    """Two views of the same memory must lie as far apart as they did."""
+    if isinstance(one, np.ndarray):
+        one, other = torch.from_numpy(one), torch.from_numpy(other)
+    if one.numel() and not one.is_sparse:
+        end = one.data_ptr() + one.nbytes  # which all the slices here have in common
+        assert pairs.setdefault(("end", end), other.data_ptr() + other.nbytes) == other.data_ptr() + other.nbytes
+
+
 def compare(one, other, pairs):
     """Equal values, and the same sharing among the objects that can change."""
     assert type(one).__name__ == type(other).__name__
@@ -87,16 +135,21 @@ def compare(one, other, pairs):
         return
     pairs[id(one)] = one, other
     if isinstance(one, torch.Tensor):
-        assert one.device == other.device and torch.equal(one, other)
+        assert one.device == other.device and torch.equal(one.to_dense(), other.to_dense())
+        compare(*([*(some._backward_hooks or {}).values()] for some in (one, other)), pairs)
+        note_memory(one, other, pairs)
     elif isinstance(one, np.ndarray):
         assert np.array_equal(one, other)
+        note_memory(one, other, pairs)
+    elif type(one) in VALUES:
+        compare(*map(VALUES[type(one)], (one, other)), pairs)
     elif isinstance(one, torch.nn.Module):
         compare([one.weight, one.bias], [other.weight, other.bias], pairs)
     elif isinstance(one, random.Random):
         assert one.getstate() == other.getstate()
     elif hasattr(one, "getvalue"):
         assert (one.getvalue(), one.tell()) == (other.getvalue(), other.tell())
-    elif isinstance(one, types.FunctionType):
+    elif isinstance(one, (types.FunctionType, types.MethodType, functools.partial)):
         compare(one(), other(), pairs)
     elif isinstance(one, set):
         assert one == other

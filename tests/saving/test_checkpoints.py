@@ -13,28 +13,20 @@ from cudadoctor.moment.copies.budget import Rank, Thing, plan
 from cudadoctor.moment.process import environment
 from cudadoctor.objects.records import Status
 
-from ..in_process import IMPORTS, Notebook
+from ..in_process import Notebook
 from . import generated
-
-
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    yield lambda *cells, **options: Notebook(tmp_path, IMPORTS, *cells, **options)
-    sys.modules.pop("config", None)
 
 
 def statuses(records, *names):
     return [records[name].status for name in names]
 
 
-@pytest.mark.long
-def test_what_a_save_calls_whole_equals_a_run_that_never_failed(tmp_path):
+@pytest.mark.parametrize(
+    "seeds", [range(20), pytest.param(range(20, 120), marks=pytest.mark.long)], ids=["few", "many"]
+)
+def test_what_a_save_calls_whole_equals_a_run_that_never_failed(tmp_path, seeds):
     seen = collections.Counter()
-    for seed in range(120):
+    for seed in seeds:
         try:
             seen += generated.check(seed, tmp_path, "cpu")
         except Exception as error:
@@ -153,7 +145,7 @@ def test_a_chain_that_is_too_deep_costs_only_itself(start):
 
 
 @pytest.mark.needs("PIL")
-def test_a_save_from_a_healthy_context_has_no_notes_and_harms_nothing(start):
+def test_a_save_from_a_healthy_context_notes_only_what_is_left_out_and_harms_nothing(start):
     notebook = start("""
         from PIL import Image
         Image.new("RGB", (8, 8), "red").save("a.png"); open("data", "w").write("ab")
@@ -171,7 +163,8 @@ def test_a_save_from_a_healthy_context_has_no_notes_and_harms_nothing(start):
         image, lazy, labels, rows = Image.open("a.png"), Lazy(), list(range(40)), [[n] for n in range(50_000)]
         hidden = Lazy(); rows.append(hidden); del hidden
     """)
-    assert {record.status for record in notebook.save().values()} == {Status.WHOLE}
+    notes = {name: record.why for name, record in notebook.save().items() if record.status is not Status.WHOLE}
+    assert notes.keys() == {"tidy"} and "leaves out `handle`" in notes["tidy"]
     notebook.run("gc.collect()")
     for name in ("lazy", "rows[-1]"):
         assert notebook[f"{name}.handle.read(), {name}.net.weight.dtype"] == ("ab", torch.float32)

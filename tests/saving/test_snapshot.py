@@ -23,10 +23,10 @@ def test_the_checksum_notices_reordering_and_paired_flips():
     assert len(set(sums)) == len(variants) and sums[0] == sums[-1]
 
 
-def test_a_containers_limit_counts(tmp_path):
-    for name, text in {"max": "5000", "current": "3000", "stat": "inactive_file 500"}.items():
+def test_a_containers_limit_counts_but_not_its_cached_files(tmp_path):
+    for name, text in {"max": "5000", "current": "3000", "stat": "inactive_file 500\nactive_file 1000"}.items():
         (tmp_path / f"memory.{name}").write_text(text)
-    assert available_memory(tmp_path) == 2500
+    assert available_memory(tmp_path) == 3500
 
 
 @pytest.mark.filterwarnings("error")

@@ -74,6 +74,19 @@ def apply_switches(settings: dict[str, Any]) -> None:
                     setattr(functools.reduce(getattr, owners, torch.backends), name, value)
 
 
+def hooks_made() -> int:
+    """The number that torch will give its next hook."""
+    hooks = sys.modules.get("torch.utils.hooks")
+    return hooks.RemovableHandle.next_id if hooks else 0
+
+
+def number_hooks_from(number: int) -> None:
+    """Keeps a new hook from getting the number of a restored one, which it would replace."""
+    from torch.utils.hooks import RemovableHandle
+
+    RemovableHandle.next_id = max(RemovableHandle.next_id, number)
+
+
 def _state_bytes(state: Any) -> bytes:
     return state.numpy().tobytes()
 

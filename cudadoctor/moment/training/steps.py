@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from ...objects.table import kind_finder
 from ..copies.mirror import Key, key_of
 from ..walk import undisturbed
 
@@ -84,4 +85,6 @@ def keys_of(tensors: list[Any]) -> list[Key]:
     """The storage of each that has one."""
     torch = sys.modules["torch"]
     with undisturbed():
-        return [key_of(torch.Tensor.untyped_storage(one)) for one in tensors if torch._C._has_storage(one)]
+        find = kind_finder()
+        parts = (one if (local := find(type(one)).entry.local_part(one)) is None else local for one in tensors)
+        return [key_of(torch.Tensor.untyped_storage(one)) for one in parts if torch._C._has_storage(one)]

@@ -39,5 +39,5 @@ def lifetime_of(path: Path) -> Lifetime:
             return Lifetime.KAGGLE_SESSION
         case str(run_type) if run_type:
             return Lifetime.KAGGLE_OUTPUT if path.is_relative_to(_KAGGLE_OUTPUT) else Lifetime.KAGGLE_RUN
-    is_colab = belongs_to(type(get_ipython()), "google.colab") or "COLAB_RELEASE_TAG" in os.environ
+    is_colab = belongs_to(type(get_ipython()), "google.colab") or bool(os.environ.get("COLAB_RELEASE_TAG"))
     return Lifetime.COLAB_RUNTIME if is_colab and not path.is_relative_to(_DRIVE) else Lifetime.ON_A_LASTING_DISK

@@ -18,7 +18,7 @@ from .lifetime import lifetime_of
 _GROUPS = {
     "Not saved": [Status.LOST],
     "Only the trained weights are saved": [Status.WEIGHTS_ONLY],
-    "Saved, but with a difference": [Status.MAY_BE_OLDER, Status.READ_LATE, Status.WITHOUT_A_PART],
+    "Saved, but with a difference": [Status.MAY_BE_OLDER, Status.READ_LATE, Status.WITHOUT_A_PART, Status.MAY_DIFFER],
 }
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 AS_THEY_ARE = "as they are now."

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import mmap
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ...libraries import ARRAY
+from ...libraries import ARRAY, is_instance
 from ..buffers import address_of, as_bytes
 from ..kinds import Kind
 from ..recipes import TARGET, Reader, Recipe, tagged
-from ..substitutes import TooLarge
+from ..records import Record, Status
+from ..substitutes import TooLarge, Unavailable
 from ..table import Entry
 from .plain import Pure
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 _SMALLEST_SPAN = 4096
+_FOLLOWS_ITS_FILE = Record(Status.MAY_DIFFER, "maps a file again, so it has whatever was last written to that file")
 
 
 class Array(Entry):
@@ -30,10 +33,7 @@ class Array(Entry):
     def capture(self, item: Any, kind: Kind, reader: Reader) -> Recipe:
         np = sys.modules["numpy"]
         torch = sys.modules.get("torch")
-        root = item
-        while type(root.base) in (np.ndarray, np.memmap):
-            root = root.base
-        owner = root
+        owner = root = _root_of(item)
         if torch and issubclass(type(root.base), torch.Tensor):
             owner = torch._C.TensorBase.untyped_storage(root.base)
         is_scattered = owner is root and not (root.flags.c_contiguous or root.flags.f_contiguous)
@@ -43,9 +43,10 @@ class Array(Entry):
             return Recipe(*np.asarray(item).__reduce_ex__(4))
         layout = item.dtype, item.shape, item.strides, address_of(item).start - address_of(owner).start
         if type(root) is np.memmap and type(root.base) is mmap.mmap and root.filename and root.mode != "c":
-            return Recipe(self.revive_mapped, (str(root.filename), root.mode, root.offset, root.nbytes, *layout))
+            arguments = str(root.filename), root.mode, root.offset, root.nbytes, *layout
+            return Recipe(self.revive_mapped, arguments, loss=None if root.mode == "r" else _FOLLOWS_ITS_FILE)
         span = reader.span_of(owner)
-        return Recipe(self.revive, (span, *layout, item.flags.writeable), span=span)
+        return Recipe(self.revive, (span, *layout, item.flags.writeable), span=span, loss=_lost_tie(root, reader))
 
     @staticmethod
     def is_small(item: Any) -> bool:
@@ -74,6 +75,8 @@ class Array(Entry):
     def revive_mapped(file: str, mode: str, start: int, size: int, *layout: Any) -> np.ndarray:
         import numpy as np
 
+        if os.path.isfile(file) and os.path.getsize(file) < start + size:  # NumPy would make it longer
+            raise Unavailable(f"the file that it maps, `{file}`, has become shorter")
         mode = "r" if mode == "r" else "c" if mode == "c" or TARGET.get().replaying else "r+"
         whole = np.memmap(file, np.uint8, mode, start, (size,))  # type: ignore[call-overload]
         dtype, shape, strides, offset = layout
@@ -90,3 +93,27 @@ class Pandas(Pure):
     def covers(self, kind: Kind) -> bool:
         """An Arrow column would copy itself, and is plain anyway."""
         return not any(".arrow." in name for name in kind.lineage)
+
+    def rebuilds(self, attribute: str) -> bool:
+        """Its private attributes are its data and its caches. A public one is the user's own, and is dropped."""
+        return attribute.startswith("_")
+
+
+def _root_of(array: Any) -> Any:
+    """The array that this one is a view of, or else itself."""
+    np = sys.modules["numpy"]
+    while type(array.base) in (np.ndarray, np.memmap):
+        array = array.base
+    return array
+
+
+def _lost_tie(root: Any, reader: Reader) -> Record | None:
+    """A loss, if an array was made over a buffer that something else can still write to."""
+    if root.base is None:
+        return None
+    buffer = root.base.obj if type(root.base) is memoryview else root.base
+    is_shared = type(buffer) is mmap.mmap and not is_instance(root, "numpy.memmap")
+    if is_instance(buffer, "builtins.bytearray", "array.array"):
+        is_shared = any(value is buffer for value in list(reader.program.namespace.values()))
+    why = f"has an array that no longer shares its memory with the `{type(buffer).__name__}` that it was made from"
+    return Record(Status.MAY_DIFFER, why) if is_shared else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import marshal
+import re
 import sys
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -18,6 +19,8 @@ from ..table import Entry
 from .plain import Pure
 
 _FUNCTION_STATE = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
+_COMPILERS = re.compile(r"_torchdynamo_|get_compiler_config|aot_compile")
+UNCOMPILED = "has code that now runs without `torch.compile`, so that may be slower. Compile it again if you need to"
 
 
 class Module(Entry):
@@ -28,7 +31,10 @@ class Module(Entry):
 
     def capture(self, module: ModuleType, kind: Kind, reader: Reader) -> Recipe:
         name = str(globals_of_module(module).get("__name__"))
-        if sys.modules.get(name) is not module:
+        file = globals_of_module(module).get("__file__")
+        # A lazy module may put a newer one in its own place, as transformers does.
+        is_replaced = file is not None and file == globals_of_module(sys.modules.get(name)).get("__file__")
+        if sys.modules.get(name) is not module and not is_replaced:
             raise CannotCopy("it was not imported by name")
         reader.meet_module(name)
         return Recipe(importlib.import_module, (name,))
@@ -62,8 +68,8 @@ class Function(Entry):
     is_always_read = True
 
     def capture(self, function: Any, kind: Kind, reader: Reader) -> Recipe | None:
-        if original := vars(function).get("_torchdynamo_orig_callable"):
-            return Recipe(same, (original,))
+        if _is_compiled(function):
+            return Recipe(same, (function._torchdynamo_orig_callable,))
         is_programs = function.__globals__ is reader.program.namespace
         module = MAIN if is_programs else function.__globals__.get("__name__")
         if is_programs:
@@ -74,9 +80,14 @@ class Function(Entry):
             if _is_importable(function, function.__module__, function.__qualname__) or not has_module:
                 return None
         state = {name: getattr(function, name) for name in _FUNCTION_STATE}
+        if "_torchdynamo_orig_callable" in vars(function):  # a decorator has copied these from a compiled function
+            state["__dict__"] = {name: one for name, one in vars(function).items() if not _COMPILERS.match(name)}
         if sys.version_info < (3, 14) or function.__annotate__ is None:  # or else reading them would evaluate them
             state["__annotations__"] = function.__annotations__
         return Recipe(self.revive, (function.__code__, module, function.__closure__), state, fill=self.fill)
+
+    def loses(self, function: Any) -> str | None:
+        return UNCOMPILED if _is_compiled(function) and not vars(function).get("_torchdynamo_disable") else None
 
     @staticmethod
     @tagged("function")
@@ -147,6 +158,9 @@ class Cached(Entry):
             return None
         return Recipe(self.revive, (wrapper.__wrapped__, wrapper.cache_parameters()))
 
+    def loses(self, wrapper: Any) -> str | None:
+        return "has a cached function, whose cache is empty again" if wrapper.cache_info().currsize else None
+
     @staticmethod
     @tagged("cached")
     def revive(wrapped: Any, options: dict[str, Any]) -> Any:
@@ -171,6 +185,12 @@ class ClassOrStaticMethod(Entry):
 
     def capture(self, method: Any, kind: Kind, reader: Reader) -> Recipe:
         return Recipe(kind.cls, (method.__func__,))
+
+
+def _is_compiled(function: Any) -> bool:
+    """Whether a function is the very wrapper that `torch.compile` made."""
+    is_torchs = str(function.__globals__.get("__name__")).startswith("torch._dynamo")
+    return is_torchs and "_torchdynamo_orig_callable" in vars(function)
 
 
 def _is_importable(item: Any, module: Any, name: Any) -> bool:

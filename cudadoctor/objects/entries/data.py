@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import io
 import weakref
+from types import FunctionType
 from typing import Any
 
 from ..kinds import Kind
 from ..recipes import Reader, Recipe, tagged
 from ..substitutes import TooLarge
 from ..table import Entry
-from .plain import Pure
+from .plain import Native, Pure, by_name, new, own_checked_recipe, set_attributes
 
+_DICTS: Any = ({}, collections.OrderedDict())
 _ITERATORS: Any = (*map(iter, ([], (), "", "é", b"", range(0))), reversed([0]), enumerate(""), zip())
 
 
@@ -50,6 +53,41 @@ class RandomGenerator(Pure):
     types = ("random.Random",)
     packages = ("numpy.random",)
 
+    def capture(self, generator: Any, kind: Kind, reader: Reader) -> Recipe | None:
+        """The one behind a function such as `random.shuffle` must stay the one that `seed` sets."""
+        shared = by_name(generator, ("random", "_inst"), ("numpy.random.mtrand", "_rand"))
+        return shared or super().capture(generator, kind, reader)
+
+
+class View(Native):
+    """A view of a dict or of some memory. cloudpickle makes a copy of what it shows."""
+
+    types = (
+        *(type(view) for one in _DICTS for view in (one.keys(), one.values(), one.items())),
+        memoryview,
+    )
+
+    def loses(self, view: Any) -> str:
+        return f"has a view (`{type(view).__name__}`) that is now a copy, so it no longer follows what it showed"
+
+
+class Error(Native):
+    """An exception. Its class is not called, since few can be made again from their message."""
+
+    bases = (BaseException,)
+
+    def covers(self, kind: Kind) -> bool:
+        return kind.methods["__reduce__"] is vars(BaseException)["__reduce__"] and not kind.has_own_way
+
+    def capture(self, error: Any, kind: Kind, reader: Reader) -> Recipe:
+        is_built_in = type(kind.cls.__init__) is not FunctionType  # type: ignore[misc]
+        if is_built_in:
+            return own_checked_recipe(error, kind)
+        return Recipe(new, (kind.cls, *error.args), dict(vars(error)), fill=set_attributes)
+
+    def loses(self, error: BaseException) -> str | None:
+        return "has an exception that came back without its traceback" if error.__traceback__ else None
+
 
 class WeakReference(Entry):
     """A weak reference to an object or to a method."""
@@ -60,6 +98,10 @@ class WeakReference(Entry):
     def capture(self, reference: Any, kind: Kind, reader: Reader) -> Recipe:
         target = reference()
         return Recipe(self.revive_dead) if target is None else Recipe(kind.cls, (target,))
+
+    def loses(self, reference: Any) -> str | None:
+        has_callback = type(reference) is weakref.ref and reference.__callback__ is not None
+        return "has a weak reference that came back without its callback" if has_callback else None
 
     @staticmethod
     @tagged("dead_reference")

@@ -66,6 +66,10 @@ class Batches(Entry):
         arguments = state["_dataset"], order, batching, done, state["_collate_fn"], state["_num_workers"]
         return Recipe(self.revive, arguments)
 
+    def loses(self, batches: Any) -> str | None:
+        has_workers = vars(batches)["_num_workers"]
+        return "has a DataLoader in mid-epoch, which goes on without its workers" if has_workers else None
+
     @staticmethod
     @tagged("loader_iterator")
     def revive(dataset: Any, order: Any, batching: tuple[int, bool] | None, done: int, *rest: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import gc
 import io
 import os
 import sqlite3
@@ -15,6 +17,10 @@ from ..substitutes import CannotCopy, Inert, inert
 from ..table import Entry
 
 _LAYERS = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+_CODERS = (codecs.IncrementalEncoder, codecs.IncrementalDecoder, io.IncrementalNewlineDecoder)
+_NOT_COMMITTED = Record(
+    Status.MAY_DIFFER, "has a database that was connected again. The changes that you had not committed are lost"
+)
 _LARGEST_DUMP = 16 << 20
 _WAS_WRITING = Record(
     Status.WITHOUT_A_PART, "held a file that was open for writing. That part now does nothing, so open the file again"
@@ -41,17 +47,20 @@ class File(Entry):
         binary = "" if kind.cls is io.TextIOWrapper else "b"
         path = os.path.abspath(raw.name)
         encoding = getattr(opened, "encoding", None)
+        options = {} if binary else {"errors": opened.errors, "newline": _newline_of(opened)}
         if raw.writable():
-            return Recipe(self.revive, (path, "a" + binary + "+" * raw.readable(), encoding, None), loss=_WAS_WRITING)
-        return Recipe(self.revive, (path, "r" + binary, encoding, opened.tell()))
+            return Recipe(
+                self.revive, (path, "a" + binary + "+" * raw.readable(), encoding, None, options), loss=_WAS_WRITING
+            )
+        return Recipe(self.revive, (path, "r" + binary, encoding, opened.tell(), options))
 
     @staticmethod
     @tagged("file")
-    def revive(path: str, mode: str, encoding: str | None, position: int | None) -> Any:
+    def revive(path: str, mode: str, encoding: str | None, position: int | None, options: Any = None) -> Any:
         """Opens a file again. `position` is None for one that was open for writing."""
         if position is None and not TARGET.get().replaying:
             return Inert()
-        reopened = open(path, mode, encoding=encoding)  # noqa: SIM115
+        reopened = open(path, mode, encoding=encoding, **options or {})  # noqa: SIM115
         if position is not None:
             reopened.seek(position)
         return reopened
@@ -99,17 +108,54 @@ class Database(Entry):
     def capture(self, connection: sqlite3.Connection, kind: Kind, reader: Reader) -> Recipe:
         cursor = sqlite3.Cursor(connection)  # one without the user's row factory
         (_, _, path), *_ = cursor.execute("PRAGMA database_list")  # a SELECT would write to the file's index
-        if path and not connection.in_transaction:
-            return Recipe(self.revive, (path, None, connection.row_factory))
-        if path and os.path.getsize(path) > _LARGEST_DUMP:
+        # A replay must see what the cell saw. A restore must write to the file again.
+        is_dumped = not path or (connection.in_transaction and reader.is_for_replay)
+        if path and is_dumped and os.path.getsize(path) > _LARGEST_DUMP:
             raise CannotCopy("it is in the middle of a transaction")
-        return Recipe(self.revive, (path, "\n".join(connection.iterdump()), connection.row_factory))
+        dump = "\n".join(connection.iterdump()) if is_dumped else None
+        options = {"isolation_level": connection.isolation_level, "text_factory": connection.text_factory}
+        if type(getattr(connection, "autocommit", None)) is bool:  # from Python 3.12, and only if it was set
+            options["autocommit"] = connection.autocommit  # type: ignore[attr-defined]
+        is_pending = path and connection.in_transaction
+        return Recipe(
+            self.revive, (path, dump, connection.row_factory, options), loss=_NOT_COMMITTED if is_pending else None
+        )
+
+    def loses(self, connection: sqlite3.Connection) -> str:
+        return (
+            "has a database that was connected again, without any functions, pragmas or temporary tables that you added"
+        )
 
     @staticmethod
     @tagged("database")
-    def revive(path: str, dump: str | None, row_factory: Any) -> sqlite3.Connection:
+    def revive(path: str, dump: str | None, row_factory: Any, options: Any = None) -> sqlite3.Connection:
+        if path and dump is not None and not TARGET.get().replaying:  # as formats 1 and 2 wrote an open transaction
+            TARGET.get().note(
+                f"A connection to `{path}` came back as a copy in memory. It does not write to that file."
+            )
+        if dump is None and not os.path.exists(path):  # or an empty one would be made
+            raise FileNotFoundError(path)
         connection = sqlite3.connect(path if dump is None else ":memory:", check_same_thread=False)
         if dump is not None:
             connection.executescript(dump)
         connection.row_factory = row_factory
+        for name, value in (options or {}).items():
+            setattr(connection, name, value)
         return connection
+
+
+def _newline_of(opened: io.TextIOWrapper) -> str | None:
+    """The `newline` that a text file was opened with. Python has no attribute for it, but the collector can see it.
+
+    The file refers to it just after its coders, and ahead of the text that it has decoded.
+    """
+    parts = gc.get_referents(opened)
+    coders = [at for at, part in enumerate(parts) if isinstance(part, _CODERS)]
+    following = parts[coders[-1] + 1 :]
+    if type(following[0]) is not str or following[0] not in ("", "\n", "\r", "\r\n"):
+        return None
+    if not isinstance(parts[coders[-1]], io.IncrementalNewlineDecoder):
+        return following[0]
+    # That decoder is for None and "" alone. Decoded text comes with a snapshot, which is a tuple.
+    has_only_text = type(following[1]) is tuple and following[1][1] != b""
+    return "" if following[0] == "" and not has_only_text else None

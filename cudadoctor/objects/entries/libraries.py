@@ -9,7 +9,10 @@ from ..kinds import Form, Kind
 from ..recipes import Reader, Recipe, tagged
 from ..substitutes import inert
 from ..table import Entry
-from .plain import Native, set_attributes
+from .plain import Native, Plain, set_attributes
+from .training import Model
+
+_OF_AN_IMAGES_FILE = ("fp", "tile", "decoderconfig", "decodermaxblock", "map", "png", "default_image", "is_animated")
 
 
 class PageObject(Entry):
@@ -44,6 +47,10 @@ class ProgressBar(Entry):
     def capture(self, bar: Any, kind: Kind, reader: Reader) -> Recipe:
         return Recipe(self.revive, (vars(bar).get("iterable"), vars(bar).get("total")))
 
+    def loses(self, bar: Any) -> str | None:
+        is_open = vars(bar).get("disable") is False
+        return "has a progress bar, which no longer shows or counts" if is_open else None
+
     @staticmethod
     @tagged("progress_bar")
     def revive(iterable: Any, total: int | None) -> Any:
@@ -69,12 +76,38 @@ class SharedState(Entry):
         return state
 
 
+class Picture(Plain):
+    """An image of Pillow's. Its own pickling keeps its pixels, its palette and its `info`."""
+
+    bases = ("PIL.Image",)
+
+    def rebuilds(self, attribute: str) -> bool:
+        return attribute.startswith("_") or attribute in ("im", "palette", "readonly", *_OF_AN_IMAGES_FILE)
+
+
+class DataTable(Plain):
+    """A table of Hugging Face's datasets or of polars, or a part of one. Its private attributes come from its data."""
+
+    packages = ("datasets.table", "datasets.features", "polars")
+
+    def rebuilds(self, attribute: str) -> bool:
+        return attribute.startswith("_") or attribute == "table"
+
+
+class Metric(Model):
+    """A metric of torchmetrics's, which wraps its own methods again."""
+
+    bases = ("torchmetrics.Metric",)
+
+    def rebuilds(self, attribute: str) -> bool:
+        return attribute in ("update", "compute", "_update_signature")
+
+
 class Immutable(Native):
     """A native object of a library whose objects never change."""
 
     packages = (
         "pyarrow",
-        "polars",
         "tokenizers",
         "sentencepiece",
         "tiktoken",

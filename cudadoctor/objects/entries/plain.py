@@ -5,16 +5,18 @@ from __future__ import annotations
 import copyreg
 import functools
 import importlib
+import sys
 import threading
 from types import FunctionType, SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 from ...libraries import module_of
-from ...program import MAIN, is_users_module
+from ...program import MAIN, globals_of_module, is_users_module
 from ..kinds import Form, Kind, SlotState
+from ..omissions import checked, state_of
 from ..recipes import Reader, Recipe, same, tagged
 from ..substitutes import CannotCopy, Sealed, Unavailable, Verbatim, inert, unsealed
-from ..table import Classes, Entry
+from ..table import Classes, Entry, kind_of
 
 
 class Native(Entry):
@@ -26,7 +28,7 @@ class Native(Entry):
         return kind.form is Form.NATIVE
 
     def capture(self, item: Any, kind: Kind, reader: Reader) -> Recipe | None:
-        return own_recipe(item)
+        return own_checked_recipe(item, kind)
 
 
 class Plain(Entry):
@@ -42,6 +44,7 @@ class Plain(Entry):
         """Its own way. If that fails, or needs something that is sealed, its attributes as they are."""
         attributes = kind.attributes_of(twin)
         before = dict.copy(attributes)
+        state = state_of(twin, kind) if kind.has_own_way or _registered_way(kind.cls) else {}
         is_librarys = module_of(kind.cls) != MAIN and not is_users_module(module_of(kind.cls))
         # A library's object would wait for its thread for ever. So might the user's, which matters in a replay.
         if (is_librarys or reader.is_for_replay) and _has_running_thread(before):
@@ -49,14 +52,17 @@ class Plain(Entry):
         try:
             recipe = own_recipe(twin)
         except Exception as error:
-            is_refusal = type(kind.methods.get("__getstate__")) is not FunctionType
+            # A library that refuses an object with a native part knows that the part would not work.
+            is_refusal = type(kind.methods.get("__getstate__")) is not FunctionType or (
+                is_librarys and any(map(_is_opaque, before.values()))
+            )
             if is_refusal and not isinstance(error, Unavailable):
                 raise
             return _as_it_is(twin, kind, before)
         is_default = not (kind.has_own_way or "__setstate__" in kind.methods or kind.slots)
         if is_default and before and kind.base is not SimpleNamespace and not _registered_way(kind.cls):
             return recipe._replace(state=attributes, fill=set_dict)
-        return recipe
+        return recipe if recipe.build is attribute else checked(recipe, state, kind)
 
 
 class Constant(Entry):
@@ -65,16 +71,32 @@ class Constant(Entry):
     bases = (
         *(int, float, complex, str, bytes, type(None), range, slice, type(...), type(NotImplemented)),
         *(f"builtins.{name}_descriptor" for name in ("getset", "member", "method", "classmethod", "wrapper")),
+        type(vars(Recipe)["build"]),  # a field of a named tuple
         *(f"torch.{name}" for name in ("dtype", "device", "layout", "memory_format", "Size", "finfo", "iinfo")),
         *(f"datetime.{name}" for name in ("date", "time", "timedelta", "tzinfo")),
-        *("enum.Enum", "decimal.Decimal", "re.Pattern", "types.GenericAlias", "types.UnionType", "logging.Logger"),
+        *("enum.Enum", "decimal.Decimal", "re.Pattern", "types.GenericAlias", "types.UnionType"),
         *("numpy.generic", "numpy.dtype", "pathlib.PurePath", "tokenizers.AddedToken"),
     )
     packages = ("typing", "typing_extensions", "__future__")
     form = Form.CONSTANT
 
+    def covers(self, kind: Kind) -> bool:
+        """The program's own subclass of such a type may have attributes that do change."""
+        return module_of(kind.cls) != MAIN or kind.attributes is None or "enum.Enum" in kind.lineage
+
     def capture(self, item: Any, kind: Kind, reader: Reader) -> Recipe | None:
         return own_recipe(item)
+
+
+class Marker(Entry):
+    """A bare `object()`, which has nothing but its identity. A module's own comes back as that module's."""
+
+    types = (object,)
+    form = Form.CONSTANT
+
+    def capture(self, marker: object, kind: Kind, reader: Reader) -> Recipe:
+        place = _markers(len(sys.modules)).get(id(marker))
+        return (place and by_name(marker, place)) or Recipe(object)
 
 
 class Pure(Entry):
@@ -86,7 +108,7 @@ class Pure(Entry):
         reduced = item.__reduce_ex__(4)
         if isinstance(reduced, str):
             return None
-        recipe = Recipe(*reduced)
+        recipe = checked(Recipe(*reduced), state_of(item, kind), kind)
         # pickle takes `__newobj__` only from an instance of that very class, which a twin of this will not be.
         return recipe._replace(build=new) if recipe.build is vars(copyreg)["__newobj__"] else recipe
 
@@ -128,6 +150,34 @@ def own_recipe(item: Any) -> Recipe:
     return Recipe(*reduced)
 
 
+def own_checked_recipe(item: Any, kind: Kind) -> Recipe:
+    """The same, with a loss if that leaves out an attribute."""
+    state = state_of(item, kind)
+    recipe = own_recipe(item)
+    return recipe if recipe.build is attribute else checked(recipe, state, kind)
+
+
+def by_name(item: Any, *places: tuple[str, str]) -> Recipe | None:
+    """The recipe for an object that is one of these globals of modules, so that it is that very one again."""
+    for module, name in places:
+        if globals_of_module(sys.modules.get(module)).get(name) is item:
+            return Recipe(attribute, (module, name))
+    return None
+
+
+@functools.lru_cache(maxsize=1)
+def _markers(_: int) -> dict[int, tuple[str, str]]:
+    """The place of each bare object among the modules' globals, by id. The module that was imported first wins."""
+    modules = [(name, globals_of_module(module)) for name, module in list(sys.modules.items()) if name != MAIN]
+    importable = [(name, members) for name, members in reversed(modules) if members.get("__spec__")]
+    return {
+        id(value): (module, name)
+        for module, members in importable
+        for name, value in list(members.items())
+        if type(value) is object
+    }
+
+
 def _registered_way(cls: type) -> Any:
     import cloudpickle  # here, since it is not needed until a state is written
 
@@ -141,6 +191,10 @@ def _as_it_is(twin: Any, kind: Kind, attributes: dict[str, Any]) -> Recipe:
     slots = {slot.__name__: value for slot, value in zip(kind.slots, values) if value is not SlotState.EMPTY}
     state = _Everything(attributes, slots, kind.base, kind.items_of(twin) if kind.is_container else [])
     return Recipe(blank, (kind.cls, kind.base), tuple(state), fill=set_everything)
+
+
+def _is_opaque(twin: Any) -> bool:
+    return type(kind_of(type(unsealed(twin))).entry) is Native
 
 
 def _has_running_thread(attributes: dict[str, Any]) -> bool:

@@ -7,18 +7,24 @@ import sys
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...libraries import TENSOR
+from ...libraries import TENSOR, is_instance
 from ..kinds import Kind
 from ..recipes import TARGET, Reader, Recipe, tagged
-from ..substitutes import CannotCopy, Missing, Unavailable
+from ..records import Record, Status
+from ..substitutes import CannotCopy, Missing, Sealed, Unavailable, inert
 from ..table import Entry
-from .plain import Native, Pure, own_recipe
+from .plain import Native, Pure
 
 if TYPE_CHECKING:
     import torch
 
 _METHODS = "untyped_storage storage_offset size stride is_conj is_neg is_coalesced is_inference detach"
-_PROPERTIES = "device dtype layout grad is_leaf is_nested is_quantized requires_grad _version _backward_hooks"
+_PROPERTIES = "device dtype layout grad is_leaf is_nested is_quantized requires_grad _version grad_fn retains_grad"
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_MOST_NODES = 50
+PAGED = Record(
+    Status.MAY_DIFFER, "had paged optimizer state, which cannot be copied. An optimizer starts that state again"
+)
 _name_of = functools.cache(str)
 
 
@@ -27,7 +33,7 @@ def base_tensor() -> Any:
     """The methods and properties of torch's compiled tensor class, each as a function of a tensor."""
     members = vars(sys.modules["torch"]._C.TensorBase)
     methods = {name: members[name] for name in _METHODS.split()}
-    return SimpleNamespace(**methods, **{name: members[name].__get__ for name in _PROPERTIES.split()})
+    return SimpleNamespace(**methods, **{name: members[name].__get__ for name in (*_PROPERTIES.split(), *_HOOKS)})
 
 
 class TensorParts(NamedTuple):
@@ -69,21 +75,21 @@ class Tensor(Entry):
         base = base_tensor()
         device = _name_of(base.device(item))
         attributes = object.__getattribute__(item, "__dict__")
-        if attributes.get("is_paged"):  # bitsandbytes's, which only looks as if it were on the CPU
-            raise CannotCopy("it is paged GPU memory")
+        if attributes and is_paged(item):
+            return inert("The paged state of an optimizer cannot be copied, so it started again.")._replace(loss=PAGED)
         if device == "meta":
             return Recipe(*torch.Tensor.__reduce_ex__(item, 4))
         if not device.startswith(("cpu", "cuda")) or base.is_nested(item) or base.is_quantized(item):
             raise NotImplementedError
         is_leaf = base.is_leaf(item)
-        hooks = base._backward_hooks(item)
-        grad = base.grad(item) if is_leaf else None
+        hooks = {name: table for name in _HOOKS if (table := getattr(base, name)(item))}
+        grad = base.grad(item) if is_leaf or base.retains_grad(item) else None
         state = None
         if grad is not None or attributes or hooks or not is_leaf:
             state = {
                 "attributes": dict(attributes),
                 "grad": grad,
-                "hooks": list(hooks.values()) if hooks else (),
+                "hooks": hooks,
                 "graph": None if is_leaf else reader.variable,
             }
         fill = state and self.fill
@@ -93,6 +99,12 @@ class Tensor(Entry):
         bits = base.is_conj(item), base.is_neg(item)
         parts = TensorParts(span, base.dtype(item), place_of(item), bits, kind.cls, base.requires_grad(item))
         return Recipe(self.revive, parts, state, fill=fill, span=span)
+
+    def loses(self, item: Any) -> str | None:
+        base = base_tensor()
+        if not base.is_leaf(item) and _can_still_go_backward(base.grad_fn(item)):
+            return "has a tensor that lost its history, so `backward()` on it no longer reaches your weights"
+        return None
 
     @staticmethod
     @tagged("tensor")
@@ -132,8 +144,12 @@ class Tensor(Entry):
             loader.note("Some gradients were not copied. They are `None` until you next call `backward()`.")
         elif state["grad"] is not None:
             tensor.grad = state["grad"]
-        for hook in state["hooks"]:
-            tensor.register_hook(hook)
+        if type(state["hooks"]) is dict:
+            for name, table in state["hooks"].items():
+                setattr(tensor, name, table)  # the very dict, since a hook's handle removes it from there
+        else:  # formats 1 and 2
+            for hook in state["hooks"]:
+                tensor.register_hook(hook)
         if state["graph"] and loader.replaying:
             text = f"`{state['graph']}` was computed in an earlier cell, so `backward()` did not go back past it."
             tensor.register_hook(lambda _: loader.note(text))
@@ -150,18 +166,51 @@ class LazyTensor(Entry):
         return Recipe(kind.cls, (base_tensor().requires_grad(item),))
 
 
-class Storage(Native):
+class Sharded(Native):
+    """A tensor that is spread over several processes, as FSDP makes."""
+
+    bases = ("torch.distributed.DTensor",)
+
+    def local_part(self, item: Any) -> Any:
+        return object.__getattribute__(item, "_local_tensor")
+
+    def loses(self, item: Any) -> str:
+        return "has only this rank's part of its sharded tensors, which need `torch.distributed` to be set up again"
+
+
+class Storage(Entry):
     """The bytes of a tensor, with no tensor around them."""
 
-    bases = ("torch.UntypedStorage", "torch.TypedStorage")
-
-    def covers(self, kind: Kind) -> bool:
-        return True
+    types = ("torch.UntypedStorage",)
+    is_early = True
 
     def capture(self, storage: Any, kind: Kind, reader: Reader) -> Recipe:
-        if getattr(storage, "_untyped_storage", storage).is_cuda:
-            raise CannotCopy("it is raw GPU memory")
-        return own_recipe(storage)
+        if storage.device.type not in ("cpu", "cuda"):
+            raise CannotCopy(f"it is on the device {storage.device}")
+        span = reader.span_of(storage, _name_of(storage.device))
+        return Recipe(self.revive, (span,), span=span)
+
+    @staticmethod
+    @tagged("storage")
+    def revive(span: int) -> torch.UntypedStorage:
+        return TARGET.get().storage(span)
+
+
+class TypedStorage(Entry):
+    """A storage with a dtype, of which torch's own pickling builds a quantized tensor."""
+
+    types = ("torch.TypedStorage",)
+    is_early = True
+
+    def capture(self, storage: Any, kind: Kind, reader: Reader) -> Recipe:
+        return Recipe(self.revive, (storage._untyped_storage, storage.dtype))
+
+    @staticmethod
+    @tagged("typed_storage")
+    def revive(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+        import torch
+
+        return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 class NamedResults(Pure):
@@ -173,6 +222,29 @@ class NamedResults(Pure):
 def place_of(tensor: Any) -> tuple[Any, ...]:
     base = base_tensor()
     return base.storage_offset(tensor), tuple(base.size(tensor)), base.stride(tensor)
+
+
+def is_paged(part: Any) -> bool:
+    """Whether it is a tensor that bitsandbytes pages, or the seal of one. That only looks as if it were on the CPU."""
+    if type(part) is Sealed:
+        return part.sealed_recipe.loss is PAGED
+    return is_instance(part, TENSOR) and bool(object.__getattribute__(part, "__dict__").get("is_paged"))
+
+
+def _can_still_go_backward(node: Any) -> bool:
+    """Whether a graph may not yet have been used. `backward()` frees the tensors that its nodes have saved."""
+    for _ in range(_MOST_NODES):
+        if node is None:
+            break
+        try:
+            saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+        except RuntimeError:  # as a custom function says that they are freed
+            return False
+        tensors = [one for some in saved for one in (some if type(some) is tuple else [some])]
+        if tensors:
+            return any(getattr(one, "data", True) is not None for one in tensors)  # older versions do not say
+        node = next((one for one, _ in node.next_functions if one is not None), None)
+    return True
 
 
 def _sparse_parts(item: Any) -> tuple[Any, ...]:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import io
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from ...libraries import MODEL, OPTIMIZER
+from ...libraries import MODEL, OPTIMIZER, is_instance
 from ..buffers import state_tensor
 from ..kinds import Kind
 from ..recipes import TARGET, Reader, Recipe, tagged
-from ..substitutes import CannotCopy
+from ..substitutes import CannotCopy, unsealed
 from ..table import Entry
-from .plain import Plain, attribute, blank
+from .code import UNCOMPILED
+from .plain import Plain, attribute, blank, by_name
+from .tensors import PAGED, is_paged
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +31,38 @@ class Model(Plain):
     bases = (MODEL,)
     free_steps = 4
 
+    def loses(self, model: Any) -> str | None:
+        return UNCOMPILED if object.__getattribute__(model, "__dict__").get("_compiled_call_impl") is not None else None
+
+    def rebuilds(self, attribute: str) -> bool:
+        return attribute == "_flat_weight_refs"  # an RNN's
+
+
+class CompiledModel(Model):
+    """A model under `torch.compile`, which compiles itself again."""
+
+    bases = ("torch._dynamo.OptimizedModule",)
+
+    def rebuilds(self, attribute: str) -> bool:
+        is_torchs = attribute.startswith(("_torchdynamo_", "_super_module_"))
+        return is_torchs or attribute in (
+            "forward",
+            "_forward",
+            "__call__",
+            "_modules",
+            "training",
+            "get_compiler_config",
+        )
+
+
+class Compiler(Plain):
+    """The options that a model was compiled with."""
+
+    packages = ("torch._dynamo",)
+
+    def rebuilds(self, attribute: str) -> bool:
+        return True
+
 
 class Optimizer(Plain):
     """An optimizer, with all its attributes. torch's own pickling would drop its hooks."""
@@ -38,7 +73,16 @@ class Optimizer(Plain):
     def capture(self, twin: Any, kind: Kind, reader: Reader) -> Recipe:
         if kind.methods["__getstate__"].__module__ != "torch.optim.optimizer":
             return super().capture(twin, kind, reader)
-        return Recipe(blank, (kind.cls,), dict(kind.attributes_of(twin)))
+        attributes = dict(kind.attributes_of(twin))
+        states = unsealed(attributes.get("state"))
+        paged = _paged_among(states) if issubclass(type(states), dict) else set()
+        if not paged:
+            return Recipe(blank, (kind.cls,), attributes)
+        # It makes a weight's state at that weight's next step, but only if there is none at all.
+        attributes["state"] = collections.defaultdict(
+            dict, {key: one for key, one in states.items() if id(key) not in paged}
+        )
+        return Recipe(blank, (kind.cls,), attributes, loss=PAGED)
 
 
 class TorchScript(Entry):
@@ -56,6 +100,11 @@ class TorchScript(Entry):
                 raise CannotCopy("it is a large TorchScript module")
             _saved_scripts[script] = script.save_to_buffer()
         return Recipe(self.revive, (_saved_scripts[script], tensors, is_module and script.training))
+
+    def loses(self, script: Any) -> str | None:
+        if is_instance(script, "torch.jit.RecursiveScriptModule"):
+            return "has a TorchScript module. All but its tensors are as they were when it was first copied"
+        return None
 
     @staticmethod
     @tagged("script")
@@ -76,6 +125,8 @@ class TorchGenerator(Entry):
     is_early = True
 
     def capture(self, generator: torch.Generator, kind: Kind, reader: Reader) -> Recipe:
+        if shared := by_name(generator, ("torch", "default_generator")):  # as `torch.manual_seed` returns
+            return shared
         state = bytes(generator.get_state().tolist())
         return Recipe(self.revive, (str(generator.device), generator.initial_seed(), state))
 
@@ -99,7 +150,16 @@ class CudaHandle(Entry):
         options = {"enable_timing": True} if "torch.cuda.Event" in kind.lineage else {}
         return Recipe(self.revive, (kind.cls.__name__, options))
 
+    def loses(self, handle: Any) -> str:
+        return f"has a CUDA `{type(handle).__name__}` that came back as a new one"
+
     @staticmethod
     @tagged("cuda_handle")
     def revive(name: str, options: dict[str, Any]) -> Any:
         return attribute("torch.cuda", name)(**options)
+
+
+def _paged_among(states: dict[Any, Any]) -> set[int]:
+    """The ids of the weights whose state has a paged tensor."""
+    own = ((weight, state) for weight, state in dict.items(states) if type(state) is dict)
+    return {id(weight) for weight, state in own if any(map(is_paged, state.values()))}

@@ -1,0 +1,33 @@
+"""Each entry of the table brings its objects back as they were before the failed cell, or says what differs."""
+
+import pytest
+
+from cudadoctor.objects.table import ENTRIES, kind_of
+
+from .examples import EXAMPLES, OF_LIBRARIES
+
+# These need a GPU, a tracker or a process group, or have no objects outside a pickler.
+TESTED_ELSEWHERE = {"CudaHandle", "Sharded", "Tracker", "Pure", "Seal", "Wrapped"}
+CASES = [
+    *(pytest.param(one, marks=pytest.mark.needs(*one.needs), id=one.entry) for one in EXAMPLES),
+    *(pytest.param(one, marks=pytest.mark.libraries, id=one.entry) for one in OF_LIBRARIES),
+]
+
+
+def test_each_entry_has_an_example():
+    tested = {example.entry for example in (*EXAMPLES, *OF_LIBRARIES)}
+    assert {type(entry).__name__ for entry in ENTRIES} - tested == TESTED_ELSEWHERE
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("example", CASES)
+def test_it_comes_back_or_has_its_note(start, example):
+    notebook = start(example.setup)
+    assert type(kind_of(notebook["type(x)"]).entry).__name__ == example.entry
+    record = notebook.fail(f"x; seen = repr(({example.use},))")["x"]
+    after = notebook.restored()
+    row = after.outcomes["x"]
+    assert row.restored == record.comes_back != example.is_lost, row
+    assert example.note in row.note and bool(row.note) == bool(example.note), row
+    if row.restored:
+        assert repr(after[f"({example.use},)"]) == notebook["seen"]
