@@ -9,7 +9,7 @@ IMPORTS = """
 import time, torch, torch.nn as nn, torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 torch.manual_seed(0)
-extension = __import__("cudaextension.notebook").notebook._loaded
+extension = __import__("cudadoctor.notebook").notebook._loaded
 """
 BERT = """
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
