@@ -6,7 +6,7 @@ import gc
 from typing import Any
 
 from ..objects.buffers import Buffer, address_of, is_storage
-from ..objects.entries.tensors import TensorParts, base_tensor, place_of
+from ..objects.entries.tensors import TensorParts, base_of, place_of
 from .graph import Graph, Holds, Link, Node
 from .survey import FEW
 
@@ -94,8 +94,8 @@ class Earlier:
 
     def _is_view(self, tensor: Any, parts: TensorParts) -> bool:
         """Whether a tensor shows that part of that storage. It takes no weak reference, so this stands for one."""
-        base = base_tensor()
+        base = base_of(tensor)
         storage = self._graph.spans[parts.span].storage
-        if storage is None or str(base.layout(tensor)) != "torch.strided":
+        if storage is None or str(base.layout) != "torch.strided":
             return False
-        return base.untyped_storage(tensor) is storage() and place_of(tensor) == parts.place
+        return base.untyped_storage() is storage() and place_of(base) == parts.place

@@ -8,6 +8,7 @@ import sys
 from typing import Any, NamedTuple
 
 from ..libraries import MODEL, TENSOR
+from ..objects.entries.tensors import base_of
 from ..objects.kinds import ATOMS, TEXTS, Form, Kind
 from ..objects.referents import reachable
 from ..program import Program
@@ -39,18 +40,14 @@ def survey(container: Any, kind: Kind, program: Program) -> Survey:
             length = its.base.__len__(item) if its.is_container else 0
             work += (0.1 if its.form is Form.CONSTANT else 1) + length / ATOMS_AN_OBJECT
             size += 100 + 32 * length + _bytes_in(item, its)
-            has_gpu_data = has_gpu_data or MODEL in its.lineage or (TENSOR in its.lineage and _read(item, "is_cuda"))
+            has_gpu_data = has_gpu_data or MODEL in its.lineage or (TENSOR in its.lineage and base_of(item).is_cuda)
             classes.add(its.cls)
     scale = kind.base.__len__(container) / len(sample)
     return Survey(work * scale, int(size * scale), has_gpu_data, classes)
 
 
-def _read(tensor: Any, name: str) -> Any:
-    return vars(sys.modules["torch"]._C.TensorBase)[name].__get__(tensor)
-
-
 def _bytes_in(item: Any, kind: Kind) -> int:
     with contextlib.suppress(RuntimeError):  # a sparse tensor does not say
         if TENSOR in kind.lineage:
-            return _read(item, "nbytes")
+            return base_of(item).nbytes
     return vars(sys.modules["numpy"].ndarray)["nbytes"].__get__(item) if "numpy.ndarray" in kind.lineage else 0

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import gc
 import sys
 import weakref
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 
 from ..libraries import OPTIMIZER, class_field, module_of
 from ..objects.buffers import Buffer, address_of, is_storage
-from ..objects.entries.tensors import TensorParts, base_tensor
+from ..objects.entries.tensors import TensorParts, base_of
 from ..objects.kinds import ATOMS, LONG_TEXT, NUMBERS, TEXTS, Form, Kind
 from ..objects.recipes import Recipe
 from ..objects.substitutes import TooLarge
@@ -69,6 +70,11 @@ class _Place(NamedTuple):
     """For how many it may be one of a recipe's own parts, which exist only now and so cannot be kept."""
     is_old: bool = False
     """Whether it is known to be older than the graph's earlier nodes."""
+
+
+@functools.lru_cache(maxsize=64)
+def _one_step_on(place: _Place) -> _Place:
+    return place._replace(free_steps=max(place.free_steps - 1, 0), recipe_steps=max(place.recipe_steps - 1, 0))
 
 
 class _Type(NamedTuple):
@@ -156,6 +162,7 @@ class Walk:
         reach = reach_of_code(code)
         self.graph.functions.setdefault(code.co_filename, set()).add(code.co_firstlineno)
         self.dropped |= reach.dropped
+        self._want(reach.dropped, first=True)  # so that it is not held on behalf of another variable
         self._want(reach.names)
 
     def meet_module(self, name: str) -> None:
@@ -171,17 +178,19 @@ class Walk:
             number = self.earlier.span_of(owner, self._are_old)
         if number is None:
             storage = key_of(owner) if is_storage(owner) else None
-            graph.spans.append(Span(self.variable, device, *address_of(owner), storage, self._are_old))
+            address, size = address_of(owner)
+            graph.spans.append(Span(self.variable, device, address, size, storage, self._are_old))
             number = graph.span_numbers[id(owner)] = len(graph.spans) - 1
             self.owners[number] = owner
         return number
 
-    def _want(self, names: Iterable[str]) -> None:
+    def _want(self, names: Iterable[str], first: bool = False) -> None:
         new = [name for name in names if name not in self.graph.names]
         if EVERYTHING in new:
             new += [name for name in list(self._values) if name not in self.graph.names]
         self.graph.names.update(new)
-        self._names.extend(variables_in(self._values, dict.fromkeys(new)))
+        extend = self._names.extendleft if first else self._names.extend
+        extend(variables_in(self._values, dict.fromkeys(new)))
 
     def _add_variable(self, name: str) -> None:
         nodes = self.graph.nodes
@@ -213,7 +222,8 @@ class Walk:
         """Replaces each item that is not a constant by its link. Nearly all of a walk's time is spent here."""
         links = self.links
         nodes = self.graph.nodes
-        earlier = self.earlier.links
+        types = self._types
+        has_earlier = bool(self.earlier.links)
         for at, item in enumerate(items):
             cls = type(item)
             if cls in ATOMS and (cls in NUMBERS or len(item) < LONG_TEXT):
@@ -221,25 +231,35 @@ class Walk:
             identity = id(item)
             link = links.get(identity)
             if link is None:
-                found = self._types.get(cls) or self._new_type(cls)
-                if found.is_constant or item is self.program.namespace:
-                    continue
-                place = self._place
-                if earlier:
-                    place = place._replace(is_old=True) if self.earlier.is_held(item) else place
-                    link = self.earlier.link_of(item, place.is_old)
-                if link is None:
+                found = types.get(cls) or self._new_type(cls)
+                if found.empty and not item and not has_earlier:  # most of a model's objects are empty tables of hooks
                     link = (len(nodes),)
-                    nodes.append(found.empty)  # type: ignore[arg-type]
-                    if found.empty is None or item:
-                        self._queue.append((item, link[0], found, place))
-                        self._left -= 0 if place.free_steps else 1
-                elif link in self._outdated:
-                    self._queue.append((item, link[0], found, place))
+                    nodes.append(found.empty)
+                elif found.is_constant or item is self.program.namespace:
+                    continue
+                else:
+                    link = self._link_new(item, found)
                 links[identity] = link
                 self.met.append(item)
             items[at] = link
         return items
+
+    def _link_new(self, item: Any, found: _Type) -> Link:
+        """The link to an object that this walk has not met. It is queued to be read, unless an earlier walk has."""
+        place = self._place
+        link = None
+        if self.earlier.links:
+            place = place._replace(is_old=True) if self.earlier.is_held(item) else place
+            link = self.earlier.link_of(item, place.is_old)
+        if link is None:
+            link = (len(self.graph.nodes),)
+            self.graph.nodes.append(found.empty)  # type: ignore[arg-type]
+            if found.empty is None or item:
+                self._queue.append((item, link[0], found, place))
+                self._left -= 0 if place.free_steps else 1
+        elif link in self._outdated:
+            self._queue.append((item, link[0], found, place))
+        return link
 
     def _new_type(self, cls: type) -> _Type:
         kind = kind_of(cls)
@@ -285,13 +305,12 @@ class Walk:
 
     def _step_into(self, item: Any, kind: Kind) -> None:
         """Moves from an object's place to that of its parts."""
-        holder, role, free_steps, recipe_steps, is_old = self._place
+        place = self._place
         if kind.entry.free_steps:
-            holder = id(item) if holder == self.variable else holder
-            role = self._enter(item, kind) or role
-            free_steps = kind.entry.free_steps
-        if free_steps or recipe_steps:
-            self._place = _Place(holder, role, max(free_steps - 1, 0), max(recipe_steps - 1, 0), is_old)
+            holder = id(item) if place.holder == self.variable else place.holder
+            role = self._enter(item, kind) or place.role
+            place = _Place(holder, role, kind.entry.free_steps, place.recipe_steps, place.is_old)
+        self._place = _one_step_on(place)
 
     def _enter(self, item: Any, kind: Kind) -> Rank | None:
         """Enters a model or an optimizer, and returns the role that it gives to the tensors in it."""
@@ -337,17 +356,20 @@ class Walk:
         if work > max(self._left, FEW / 8):
             return self._keep(item, kind, TOO_LARGE, None if has_gpu_data else size)
         self._place = self._place._replace(free_steps=0)
-        items = kind.items_of(item)
-        middle = len(items) // 2  # a dict's keys and its values are each mostly of one type
-        return self._link_many(items[:middle]) + self._link_many(items[middle:])
+        if kind.cls is not dict:
+            return self._link_many(kind.items_of(item))
+        keys, values = map(list, (item, item.values()))  # each is mostly of one type
+        keys = self._link_many(keys)
+        keys += self._link_many(values)
+        return keys
 
     def _link_many(self, items: list[Any]) -> list[Any]:
         types = set(map(type, items))
         self._left -= len(items) / ATOMS_AN_OBJECT
         if types <= NUMBERS:
             return items
-        if types <= TEXTS and max(lengths := list(map(len, items))) < LONG_TEXT:
-            self._left -= sum(lengths) / BYTES_AN_OBJECT
+        if types <= TEXTS and (size := sum(map(len, items))) < max(self._left, FEW) * BYTES_AN_OBJECT:
+            self._left -= size / BYTES_AN_OBJECT
             return items
         self._left -= 2 * len(items) / ATOMS_AN_OBJECT
         return self._link_all(items)
@@ -380,10 +402,11 @@ class Walk:
         parts: TensorParts = recipe.arguments
         span = self.graph.spans[parts.span]
         if span.device != "cpu" and parts.span in self.owners:
-            base = base_tensor()
+            base = base_of(item)
             rank = rank_of(item, kind, parts, self._roles.get(id(item), self._place.role))
             span.thing = Thing(rank, self._place.holder).or_else(span.thing)
-            span.version = max(span.version, 0 if base.is_inference(item) else base._version(item))
+            if not base.is_inference() and base._version > span.version:
+                span.version = base._version
         state = recipe.state
         if state is None:
             return Node(Holds.SPAN, kind, recipe)
@@ -412,7 +435,7 @@ class Walk:
             self.meet_code(item.gi_code)
         fields = []
         if (local := kind.entry.local_part(item)) is not None:
-            if base_tensor().requires_grad(item):
+            if base_of(item).requires_grad:
                 self._roles[id(local)] = Rank.TRAINABLE
             fields = self._link_all([local])
         if self._left > 0:

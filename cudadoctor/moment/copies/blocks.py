@@ -70,7 +70,7 @@ class Block:
 
     def why_missing(self) -> Lack | None:
         if self.owner is not None:
-            is_there = is_intact(self.owner) if self.device == "cpu" else cards.is_readable(self.owner)
+            is_there = is_intact(self.owner) if self.device == "cpu" else not cards.unreadable_among([self.owner])
             return None if is_there else Lack.UNREADABLE
         try:
             if self.path and self.path.stat().st_size < self.start + self.size:

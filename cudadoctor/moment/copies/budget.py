@@ -8,7 +8,7 @@ import sys
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from ...objects.entries.tensors import TensorParts, base_tensor
+from ...objects.entries.tensors import TensorParts, base_of
 from ...objects.kinds import Kind
 
 
@@ -55,7 +55,7 @@ def rank_of(tensor: Any, kind: Kind, parts: TensorParts, role: Rank | None) -> R
         return role
     if not (parts.dtype.is_floating_point or parts.dtype.is_complex):
         return Rank.INTEGERS
-    is_trained = role is Rank.TRAINABLE or (parts.needs_grad and base_tensor().is_leaf(tensor))
+    is_trained = role is Rank.TRAINABLE or (parts.needs_grad and base_of(tensor).is_leaf)
     return Rank.TRAINABLE if is_trained else Rank.OTHER
 
 

@@ -6,30 +6,38 @@ import ctypes
 import functools
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 _MAPPED = 13  # the driver's CU_POINTER_ATTRIBUTE_MAPPED
 _INVALID_VALUE = 1
+_PAGE = 2 << 20  # the driver maps and unmaps nothing smaller
 # The caching allocator asks the driver for segments of these sizes. We need at most one of each.
 _SEGMENTS = {"small_pool": 2 << 20, "large_pool": 20 << 20}
 _MARGIN = 32 << 20
 
 
-def is_readable(storage: Any) -> bool:
-    """Whether a CUDA storage still has its memory.
+def unreadable_among(storages: Iterable[Any]) -> list[Any]:
+    """The CUDA storages that no longer have their memory.
 
     A CUDA graph frees its outputs as it runs again, and vLLM unmaps its memory as it sleeps. Their tensors live on in
     Python, and to read unmapped memory kills the context.
     """
-    try:
-        address = storage.data_ptr()
-    except RuntimeError:
-        return False
-    if not storage.nbytes() or _is_mapped(address):
-        return True
-    # A driver that does not know torch's own memory, as under some virtual GPUs, tells us nothing.
-    control = storage.new().resize_(1)
-    return not _is_mapped(control.data_ptr())
+    unreadable = []
+    mapped_pages = set()
+    for storage in storages:
+        try:
+            address = storage.data_ptr()
+        except RuntimeError:
+            unreadable.append(storage)
+            continue
+        if address // _PAGE in mapped_pages or not storage.nbytes():
+            continue
+        if _is_mapped(address):
+            mapped_pages.add(address // _PAGE)
+        elif _knows_torchs_memory(storage):
+            unreadable.append(storage)
+    return unreadable
 
 
 def free_bytes(device: Any) -> int:
@@ -56,6 +64,12 @@ def has_room_to_work(device: Any) -> bool:
         return stats["reserved_bytes"][pool]["current"] - taken
 
     return all(unused(pool) >= size for pool, size in _SEGMENTS.items())
+
+
+def _knows_torchs_memory(storage: Any) -> bool:
+    """Whether the driver's answers mean anything. Under some virtual GPUs, it calls even new memory unmapped."""
+    control = storage.new().resize_(1)
+    return _is_mapped(control.data_ptr())
 
 
 def _is_mapped(address: int) -> bool:

@@ -26,6 +26,7 @@ class Files:
         self._folder: Path | None = None
         self._numbers = itertools.count()
         self._sizes: dict[Path, int] = {}
+        self._paths: dict[str, Path] = {}
 
     def folder(self) -> Path:
         if not (self._folder and self._folder.exists()):
@@ -33,8 +34,10 @@ class Files:
             self._sizes.clear()
         return self._folder
 
-    def names(self) -> set[str]:
-        return set(os.listdir(self._folder)) if self._folder and self._folder.exists() else set()
+    def deleted(self) -> set[Path]:
+        """The files that are still needed, but that something else has removed, such as a cleaner of /tmp."""
+        names = set(os.listdir(self._folder)) if self._paths and self._folder and self._folder.exists() else set()
+        return {path for name, path in list(self._paths.items()) if name not in names}
 
     def has_room(self, size: int, reserved: int = 0) -> bool:
         """Whether so many more bytes keep all the files within their share, once `reserved` bytes are set aside."""
@@ -47,6 +50,7 @@ class Files:
         path = self.folder() / str(next(self._numbers))
         block = Block(source.device, source.size, path=path)
         self._sizes[path] = source.size
+        self._paths[path.name] = path
         remove = weakref.finalize(block, self._remove_file, path, os.getpid())
         try:
             # Written, not mapped: a full disk is then an exception instead of a crash.
@@ -67,5 +71,6 @@ class Files:
     def _remove_file(self, path: Path, creator: int) -> None:
         if os.getpid() == creator:  # and not a forked child
             self._sizes.pop(path, None)
+            self._paths.pop(path.name, None)
             with contextlib.suppress(OSError):  # on Windows, a worker may still have it mapped
                 path.unlink()

@@ -138,7 +138,7 @@ class Mirror:
 
     def _readable(self, storages: dict[Key, Any]) -> dict[Key, Any]:
         """Leaves out the storages that have lost their memory, and returns the rest."""
-        for key in [key for key, storage in storages.items() if not cards.is_readable(storage)]:
+        for key in map(key_of, cards.unreadable_among(storages.values())):
             self._leave_out(key, Lack.UNREADABLE)
             del storages[key]
         return storages
@@ -176,15 +176,14 @@ class Mirror:
             return {}
         from .checksum import checksums
 
-        sums = dict(zip(storages, checksums(list(storages.values()))))
-        has_files = any(self.copies[key].block.path for key in sums)
-        files = self.files.names() if has_files else set()
-
-        def is_current(copy: Copy, checksum: int | None) -> bool:
-            is_there = copy.block.path is None or copy.block.path.name in files
-            return checksum is not None and checksum == copy.checksum and is_there
-
-        return {key: checksum for key, checksum in sums.items() if not is_current(self.copies[key], checksum)}
+        sums = checksums(list(storages.values()))
+        deleted = self.files.deleted()
+        stale = {}
+        for key, checksum in zip(storages, sums):
+            copy = self.copies[key]
+            if checksum is None or checksum != copy.checksum or (deleted and copy.block.path in deleted):
+                stale[key] = checksum
+        return stale
 
     def _copy(
         self, stale: dict[Key, int | None], storages: dict[Key, Any], limits: Limits, on_progress: Callable[[], None]

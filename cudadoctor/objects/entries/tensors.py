@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...libraries import TENSOR, is_instance
@@ -18,22 +17,21 @@ from .plain import Native, Pure
 if TYPE_CHECKING:
     import torch
 
-_METHODS = "untyped_storage storage_offset size stride is_conj is_neg is_coalesced is_inference detach"
-_PROPERTIES = "device dtype layout grad is_leaf is_nested is_quantized requires_grad _version grad_fn retains_grad"
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_IS_PAGED = "is_paged"  # the flag that bitsandbytes sets
 _MOST_NODES = 50
+_LOST_HISTORY = Record(
+    Status.MAY_DIFFER, "has a tensor that lost its history, so `backward()` on it no longer reaches your weights"
+)
 PAGED = Record(
     Status.MAY_DIFFER, "had paged optimizer state, which cannot be copied. An optimizer starts that state again"
 )
 _name_of = functools.cache(str)
 
 
-@functools.cache
-def base_tensor() -> Any:
-    """The methods and properties of torch's compiled tensor class, each as a function of a tensor."""
-    members = vars(sys.modules["torch"]._C.TensorBase)
-    methods = {name: members[name] for name in _METHODS.split()}
-    return SimpleNamespace(**methods, **{name: members[name].__get__ for name in (*_PROPERTIES.split(), *_HOOKS)})
+def base_of(tensor: Any) -> Any:
+    """A tensor as torch's compiled class sees it, so that no method or property of a subclass runs."""
+    return super(sys.modules["torch"].Tensor, tensor)
 
 
 class TensorParts(NamedTuple):
@@ -72,39 +70,35 @@ class Tensor(Entry):
 
     def capture(self, item: Any, kind: Kind, reader: Reader) -> Recipe:
         torch = sys.modules["torch"]
-        base = base_tensor()
-        device = _name_of(base.device(item))
-        attributes = object.__getattribute__(item, "__dict__")
-        if attributes and is_paged(item):
+        base = base_of(item)
+        device = _name_of(base.device)
+        attributes = kind.attributes.__get__(item)
+        if attributes.get(_IS_PAGED):
             return inert("The paged state of an optimizer cannot be copied, so it started again.")._replace(loss=PAGED)
         if device == "meta":
             return Recipe(*torch.Tensor.__reduce_ex__(item, 4))
-        if not device.startswith(("cpu", "cuda")) or base.is_nested(item) or base.is_quantized(item):
+        if not device.startswith(("cpu", "cuda")) or base.is_nested or base.is_quantized:
             raise NotImplementedError
-        is_leaf = base.is_leaf(item)
-        hooks = {name: table for name in _HOOKS if (table := getattr(base, name)(item))}
-        grad = base.grad(item) if is_leaf or base.retains_grad(item) else None
-        state = None
-        if grad is not None or attributes or hooks or not is_leaf:
+        is_leaf = base.is_leaf
+        grad = base.grad if is_leaf or base.retains_grad else None
+        has_hooks = base._backward_hooks or base._post_accumulate_grad_hooks
+        state = fill = loss = None
+        if grad is not None or attributes or has_hooks or not is_leaf:
+            fill = self.fill
             state = {
                 "attributes": dict(attributes),
                 "grad": grad,
-                "hooks": hooks,
+                "hooks": {name: table for name in _HOOKS if (table := getattr(base, name))} if has_hooks else {},
                 "graph": None if is_leaf else reader.variable,
             }
-        fill = state and self.fill
-        if base.layout(item) is not torch.strided:
-            return Recipe(self.revive_sparse, _sparse_parts(item), state, fill=fill)
-        span = reader.span_of(base.untyped_storage(item), device)
-        bits = base.is_conj(item), base.is_neg(item)
-        parts = TensorParts(span, base.dtype(item), place_of(item), bits, kind.cls, base.requires_grad(item))
-        return Recipe(self.revive, parts, state, fill=fill, span=span)
-
-    def loses(self, item: Any) -> str | None:
-        base = base_tensor()
-        if not base.is_leaf(item) and _can_still_go_backward(base.grad_fn(item)):
-            return "has a tensor that lost its history, so `backward()` on it no longer reaches your weights"
-        return None
+        if not is_leaf and _can_still_go_backward(base.grad_fn):
+            loss = _LOST_HISTORY
+        if base.layout is not torch.strided:
+            return Recipe(self.revive_sparse, _sparse_parts(item), state, fill=fill, loss=loss)
+        span = reader.span_of(base.untyped_storage(), device)
+        bits = base.is_conj(), base.is_neg()
+        parts = TensorParts(span, base.dtype, place_of(base), bits, kind.cls, base.requires_grad)
+        return Recipe(self.revive, parts, state, fill=fill, loss=loss, span=span)
 
     @staticmethod
     @tagged("tensor")
@@ -163,7 +157,7 @@ class LazyTensor(Entry):
     is_always_read = True
 
     def capture(self, item: Any, kind: Kind, reader: Reader) -> Recipe:
-        return Recipe(kind.cls, (base_tensor().requires_grad(item),))
+        return Recipe(kind.cls, (base_of(item).requires_grad,))
 
 
 class Sharded(Native):
@@ -219,16 +213,15 @@ class NamedResults(Pure):
     packages = ("torch.return_types",)
 
 
-def place_of(tensor: Any) -> tuple[Any, ...]:
-    base = base_tensor()
-    return base.storage_offset(tensor), tuple(base.size(tensor)), base.stride(tensor)
+def place_of(base: Any) -> tuple[Any, ...]:
+    return base.storage_offset(), tuple(base.size()), base.stride()
 
 
 def is_paged(part: Any) -> bool:
     """Whether it is a tensor that bitsandbytes pages, or the seal of one. That only looks as if it were on the CPU."""
     if type(part) is Sealed:
         return part.sealed_recipe.loss is PAGED
-    return is_instance(part, TENSOR) and bool(object.__getattribute__(part, "__dict__").get("is_paged"))
+    return is_instance(part, TENSOR) and bool(object.__getattribute__(part, "__dict__").get(_IS_PAGED))
 
 
 def _can_still_go_backward(node: Any) -> bool:
@@ -249,17 +242,17 @@ def _can_still_go_backward(node: Any) -> bool:
 
 def _sparse_parts(item: Any) -> tuple[Any, ...]:
     """The arguments of `revive_sparse`. Its data is in a few dense tensors."""
-    base = base_tensor()
-    layout = str(base.layout(item)).removeprefix("torch.")
-    data = base.detach(item)
+    base = base_of(item)
+    layout = str(base.layout).removeprefix("torch.")
+    data = base.detach()
     if layout == "sparse_coo":
         parts = [data._indices(), data._values()]
     elif layout in ("sparse_csr", "sparse_bsr"):
         parts = [data.crow_indices(), data.col_indices(), data.values()]
     else:
         parts = [data.ccol_indices(), data.row_indices(), data.values()]
-    is_coalesced = layout == "sparse_coo" and base.is_coalesced(item)
-    return layout, parts, base.size(item), is_coalesced, type(item), base.requires_grad(item)
+    is_coalesced = layout == "sparse_coo" and base.is_coalesced()
+    return layout, parts, base.size(), is_coalesced, type(item), base.requires_grad
 
 
 def _as(cls: type, data: torch.Tensor, needs_grad: bool) -> torch.Tensor:
