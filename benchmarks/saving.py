@@ -15,14 +15,14 @@ def one_round():
     import os
     from cudadoctor.moment.frozen import Frozen
     from cudadoctor.moment.reach import ALL
-    from cudadoctor.saves.restoring import restore
+    from cudadoctor.saves.restoring import Terms, restore
     from cudadoctor.saves.saving import save_the_failure
     store, limits = extension.notebook.store, extension.notebook.config.snapshot_limits(patient=True)
     frozen = Frozen(extension.notebook.copying._checkpoints.before_cell(ALL, limits), is_late=False)
     times = [
         seconds(lambda: save_the_failure(frozen, store)),
         seconds(lambda: torch.save(tensors, "plain.pt")),
-        seconds(lambda: restore(store.saves()[0].open(), extension.notebook.program, overwrite=False)),
+        seconds(lambda: restore(store.saves()[0].open(), extension.notebook.program, Terms())),
         seconds(lambda: torch.load("plain.pt")),
     ]
     assert store.saves()[0].size > 1e9

@@ -4,13 +4,22 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .report import Finding, Report, last_report
 
-__all__ = ["Finding", "Report", "guard", "last_report", "load_ipython_extension", "unload_ipython_extension"]
+__all__ = [
+    "Finding",
+    "Report",
+    "checkpoint",
+    "guard",
+    "last_report",
+    "load_ipython_extension",
+    "unload_ipython_extension",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -23,6 +32,19 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+def checkpoint(trainer_or_module: Any) -> str | None:
+    """A path from which a trainer goes on after `%cudadoctor resume`, or None if there is nothing to resume.
+
+    trainer.train(resume_from_checkpoint=cudadoctor.checkpoint(trainer))  # Hugging Face
+    trainer.fit(model, loader, ckpt_path=cudadoctor.checkpoint(model))  # Lightning
+    """
+    from .moment import library_of
+
+    library_of(trainer_or_module)
+    notebook = sys.modules.get(f"{__name__}.notebook")  # a script has none, and may have no IPython
+    return notebook.checkpoint_for(trainer_or_module) if notebook else None
 
 
 def guard() -> AbstractContextManager[None]:

@@ -16,6 +16,8 @@ from .program import MAIN
 TENSOR = "torch.Tensor"
 MODEL = "torch.nn.Module"
 OPTIMIZER = "torch.optim.Optimizer"
+SCHEDULER = "torch.optim.LRScheduler"
+SCALER = "torch.amp.GradScaler"
 ARRAY = "numpy.ndarray"
 
 

@@ -34,6 +34,8 @@ class Cell(NamedTuple):
 
 def cell_of(program: Program, file: str) -> Cell | None:
     """The cell that IPython compiled under this name."""
+    if file in program.restored_cells:
+        return Cell("".join(linecache.getlines(file)), program.restored_cells[file])
     python = "".join(linecache.getlines(file)).strip()
     for number, (own, typed) in reversed(list(enumerate(zip(program.cells, program.typed_cells)))):
         if python and own.strip() == python:

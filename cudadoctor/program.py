@@ -41,6 +41,8 @@ class Program:
     namespace: dict[str, Any]
     restored_source: list[str] = field(default_factory=list)
     """Lines that stand for what a restore has done again, since the cells that first did it are gone."""
+    restored_cells: dict[str, str] = field(default_factory=dict)
+    """What to call the cell of a restored function, by the name of the file that it was compiled under."""
 
     @staticmethod
     def main() -> Program:

@@ -5,10 +5,11 @@ import linecache
 import math
 import textwrap
 import time
+from unittest import mock
 
 import cloudpickle
 
-from cudadoctor.device import optimizers
+from cudadoctor.device.training import optimizers
 from cudadoctor.moment.checkpoint import Checkpoints
 from cudadoctor.moment.copies.budget import Limits
 from cudadoctor.moment.frozen import Frozen
@@ -18,7 +19,7 @@ from cudadoctor.moment.training.pace import Pace
 from cudadoctor.moment.training.progress import InsideCell
 from cudadoctor.program import Program
 from cudadoctor.saves.owners import Owner
-from cudadoctor.saves.restoring import restore
+from cudadoctor.saves.restoring import Terms, restore
 from cudadoctor.saves.saving import save_the_failure, save_the_present
 from cudadoctor.saves.store import Store
 
@@ -71,7 +72,7 @@ class Notebook:
         fresh, archive = Notebook(self.folder, *cells), self.file.open()
         archive = archive.at_latest() if latest else archive
         environment.apply(archive.manifest["environment"])
-        result = restore(archive, fresh.program, overwrite, self.file.label)
+        result = restore(archive, fresh.program, Terms(overwrite), self.file.label)
         fresh.outcomes, fresh.notes = {one.name: one for one in result.variables}, " ".join(result.notes)
         return fresh
 
@@ -79,14 +80,14 @@ class Notebook:
         self.program.namespace["In"].append(cell := textwrap.dedent(cell))
         checkpoint = self.checkpoints.before_cell(reach := reach_of(cell), self.limits)
         self._progress = InsideCell(self.checkpoints, reach, Pace(self.checkpoint_seconds), lambda step: None)
-        kernels_own = optimizers._listener
-        optimizers.listen(self._after_step)
-        try:
+        with mock.patch.object(optimizers, "_listeners", []):  # the kernel's own must not hear of these steps
+            optimizers.listen(self)
             exec(_compiled(cell), self.program.namespace)
-        finally:
-            optimizers.listen(kernels_own)
         return reach, checkpoint
 
-    def _after_step(self, optimizer):
+    def before_step(self, optimizer):
+        pass
+
+    def after_step(self, optimizer):
         if self.checkpoints.steps.count(optimizer) and time.monotonic() >= self._progress.pace.due:
             self._progress.attempt(optimizer, self.limits, self.is_healthy)

@@ -2,7 +2,7 @@
 
 from .contents import Contents, contents_of
 from .loader import Loader
-from .manifest import Best, StoredSpan
+from .manifest import Best, Failure, StoredSpan
 from .reader import Archive, Damaged, Unreadable
 from .writer import write_for_replay
 
@@ -11,6 +11,7 @@ __all__ = [
     "Best",
     "Contents",
     "Damaged",
+    "Failure",
     "Loader",
     "StoredSpan",
     "Unreadable",

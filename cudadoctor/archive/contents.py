@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..moment.roots import Root
-from .manifest import Best, most_steps
+from .manifest import Best, Failure, StoredTrainer, most_steps
 from .reader import Archive
 
 
@@ -28,6 +28,9 @@ class Contents(NamedTuple):
     """Whether the weights went NaN after it."""
     created: list[str]
     """The results that only `--latest` has."""
+    is_after_a_failure: bool
+    failure: Failure | None
+    trainer: StoredTrainer | None
 
 
 def contents_of(archive: Archive) -> Contents:
@@ -43,4 +46,7 @@ def contents_of(archive: Archive) -> Contents:
         seconds_lost=latest["seconds_lost"],
         has_diverged=latest["has_diverged"],
         created=latest["created"],
+        is_after_a_failure=latest["is_after_a_failure"],
+        failure=latest["failure"],
+        trainer=latest["trainer"],
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import linecache
+import os
 import pickle
 import sys
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from ..objects.entries.tensors import TensorParts
 from ..objects.recipes import REVIVERS, TARGET
 from ..objects.referents import reachable
 from ..objects.substitutes import Inert, Missing
+from ..places import cell_of
 from ..program import Program
 from . import format1
 from .manifest import Layer
@@ -23,6 +25,8 @@ from .unpicklers import TolerantUnpickler, Unpickler
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
+
+_BEFORE_THE_RESTART = " from before the restart"
 
 
 class Loader:
@@ -69,6 +73,10 @@ class Loader:
     def load(self) -> None:
         for name, lines in self.manifest["sources"].items():
             linecache.cache.setdefault(name, (sum(map(len, lines)), None, lines, name))
+            is_a_cell = name in self.manifest["cells"] or not os.path.isfile(name)
+            if is_a_cell and not (self.replaying or cell_of(self.program, name)):
+                cell = self.manifest["cells"].get(name, "a cell").removesuffix(_BEFORE_THE_RESTART)
+                self.program.restored_cells[name] = cell + _BEFORE_THE_RESTART
         settings.number_hooks_from(self.manifest["hooks"])
         made_before = Missing.made
         inert_before = Inert.made

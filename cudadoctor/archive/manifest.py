@@ -63,6 +63,36 @@ class StoredWeights(TypedDict):
     lacks: str
 
 
+class StoredTrainer(TypedDict):
+    """The trainer that was running at a checkpoint."""
+
+    library: str
+    call: str | None
+    """The user's statement that started it, with the argument that makes it go on."""
+    progress: dict[str, Any]
+
+
+class CellSigns(TypedDict):
+    """The id of the failed cell and a hash of each of its lines, and the same of the other cells that had run."""
+
+    id: str | None
+    lines: list[str]
+    other_ids: list[str]
+    others: list[list[str]]
+
+
+class Failure(TypedDict):
+    """The cell that failed."""
+
+    name: str
+    signs: CellSigns
+    has_trained: bool
+    position: dict[str, float]
+    """Its loop variables."""
+    fills_the_card: bool
+    """Whether the GPU may have no room for a restored model beside one that is built again."""
+
+
 class Moment(TypedDict, total=False):
     """The keys that describe one moment."""
 
@@ -73,7 +103,11 @@ class Moment(TypedDict, total=False):
     """A span's number, and its optimizer steps."""
     weights: list[StoredWeights] | None
     """None in a file from before there was an export."""
+    training: Any
+    """A `Training`, as `tagging` writes it. None before format 3."""
     settings: Section
+    cells: dict[str, str]
+    """What the user called the cell of each source."""
     sources: dict[str, list[str]]
     hooks: int
     """How many hooks torch had numbered."""
@@ -90,6 +124,10 @@ class Moment(TypedDict, total=False):
     # These say something only for the moment inside the failed cell.
     best: Best
     step: int | None
+    step_settings: Section | None
+    position: dict[str, float]
+    """The loop variables at that step."""
+    trainer: StoredTrainer | None
     seconds_lost: float
     has_diverged: bool
     at_failure: list[str]
@@ -105,6 +143,7 @@ class Manifest(Moment, total=False):
     blocks: list[StoredBlock]
     cell: str | None
     is_after_a_failure: bool
+    failure: Failure | None
     latest: Moment | None
     failed: dict[str, str]
     """In format 1, why some variables were not written."""
@@ -126,6 +165,12 @@ def parsed(data: dict[str, Any]) -> Manifest:
         "stamps": {},
         "best": Best.RESTORE,
         "step": None,
+        "step_settings": None,
+        "position": {},
+        "trainer": None,
+        "training": None,
+        "cells": {},
+        "failure": None,
         "seconds_lost": 0,
         "has_diverged": False,
         "created": [],

@@ -6,16 +6,20 @@ import copy
 import functools
 import json
 import os
+import pickle
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..moment.copies.blocks import CHUNK, Block
-from ..moment.weights import Stored, Weights
+from ..moment.training.record import Training, training_of
+from ..moment.weights import Weights
 from ..objects.records import Record
 from . import format1, layout
 from .layout import FOOTER, FORMAT, HEADER, MAGIC
 from .manifest import Manifest, Section, StoredBlock, parsed
+from .tagging import from_json
 
 
 class Unreadable(Exception):
@@ -57,29 +61,35 @@ class Archive:
     def weights(self, verify: bool) -> list[Weights]:
         if self.manifest["weights"] is None:
             raise Unreadable("an older cudadoctor made it. Restore it, run `%cudadoctor save`, and export that")
+        block_of = self._blocks(verify)
+        return [Weights(**one)._replace(state=from_json(one["state"], block_of)) for one in self.manifest["weights"]]
 
+    def training(self, verify: bool) -> Training:
+        """Before format 3, a file has only the weights of its models."""
+        if self.manifest["training"]:
+            return from_json(self.manifest["training"], self._blocks(verify))
+        return training_of(self.weights(verify) if self.manifest["weights"] else [])
+
+    def settings(self) -> dict[str, Any]:
+        return pickle.loads(self.read(self.manifest["settings"], verify=True))
+
+    def settings_at_step(self) -> dict[str, Any] | None:
+        section = self.manifest["step_settings"]
+        return pickle.loads(self.read(section, verify=True)) if section else None
+
+    def _blocks(self, verify: bool) -> Callable[[int], Block]:
         @functools.cache
         def block(number: int) -> Block:
             stored = self.manifest["blocks"][number]
             path = self.path.with_name(Path(stored["path"]).name) if "path" in stored else self.path
-            found = Block("cpu", stored["size"], path=path, start=stored.get("start", 0))
+            found = Block(stored["device"], stored["size"], path=path, start=stored.get("start", 0))
             if why := found.why_missing():
                 raise Unreadable(f"a tensor is missing, because {why}")
             if verify and list(map(zlib.crc32, found.chunks())) != stored["checksums"]:
                 raise Damaged
             return found
 
-        def untagged(value: Any) -> Any:
-            match value:
-                case {"tensor": [number, *rest]}:
-                    return Stored(block(number), *rest)
-                case {"dict": pairs}:
-                    return {untagged(key): untagged(one) for key, one in pairs}
-                case {"list": items} | {"tuple": items}:
-                    return (list if "list" in value else tuple)(map(untagged, items))
-            return value
-
-        return [Weights(**one)._replace(state=untagged(one["state"])) for one in self.manifest["weights"]]
+        return block
 
     def verify(self, most_bytes: int) -> None:
         """Raises Damaged if a checksum is wrong. It reads the pickles first, and then as many tensors as it may."""

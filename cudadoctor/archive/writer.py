@@ -16,12 +16,15 @@ from ..moment.copies.blocks import CHUNK, Block
 from ..moment.process import modules, settings
 from ..moment.roots import own_name
 from ..moment.state import State
-from ..moment.weights import Stored, Weights, weights_in
+from ..moment.training.record import training_in
+from ..moment.weights import Weights, weights_in
 from ..objects.buffers import address_of
 from ..objects.records import Record
+from ..places import cell_of
 from . import layout
 from .manifest import Manifest, Moment, Section, StoredBlock, StoredSpan, StoredWeights
 from .sources import definitions
+from .tagging import to_json
 
 _ALIGNMENT = 64
 
@@ -68,7 +71,7 @@ class Writer:
 
     def state(self, state: State) -> Moment:
         """Writes a state, and returns its keys of the manifest."""
-        from .variables import write_variables  # here, since cloudpickle is not needed to load the extension
+        from .pickling.variables import write_variables  # here, since loading the extension needs no cloudpickle
 
         pickles = _SectionWriter(self._file, is_checked=not self._names_files)
         written = write_variables(state, pickles.clear)
@@ -83,18 +86,23 @@ class Writer:
             ],
             "steps": [(at, steps[span.storage]) for at, span in enumerate(blocks) if span.storage in steps],
             "weights": [] if state.is_for_replay else self.weights(weights_in(state.graph, blocks.__getitem__, steps)),
-            "settings": self._section([pickle.dumps(state.checkpoint.settings, 5)]),
+            "training": None if state.is_for_replay else to_json(training_in(state, blocks.__getitem__), self._number),
+            "settings": self.settings(state.checkpoint.settings),
             "sources": {
                 file: linecache.getlines(file) if state.is_for_replay else definitions(file, first_lines)
                 for file, first_lines in state.graph.functions.items()
             },
+            "cells": {file: cell.name for file in state.graph.functions if (cell := cell_of(state.program, file))},
             "hooks": settings.hooks_made(),
             "submodules": modules.submodules(state.program),
             "path": [str(entry) for entry in sys.path],
         }
 
+    def settings(self, values: dict[str, Any]) -> Section:
+        return self._section([pickle.dumps(values, 5)])
+
     def weights(self, weights: list[Weights]) -> list[StoredWeights]:
-        stored: Any = [one._replace(state=one.state and self._tagged(one.state))._asdict() for one in weights]
+        stored: Any = [one._replace(state=one.state and to_json(one.state, self._number))._asdict() for one in weights]
         return stored
 
     @contextlib.contextmanager
@@ -116,14 +124,6 @@ class Writer:
     def finish(self, manifest: Manifest | Moment) -> None:
         text = json.dumps({**manifest, "python": layout.PYTHON, "blocks": self._stored}).encode()
         self._file.write(text + layout.FOOTER.pack(len(text), zlib.crc32(text)))
-
-    def _tagged(self, value: Any) -> Any:
-        """A value as JSON data. JSON has no tuples, and its keys are all texts."""
-        if type(value) is Stored:
-            return {"tensor": list(value._replace(block=self._number(value.block)))}  # type: ignore[arg-type]
-        if type(value) is dict:
-            return {"dict": [[self._tagged(key), self._tagged(one)] for key, one in value.items()]}
-        return {type(value).__name__: list(map(self._tagged, value))} if type(value) in (list, tuple) else value
 
     def _number(self, block: Block) -> int:
         """A block's number in the file. It is written when it is first met."""

@@ -10,8 +10,11 @@ from .reach import ALL, Reach, edited_by, reach_of
 from .roots import Root, own_name
 from .state import State
 from .training.frames import local_models
+from .training.loops import position_in
 from .training.pace import Pace
 from .training.progress import InsideCell
+from .training.steps import Steps, parameters_of
+from .training.trainers import Library, library_of
 from .weights import Weights
 
 __all__ = [
@@ -22,6 +25,7 @@ __all__ = [
     "InsideCell",
     "Key",
     "Lack",
+    "Library",
     "Limits",
     "Mirror",
     "Pace",
@@ -30,15 +34,19 @@ __all__ = [
     "Root",
     "Sighting",
     "State",
+    "Steps",
     "Thing",
     "Weights",
     "edited_by",
     "environment",
     "is_training_in_a_thread",
     "keep_alive",
+    "library_of",
     "local_models",
     "modules",
     "own_name",
+    "parameters_of",
+    "position_in",
     "reach_of",
     "settings",
 ]

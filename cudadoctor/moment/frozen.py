@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import time
 from types import ModuleType
@@ -65,9 +66,17 @@ class Frozen:
         self._at_failure = dict(self._namespace)
         self.failed_at = time.time()
         self.step = progress.newest if progress else None
+        self._progress = progress
         self.has_trained = bool(progress and progress.has_trained)
         self.has_diverged = bool(progress and progress.has_diverged)
         self._settings, self._environ = settings.read(device_alive=False), environment.current()
+
+    def bytes_on_gpus(self) -> dict[str, int]:
+        """How much of each GPU the newest checkpoint would take."""
+        sizes: dict[str, int] = collections.Counter()
+        for copy in (self.step.checkpoint if self.step else self.checkpoint).copies.values():
+            sizes[copy.block.device] += copy.block.size
+        return sizes
 
     def new_names(self) -> list[str]:
         return variables_in(
@@ -104,6 +113,7 @@ class Frozen:
         """Every variable, but for those that the failed cell made, which are named instead."""
         # Running a setup cell again after the failure must not replace the trained model with a fresh one.
         state, new = State(self.checkpoint, self._namespace | self._at_failure), self.new_names()
+        state.work = self._progress.work() if self._progress else None
         starred = state.leave_out_star_imports()
         unfinished = [name for name in self._made_by_failed_cell() if name not in starred]
         state.leave_out([*unfinished, *new])
@@ -119,6 +129,7 @@ class Frozen:
         surroundings = self._settings | {"cuda_random": newest.settings.get("cuda_random", [])}
         checkpoint = dataclasses.replace(newest, settings=surroundings, environ=self._environ)
         state, new = State(checkpoint, self._namespace | self._at_failure), self.new_names()
+        state.work = self._progress.work(self.step) if self._progress else None
         graph, starred = state.graph, state.leave_out_star_imports()
         on_gpu = graph.leading_to(lambda span: span.device != "cpu")
         held = {name for name in state.names if type(graph.roots[name]) is tuple and graph.roots[name] in on_gpu}

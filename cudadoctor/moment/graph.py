@@ -131,6 +131,13 @@ class Graph:
         parts = {name: part if name == "program" else copy.copy(part) for name, part in vars(self).items()}
         return Graph(**parts)
 
+    def is_a(self, link: Any, cls: str) -> bool:
+        """Whether this is the link to an object of the class with this name."""
+        return type(link) is tuple and cls in self.nodes[link[0]].kind.lineage
+
+    def all_of(self, cls: str) -> list[Link]:
+        return [(number,) for number, node in enumerate(self.nodes) if cls in node.kind.lineage]
+
     def items_at(self, link: Any) -> list[Any]:
         """A plain container's items, as links and constants. Anything else has none."""
         node = self.nodes[link[0]] if type(link) is tuple else None

@@ -70,6 +70,13 @@ def reach_of(python: str) -> Reach:
     return Reach(*map(frozenset, (names, dropped, resized, imports)))
 
 
+def assigned_by(python: str) -> set[str]:
+    """The names that a cell may give a value."""
+    nodes = list(_nodes_of(python))
+    defined = {node.name for node in nodes if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef))}
+    return defined | {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
 def edited_by(python: str) -> set[str]:
     """The variables that a cell may change in place."""
     targets: list[ast.expr] = []

@@ -11,6 +11,7 @@ from ..program import variables_in
 from .checkpoint import Checkpoint
 from .process import modules
 from .roots import Root
+from .training.roster import CellsWork
 from .walk import WHEN_WRITING, Walk
 
 
@@ -31,6 +32,7 @@ class State:
         self.unremarked: set[str] = set()
         """Variables that the replayed cell does not use, so that their records do not matter."""
         self.stars: dict[str, list[str]] = {}
+        self.work: CellsWork | None = None
 
     @property
     def names(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,11 +10,9 @@ from ..objects.table import kind_of
 from .copies.blocks import Block
 from .copies.mirror import Key
 from .graph import Graph, Holds, Link, Span
-from .roots import Root, own_name
+from .naming import KEYS, Path, paths_in
 
-_PLAIN = (int, float, bool, str, type(None))
 _OWN_WAYS = {"state_dict", "_save_to_state_dict", "get_extra_state"}
-_DEEPEST = 6
 _SHARDED = (
     "Its tensors are sharded, and this has only the part that this process (its rank) holds, as plain tensors. "
     "With several ranks, that is not the whole model."
@@ -31,6 +28,15 @@ class Stored(NamedTuple):
     dtype: str
     place: Any
     """Its storage offset, shape and strides."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.place[1])
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """What is equal for two that are the very same tensor."""
+        return self.block, self.offset, self.place[0], self.shape
 
 
 class Weights(NamedTuple):
@@ -56,30 +62,31 @@ def mapped(state: Any, function: Callable[[Stored], Any]) -> Any:
     return type(state)(mapped(one, function) for one in state) if type(state) in (list, tuple) else state
 
 
-class _Gone(Exception):
+class Gone(Exception):
     """Says why a tensor has no copy."""
 
 
 def weights_in(graph: Graph, block_of: Callable[[Span], Block], steps: dict[Key, int]) -> list[Weights]:
     """One that has no name of its own is listed only if it adds to the others."""
-    reader, found, covered = _StateDicts(graph, block_of), [], set[Link]()
-    for name, link, is_variable, is_local in _places(graph):
+    reader, found, covered = StateDicts(graph, block_of), [], set[Link]()
+    for path in _places(graph):
+        link = path.link
         is_model = MODEL in graph.nodes[link[0]].kind.lineage
         tensors = [one for _, one in tensors_of(graph, link)] if is_model else reader.parameters(link)
         parts = set(tensors) if is_model else {link}
-        if tensors and (is_variable or not parts <= covered):
+        if tensors and (path.is_variable or not parts <= covered):
             covered |= parts
             spans = filter(None, map(graph.span_at, map(graph.local_at, tensors)))
             most = max((steps.get(span.storage, 0) for span in spans if span.storage), default=0)
             try:
                 state, lacks = reader.model(link) if is_model else reader.optimizer(link)
-            except _Gone as error:
+            except Gone as error:
                 state, lacks = {}, f"A tensor is missing, because {error}."
             except (LookupError, TypeError):
                 state, lacks = {}, "It holds objects that a plain file cannot."
             if state and any(graph.local_at(one) != one for one in tensors):
                 lacks = f"{_SHARDED} {lacks}".strip()
-            found.append(Weights(name, is_model, is_local, most, state, lacks))
+            found.append(Weights(path.name.text, is_model, path.name.is_local, most, state, lacks))
     return found
 
 
@@ -103,46 +110,17 @@ def _modules_of(graph: Graph, module: Link, prefix: str, outer: tuple[Link, ...]
             yield from _modules_of(graph, child, f"{prefix}{name}.", (*outer, module))
 
 
-def _places(graph: Graph) -> Iterator[tuple[str, Link, bool, bool]]:
-    """Each model and optimizer: a name, its link, whether it is itself a variable, and whether it is only local."""
-    seen: set[Link] = set()
-    for is_local in (False, True):
-        roots = {name: link for name, link in graph.roots.items() if type(link) is tuple}
-        waiting = collections.deque(
-            (own_name(name), link, 0)
-            for name, link in roots.items()
-            if (Root.LOCAL.has(name) if is_local else Root.VARIABLE.has(name))
-        )
-        while waiting:
-            name, link, depth = waiting.popleft()
-            is_variable = not (depth or is_local)
-            if link in seen and not is_variable:
-                continue
-            seen.add(link)
-            lineage, parts = graph.nodes[link[0]].kind.lineage, graph.attributes_at(link)
-            if MODEL in lineage or (OPTIMIZER in lineage and "param_groups" in parts):
-                kind = "model" if MODEL in lineage else "optimizer"
-                yield kind if "._" in name else name, link, is_variable, is_local
-            elif OPTIMIZER in lineage:  # a wrapper, such as accelerate's
-                waiting.extendleft((name, one, depth) for one in parts.values() if _is(graph, one, OPTIMIZER))
-                continue
-            if depth < _DEEPEST and OPTIMIZER not in lineage:
-                inner = _named_parts(graph, link, MODEL in lineage)
-                waiting += [(name + step, one, depth + 1) for step, one in inner if type(one) is tuple]
+def _places(graph: Graph) -> Iterator[Path]:
+    """Each model and optimizer, under its shortest name and under each variable that it is."""
+    for path in paths_in(graph):
+        is_model = graph.is_a(path.link, MODEL)
+        is_optimizer = graph.is_a(path.link, OPTIMIZER) and "param_groups" in graph.attributes_at(path.link)
+        if (is_model or is_optimizer) and (path.is_first or path.is_variable):
+            plain = path.name._replace(text="model" if is_model else "optimizer")
+            yield path._replace(name=plain) if path.name.is_private else path
 
 
-def _is(graph: Graph, link: Any, lineage: str) -> bool:
-    return type(link) is tuple and lineage in graph.nodes[link[0]].kind.lineage
-
-
-def _named_parts(graph: Graph, link: Link, is_model: bool) -> list[tuple[str, Any]]:
-    parts = [(f".{name}", one) for name, one in graph.attributes_at(link).items() if not (is_model and name[:1] == "_")]
-    if graph.nodes[link[0]].kind.is_dict:
-        return parts + [(f"[{key!r}]", one) for key, one in graph.dict_at(link).items() if type(key) in _PLAIN]
-    return parts + [(f"[{at}]", one) for at, one in enumerate(graph.items_at(link)) if type(one) is tuple]
-
-
-class _StateDicts:
+class StateDicts:
     """Reads the `state_dict` of a model or an optimizer from its nodes."""
 
     def __init__(self, graph: Graph, block_of: Callable[[Span], Block]) -> None:
@@ -154,8 +132,8 @@ class _StateDicts:
             lacks = "It has the parameters and buffers, but nothing that the model's own `state_dict` code adds."
         for key, tensor in tensors_of(graph, link):
             try:
-                state[key] = self._tensor(tensor)
-            except _Gone as error:
+                state[key] = self.tensor(tensor)
+            except Gone as error:
                 if graph.local_at(tensor) != tensor or ((parts := graph.tensor_at(tensor)) and parts.needs_grad):
                     raise  # it was being trained, and half a model is of no use
                 lacks = f"It has only the trained parameters and what else was copied. The rest is missing: {error}."
@@ -166,18 +144,22 @@ class _StateDicts:
 
     def optimizer(self, link: Link) -> tuple[dict[str, Any], str]:
         graph, numbers = self._graph, {one: at for at, one in enumerate(self.parameters(link))}
-        states = graph.attributes_at(link)["state"]
-        if graph.nodes[states[0]].holds is not Holds.PLAIN:
-            raise _Gone("it was too large to copy")
         groups = [
-            {key: self._plain(value) for key, value in group.items() if key != "params"}
+            {key: self.plain(value) for key, value in group.items() if key != "params"}
             | {"params": [numbers[one] for one in graph.items_at(group["params"])]}
             for group in self._groups(link)
         ]
         # State for a weight that is no longer in any group has no number to go by.
-        own = {key: value for key, value in graph.dict_at(states).items() if key in numbers or type(key) in _PLAIN}
-        state = {numbers.get(key, key): self._plain(value) for key, value in own.items()}
+        own = {key: value for key, value in self.states(link).items() if key in numbers or type(key) in KEYS}
+        state = {numbers.get(key, key): self.plain(value) for key, value in own.items()}
         return {"state": state, "param_groups": groups}, ""
+
+    def states(self, optimizer: Link) -> dict[Any, Any]:
+        """An optimizer's `state`, as links."""
+        states = self._graph.attributes_at(optimizer)["state"]
+        if self._graph.nodes[states[0]].holds is not Holds.PLAIN:
+            raise Gone("it was too large to copy")
+        return self._graph.dict_at(states)
 
     def _groups(self, optimizer: Link) -> list[dict[Any, Any]]:
         graph = self._graph
@@ -189,9 +171,9 @@ class _StateDicts:
         has_hooks = graph.items_at(graph.attributes_at(module).get("_state_dict_hooks"))
         return bool(has_hooks) or any(_OWN_WAYS & class_field(one, "__dict__").keys() for one in classes)
 
-    def _plain(self, link: Any) -> Any:
+    def plain(self, link: Any) -> Any:
         """A value as types that `torch.load(weights_only=True)` opens. Raises TypeError for any other."""
-        if type(link) in _PLAIN:
+        if type(link) in KEYS:
             return link
         if type(link) is not tuple:
             if "numpy.number" in kind_of(type(link)).lineage:  # as a scheduler makes of a learning rate
@@ -199,19 +181,19 @@ class _StateDicts:
             raise TypeError
         graph, node = self._graph, self._graph.nodes[link[0]]
         if node.holds is Holds.PLAIN and node.kind.is_dict:
-            return {self._plain(key): self._plain(value) for key, value in graph.dict_at(link).items()}
+            return {self.plain(key): self.plain(value) for key, value in graph.dict_at(link).items()}
         if node.holds is Holds.PLAIN and node.kind.base in (list, tuple):
-            return node.kind.base(map(self._plain, node.contents))
+            return node.kind.base(map(self.plain, node.contents))
         if graph.span_at(graph.local_at(link)):
-            return self._tensor(link)
+            return self.tensor(link)
         raise TypeError
 
-    def _tensor(self, link: Link) -> Stored:
+    def tensor(self, link: Any) -> Stored:
         parts = self._graph.tensor_at(self._graph.local_at(link))
         if parts is None:
-            raise _Gone("it is not a plain dense tensor")
+            raise Gone("it is not a plain dense tensor")
         span = self._graph.spans[parts.span]
         block = self._block_of(span)
         if why := block.why_missing():
-            raise _Gone(why)
+            raise Gone(why)
         return Stored(block, span.offset, span.size, str(parts.dtype).removeprefix("torch."), parts.place)

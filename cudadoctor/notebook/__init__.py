@@ -7,6 +7,7 @@ from typing import Any
 from .events.doctor import Doctor
 from .magics import DoctorMagics
 from .notebook import Notebook
+from .saves.resume_command import ResumeCommand
 
 _loaded: DoctorMagics | None = None
 
@@ -19,6 +20,12 @@ def load(shell: Any) -> None:
         _loaded = DoctorMagics(notebook, Doctor(notebook))
     shell.register_magics(_loaded)
     _loaded.doctor.attach()
+
+
+def checkpoint_for(subject: Any) -> str | None:
+    if not (_loaded and _loaded.notebook.is_watched):
+        return None
+    return ResumeCommand(_loaded.notebook, _loaded.doctor).checkpoint(subject)
 
 
 def unload() -> None:

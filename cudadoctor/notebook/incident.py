@@ -14,14 +14,17 @@ from ..places import Cell
 from ..render import markup
 from ..render.markup import Markup
 from ..saves import Saved, save_the_failure
-from .notebook import Notebook
+from .notebook import CellNow, Notebook
 from .saves import save_cards
+from .saves.failure import LaterValues, failure_in
 
 
 class Incident:
     """One failure of the GPU. A kernel has at most one."""
 
-    def __init__(self, death: Sticky, cell: Cell | None, frozen: Frozen, notebook: Notebook) -> None:
+    def __init__(
+        self, death: Sticky, cell: Cell | None, frozen: Frozen, notebook: Notebook, error: BaseException | None
+    ) -> None:
         self.death = death
         self.cell = cell
         self.frozen = frozen
@@ -36,6 +39,8 @@ class Incident:
         self.assert_line: str | None = None
         self._at_save: dict[str, Any] = {}
         self._edited_since_save: set[str] = set()
+        self._failure = failure_in(notebook, cell, frozen, error) if cell else None
+        self._later = LaterValues(frozen, self._failure)
 
     @property
     def modules(self) -> set[str]:
@@ -51,6 +56,7 @@ class Incident:
         """Takes note of a cell that is about to run, after the failure."""
         names = reach_of(python).names
         self.frozen.touched |= names
+        self._later.before_cell(CellNow(source, self._notebook.identity.cell_id), python)
         if not self.is_its_cell(source):
             self.used_by_other_cells |= names
             self.edited |= edited_by(python)
@@ -79,7 +85,7 @@ class Incident:
             self.save_error = None
             return
         try:
-            self.saved = save_the_failure(self.frozen, store, self._occasion(), file)
+            self.saved = save_the_failure(self.frozen, store, self._occasion(), file, self._failure)
             self.save_error = None
             self._at_save = dict(self._notebook.program.namespace)
             self._edited_since_save.clear()
@@ -95,6 +101,7 @@ class Incident:
             namespace = self._notebook.program.namespace
             edited = [name for name in sorted(self.edited) if name in namespace and not is_imported(namespace[name])]
             self.saved.file.relabel(assigned=tuple(self._assigned_since_save()), edited=tuple(edited))
+        self._later.keep_beside(self.saved.file if self.saved else None)
 
     def _assigned_since_save(self) -> list[str]:
         program = self._notebook.program

@@ -5,6 +5,7 @@ What needs torch is imported only once a magic needs it.
 
 from __future__ import annotations
 
+import itertools
 import re
 
 from IPython.core.error import UsageError
@@ -20,10 +21,12 @@ from .notebook import Notebook
 from .outlets import Outlet
 from .saves import save_list
 from .saves.commands import SaveCommands
+from .saves.resume_command import ResumeCommand
 
 _CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full] [--all] [--from-top]"
 _CUDADOCTOR_USAGE = (
-    "%cudadoctor [status | save | restart [--discard] | restore [N|PATH] [--latest] [--overwrite] "
+    "%cudadoctor [status | save | restart [--discard] | resume [N|PATH] [--here] | resume --drop "
+    "| restore [N|PATH] [--latest] [--overwrite] [--only NAME...] "
     "| export FOLDER [N|PATH] [--latest] | delete [N] | guard on|off | recorder on|off]"
 )
 _GUARD_IS_ON = f"It raises an error at a bad value before the GPU sees it, so you lose nothing. {UNCOMPILED}"
@@ -31,7 +34,12 @@ _PINNED_BATCH_CAN_ABORT = (
     "the protection of pinned batches, which needs torch 2.12. With `pin_memory=True`, a GPU error can kill the kernel "
     "before anything is saved."
 )
-_FLAGS = {"restart": {"--discard"}, "restore": {"--latest", "--overwrite", "--previous"}, "export": {"--latest"}}
+_FLAGS = {
+    "restart": {"--discard"},
+    "resume": {"--here", "--drop"},
+    "restore": {"--latest", "--overwrite", "--previous", "--only"},
+    "export": {"--latest"},
+}
 _WORD = re.compile(r"""#.*|"([^"]*)"|'([^']*)'|(\S+)""")  # a backslash is part of a Windows path
 
 
@@ -91,10 +99,17 @@ class DoctorMagics(Magics):
         %cudadoctor restart [--discard]
             Save your variables and restart the kernel. If saving fails, it does not restart. `--discard`
             keeps nothing. In VS Code and the terminal it saves, and tells you how to restart.
-        %cudadoctor restore [N | PATH] [--latest] [--overwrite]
+        %cudadoctor resume [N | PATH] [--here]
+            Keep both your fix and your training. It brings back the variables that you have not defined again.
+            The saved training goes into your models and optimizers, even those that you build again afterwards.
+            With nothing to resume it does nothing, so it can stay in the first cell. `--here` says that this
+            is the cell that failed.
+        %cudadoctor resume --drop
+            Drop the training that is waiting to go in.
+        %cudadoctor restore [N | PATH] [--latest] [--overwrite] [--only NAME...]
             Bring back your variables from before the failed cell, or with `--latest` as far as that cell got.
             Saves are numbered from the newest, 1, and `--previous` is 2. `--overwrite` replaces names that you
-            have defined since the restart.
+            have defined since the restart. `--only` restores just the variables that follow it.
         %cudadoctor export FOLDER [N | PATH] [--latest]
             Write a `state_dict` file for each saved model and optimizer. It overwrites nothing.
         %cudadoctor delete [N]
@@ -110,6 +125,7 @@ class DoctorMagics(Magics):
         commands = SaveCommands(self.notebook, self.doctor)
         words = [word for found in _WORD.findall(line) if (word := "".join(found))] or ["status"]
         self.notebook.has_spoken = True
+        only, words = _split_off_names(words)
         flags, arguments = {word for word in words if word[0] == "-"}, [word for word in words if word[0] != "-"]
         if "--previous" in flags:
             arguments.append("2")
@@ -122,8 +138,14 @@ class DoctorMagics(Magics):
                 self.doctor.with_torch().save()
             case ["restart"]:
                 self.doctor.with_torch().restart(discard="--discard" in flags)
-            case ["restore", *which] if len(which) < 2:
-                commands.restore("".join(which), latest="--latest" in flags, overwrite="--overwrite" in flags)
+            case ["resume"] if flags == {"--drop"}:
+                ResumeCommand(self.notebook, self.doctor).drop()
+            case ["resume", *which] if len(which) < 2 and "--drop" not in flags:
+                ResumeCommand(self.notebook, self.doctor).resume("".join(which), here="--here" in flags)
+            case ["restore", *which] if len(which) < 2 and bool(only) == ("--only" in flags):
+                commands.restore(
+                    "".join(which), latest="--latest" in flags, overwrite="--overwrite" in flags, only=only
+                )
             case ["export", folder, *which] if len(which) < 2:
                 commands.export(folder, "".join(which), latest="--latest" in flags)
             case ["delete", *which] if len(which) < 2:
@@ -162,5 +184,17 @@ class DoctorMagics(Magics):
         }
         if watch and not watch.can_free_safely:
             facts["Off on this torch:"] = _PINNED_BATCH_CAN_ABORT
+        if watch and (waiting := watch.resuming.waiting):
+            facts["Waiting to go in:"] = (
+                f"the training of {save_list.when(waiting.save)}. `%cudadoctor resume --drop` drops it."
+            )
         sentences = [markup.sentence(text, lead) for lead, text in facts.items()]
         Outlet(markup.box(markup.PLAIN, *sentences, save_list.stored(notebook.store)))
+
+
+def _split_off_names(words: list[str]) -> tuple[tuple[str, ...], list[str]]:
+    """The names between `--only` and the next flag, and the other words."""
+    start = words.index("--only") + 1 if "--only" in words else len(words)
+    given = list(itertools.takewhile(lambda word: word[0] != "-", words[start:]))
+    names = tuple(name for word in given for name in word.split(",") if name)
+    return names, words[:start] + words[start + len(given) :]

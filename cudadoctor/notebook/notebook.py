@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..moment import Reach, reach_of
 from ..program import Program
-from ..saves import Store, default_folder
+from ..saves import Brought, Store, default_folder
 from . import front_ends
 from .config import CudaDoctor
 from .outlets import LiveWidgets
 from .saves.copying import Copying
 from .saves.identity import Identity, Lookup
+
+
+class CellNow(NamedTuple):
+    """The cell that is running."""
+
+    source: str
+    id: str | None
 
 
 class Notebook:
@@ -25,6 +32,7 @@ class Notebook:
         self.identity = Identity(shell)
         self.widgets = LiveWidgets()
         self.copying = Copying(self.program, self.config, lambda: self.identity.owner, can_update=self.has_kernel)
+        self.brought = Brought(self.program, self.copying.steps)
         self.is_watched = False
         """Whether the extension is loaded."""
         self.has_spoken = False
@@ -47,6 +55,11 @@ class Notebook:
         with contextlib.suppress(AttributeError, KeyError, TypeError):
             return self.shell.kernel.get_parent()["header"]["session"]
         return None
+
+    @property
+    def cell_now(self) -> CellNow:
+        """Once the cell has started. It may be the one that loaded the extension, so no event need have told of it."""
+        return CellNow(self.shell.history_manager.input_hist_raw[-1], self.identity.cell_id)
 
     @property
     def store(self) -> Store:

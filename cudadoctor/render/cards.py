@@ -12,16 +12,19 @@ from .markup import NOTHING, Markup
 from .wording import caveats_of, what_was_checked
 
 PAGE_ROWS = 10
+_RUN_AGAIN = markup.sentence("Then run that cell again, and the cells after it.")
+_RESTART = markup.sentence("Then run `%cudadoctor restart`, which says how to go on.")
 
 
-def diagnosis(finding: Finding, *more_details: Markup) -> Markup:
+def diagnosis(finding: Finding, *more_details: Markup, then: Markup = _RUN_AGAIN) -> Markup:
+    """`then` says what to do once a cell has been edited."""
     parts = [markup.heading(finding.headline)]
     if finding.line:
         parts += [markup.aside(f"In {finding.where or 'your code'}:"), markup.code(finding.line)]
     if inner := finding.innermost:
         place = f"{short_path(inner['file'])}, line {inner['lineno']}"
         parts += [markup.aside(f"That line led to {place}:"), markup.code(inner["line"] or "")]
-    parts += [_sentences(finding.main_notes), _census(finding.census), _advice(finding)]
+    parts += [_sentences(finding.main_notes), _census(finding.census), _advice(finding, then)]
     details = markup.join(
         _sentences(finding.minor_notes),
         markup.histogram(finding.histogram),
@@ -49,7 +52,7 @@ def _value_counts(census: Census | None) -> Markup:
     return markup.folded(title, markup.grid(["value", "times"], counts)) if counts else NOTHING
 
 
-def _advice(finding: Finding) -> Markup:
+def _advice(finding: Finding, then: Markup) -> Markup:
     if not finding.explanation:
         return NOTHING
     why, fix = markup.sentence(finding.explanation, lead="A guess at why:" if finding.guess else "Why:"), finding.fix
@@ -61,7 +64,7 @@ def _advice(finding: Finding) -> Markup:
         markup.code(fix.line),
         markup.sentence("with"),
         markup.code(fix.code),
-        NOTHING if fix.file else markup.sentence("Then run that cell again, and the cells after it."),
+        NOTHING if fix.file else then,
     )
 
 
@@ -90,14 +93,16 @@ def _text(value: Any) -> str:
 def so_far(report: Report) -> Markup:
     """What is known while the replay goes on."""
     if report.findings:
-        return markup.box(markup.BAD, diagnosis(report.findings[0]))
+        return markup.box(markup.BAD, diagnosis(report.findings[0], then=_then(report)))
     return markup.notice(f"{report.summary}.")
 
 
 def replay_card(report: Report) -> Markup:
     if report.findings:
-        others = (markup.folded(f"Also: {one.headline}", diagnosis(one)) for one in report.findings[1:])
-        tone, answer = markup.BAD, markup.join(diagnosis(report.findings[0]), *others)
+        others = (
+            markup.folded(f"Also: {one.headline}", diagnosis(one, then=_then(report))) for one in report.findings[1:]
+        )
+        tone, answer = markup.BAD, markup.join(diagnosis(report.findings[0], then=_then(report)), *others)
     elif report.verdict == "clean":
         tone, answer = markup.GOOD if report.exact else markup.UNSURE, markup.heading(report.summary or "")
     else:
@@ -106,6 +111,10 @@ def replay_card(report: Report) -> Markup:
     checked = "" if report.findings else what_was_checked(report)
     sentences = map(markup.sentence, filter(None, [checked, *report.notes]))
     return markup.box(tone, answer, *sentences, markup.divider(), _about_the_replay(report))
+
+
+def _then(report: Report) -> Markup:
+    return _RESTART if report.context == "corrupted" else _RUN_AGAIN
 
 
 def _about_the_replay(report: Report) -> Markup:

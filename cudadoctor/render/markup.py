@@ -89,6 +89,13 @@ def bullets(items: Sequence[str]) -> Markup:
     return Markup(listed, "\n".join(f"  - {item}" for item in items))
 
 
+def numbered(items: Sequence[Markup], first: int = 1) -> Markup:
+    entries = "".join(f"<li>{item.html}</li>" for item in items)
+    texts = (f"  {number}. {textwrap.indent(item.text, '   ').lstrip()}" for number, item in enumerate(items, first))
+    style = "margin:2px 0;padding-left:24px;list-style:decimal"
+    return Markup(f'<ol start="{first}" style="{style}">{entries}</ol>', "\n".join(texts))
+
+
 def divider() -> Markup:
     return Markup(f'<div style="border-top:{_LINE};margin:10px 0 8px"></div>', " ")
 

@@ -1,8 +1,11 @@
-"""What the user does with saved state: keeping it, finding it again, restoring it and exporting it."""
+"""What the user does with saved state: keeping it, finding it again, restoring, resuming and exporting it."""
 
+from .brought import Brought
 from .exporting import Exported, export
+from .later import can_win, save_later_values
 from .owners import Owner
-from .restoring import Restored, Variable, restore
+from .restoring import Restored, Terms, Variable, restore, restore_for_resume
+from .resuming import Handover, Outcome, Waiting, Which, signs_of, usual_argument, which_is
 from .save import KEPT_DAYS, Save
 from .saving import DiskFull, Saved, save_the_failure, save_the_present, the_present, weights_of
 from .store import MOST_SAVES, SHARE_OF_DISK, Store, default_folder
@@ -12,20 +15,32 @@ __all__ = [
     "KEPT_DAYS",
     "MOST_SAVES",
     "SHARE_OF_DISK",
+    "Brought",
     "DiskFull",
     "Exported",
+    "Handover",
+    "Outcome",
     "Owner",
     "Restored",
     "Save",
     "Saved",
     "Store",
     "Survivors",
+    "Terms",
     "Variable",
+    "Waiting",
+    "Which",
+    "can_win",
     "default_folder",
     "export",
     "restore",
+    "restore_for_resume",
+    "save_later_values",
     "save_the_failure",
     "save_the_present",
+    "signs_of",
     "the_present",
+    "usual_argument",
     "weights_of",
+    "which_is",
 ]

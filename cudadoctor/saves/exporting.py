@@ -7,15 +7,11 @@ import itertools
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-from ..moment.copies.blocks import Block
 from ..moment.walk import undisturbed
-from ..moment.weights import Stored, Weights, mapped
-
-if TYPE_CHECKING:
-    import numpy as np
-    import torch
+from ..moment.weights import Weights, mapped
+from .stored import tensor_of
 
 
 class Exported(NamedTuple):
@@ -38,7 +34,7 @@ def export(weights: list[Weights], folder: Path) -> list[Exported]:
     files = list(map(Exported, weights, _free_paths([one.name for one in weights], folder)))
     for one in files:
         with undisturbed():
-            state = mapped(one.weights.state, functools.partial(_tensor, storages={}))
+            state = mapped(one.weights.state, functools.partial(tensor_of, storages={}))
         file = one.path.open("xb")
         try:
             with file:
@@ -65,23 +61,3 @@ def _free_paths(names: list[str], folder: Path) -> list[Path]:
     endings = itertools.chain([".pt"], (f"-{number}.pt" for number in itertools.count(2)))
     sets = ([folder / (stem + ending) for stem in stems] for ending in endings)
     return next(paths for paths in sets if not any(map(os.path.lexists, paths)))
-
-
-def _tensor(stored: Stored, storages: dict[Any, torch.UntypedStorage]) -> torch.Tensor:
-    """A stored tensor, on the CPU. Tied weights stay tied, through `storages`."""
-    import torch
-
-    key = stored.block, stored.offset, stored.size, stored.dtype
-    if key not in storages:
-        data = _bytes(stored.block)[stored.offset : stored.offset + stored.size]
-        storages[key] = torch.from_numpy(data).untyped_storage()
-    return torch.empty(0, dtype=getattr(torch, stored.dtype), device="cpu").set_(storages[key], *stored.place)
-
-
-def _bytes(block: Block) -> np.ndarray:
-    """A block's bytes. A large file is mapped, since the model may not fit in memory."""
-    import numpy as np
-
-    if block.path and block.size > 1 << 20:
-        return np.memmap(block.path, np.uint8, "c", block.start, (block.size,))
-    return np.frombuffer(bytearray().join(map(bytes, block.chunks())), np.uint8)

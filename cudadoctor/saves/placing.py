@@ -14,7 +14,9 @@ from ..moment.copies import cards
 from ..moment.copies.blocks import CHUNK
 from ..objects.buffers import as_bytes, bytes_of
 from ..objects.entries.tensors import TensorParts
+from ..objects.referents import tensors_in
 from ..objects.substitutes import Unavailable
+from ..program import Program
 
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage
@@ -25,8 +27,9 @@ _SPARE = 64 << 20  # the allocator rounds each size up
 class Placing:
     """The storages of one restore.
 
-    If the variables that it will replace leave no room on the GPU, its tensors wait on the CPU, mapped from the file,
-    and move once those variables are gone. So nothing of the user's is freed before its successor has loaded.
+    If the user's variables leave no room on the GPU, its tensors wait on the CPU, mapped from the file. Those that
+    come back move once the variables that they replace are gone. So nothing of the user's is freed before its
+    successor has loaded.
     """
 
     def __init__(self, archive: Archive) -> None:
@@ -84,6 +87,20 @@ class Placing:
     def note_sparse(self, tensor: Tensor, values: Tensor) -> None:
         if self._waiting:
             self._sparse.append((tensor, values))
+
+    def leave_out(self, unwanted: list[Any], wanted: list[Any], program: Program) -> None:
+        """Keeps the waiting tensors off the GPU that only the values in `unwanted` hold."""
+        if not (self._waiting and unwanted):
+            return
+
+        def ids_in(values: list[Any]) -> set[int]:
+            tensors = list(tensors_in(values, program))
+            return {*map(id, tensors), *(id(one.grad) for one in tensors if one.is_leaf)}
+
+        spare = ids_in(unwanted) - ids_in(wanted)
+        self._dense = [(tensor, parts) for tensor, parts in self._dense if id(tensor) not in spare]
+        needed = {self._span(parts.span).block for _, parts in self._dense}
+        self._waiting = {number: block for number, block in self._waiting.items() if number in needed}
 
     def finish(self) -> bool:
         """Moves the waiting tensors to the GPU. Returns False if there is still no room, and they stay on the CPU."""

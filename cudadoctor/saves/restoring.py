@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import gc
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..archive.loader import Loader
 from ..archive.reader import Archive
 from ..moment.copies.mirror import Key, key_of
 from ..moment.roots import Root
-from ..moment.training.steps import keys_of
 from ..objects.entries.tensors import TensorParts
 from ..objects.records import Record, Status
-from ..objects.referents import reachable, tensors_in
+from ..objects.referents import reachable
 from ..objects.substitutes import Inert, Missing
 from ..objects.table import is_imported
 from ..program import Program
 from ..words import listed
+from .clashes import Clashes, clashes_in
 from .placing import Placing
-from .save import Label
+from .save import Label, Save
 from .surroundings import Surroundings
 
 if TYPE_CHECKING:
@@ -25,14 +26,27 @@ if TYPE_CHECKING:
 
 _DEFINED_SINCE = "You have defined it again since the restart. Add `--overwrite` to replace it with the saved one."
 _SHARES = "It shares tensors with the saved {}, which you have defined again. Add `--overwrite` to restore both."
+_SHARES_WITH_THE_UNNAMED = "It shares tensors with the saved {}, and not with yours. Add that name after `--only`."
 _HAS_INERT_PART = "A widget, tracker, thread or open file inside it belonged to the old kernel, and now does nothing."
-_ASSIGNED_LATER = "You gave it a new value after the save was made. That value was not kept."
+_ASSIGNED_LATER = "You gave it a new value after the save was made. It does not have that value."
 _EDITED_LATER = "A cell after the failure may have changed it. That change was not kept."
 _CREATED_LATER = "Not restored: you created it after the save was made."
 _LEFT_ON_THE_CPU = (
     "The GPU has no room for the restored tensors, so they are on the CPU. Something else still holds its memory. "
-    "To get them on the GPU, restart the kernel and run the same restore command before anything else."
+    "To get them on the GPU, restart the kernel and run the same command before anything else."
 )
+
+
+class Terms(NamedTuple):
+    """What a restore may do."""
+
+    overwrite: bool = False
+    only: tuple[str, ...] = ()
+    """If any are named, nothing else comes back, and no setting does."""
+    brought: frozenset[str] = frozenset()
+    """Names that an earlier restore brought back, and so are not the user's own."""
+    is_for_resume: bool = False
+    """The earlier cells may then run again, and must not meet the random state of the failure."""
 
 
 class Variable(NamedTuple):
@@ -52,6 +66,13 @@ class Restored(NamedTuple):
     exhausted: bool
     """Whether the file has nothing more to give."""
     steps: dict[Key, int]
+    clashes: Clashes
+    given_later: tuple[str, ...] = ()
+    """The names that have the values which the user gave them after the failure."""
+
+    @property
+    def names(self) -> list[str]:
+        return [one.name for one in self.variables if one.restored]
 
 
 class _Restorer(Loader):
@@ -83,57 +104,86 @@ class _Restorer(Loader):
         return {key_of(storages[span]): steps for span, steps in self.manifest["steps"] if span in storages}
 
 
-def restore(archive: Archive, program: Program, overwrite: bool, label: Label | None = None) -> Restored:
+def restore(archive: Archive, program: Program, terms: Terms, label: Label | None = None) -> Restored:
     """Restores the archive's variables. Its `label` tells of what the user did after it was written.
 
     The caller has checked the Python version and set the environment, which come before torch is imported.
     """
+    result = _restore(archive, program, terms)
+    if terms.only or result.clashes.theirs or terms.brought:
+        gc.collect()  # what stayed away, or was replaced, may hold GPU memory
+    if not terms.only:
+        result = result._replace(variables=result.variables + _unfinished(archive))
+    if label:
+        result = result._replace(variables=_with_later_changes(result.variables, archive, label, terms))
+    return result
+
+
+def restore_for_resume(save: Save, program: Program, brought: frozenset[str]) -> Restored:
+    """Restores as far as the failed cell got. The values that the user gave after the failure win."""
+    archive = save.open().at_latest()
+    later = save.open_later_values()
+    terms = Terms(brought=brought, is_for_resume=True)
+    winners: list[Variable] = []
+    if later:
+        result = _restore(later, program, terms._replace(only=tuple(filter(Root.VARIABLE.has, later.records))))
+        winners = [row for row in result.variables if row.restored]
+    won = {row.name for row in winners}
+    label = save.label._replace(assigned=tuple(set(save.label.assigned) - won))
+    result = restore(archive, program, terms._replace(brought=brought - won), label)
+    return result._replace(
+        variables=winners + [row for row in result.variables if row.name not in won],
+        given_later=tuple(name for name in sorted(won) if not is_imported(program.namespace[name])),
+    )
+
+
+def _restore(archive: Archive, program: Program, terms: Terms) -> Restored:
     restorer = _Restorer(archive, program)
-    surroundings = Surroundings(restorer)
+    surroundings = Surroundings(restorer, keeps_edits=terms.is_for_resume)
     surroundings.before_the_gpu_starts()
-    restorer.placing.read(may_wait=overwrite)
+    restorer.placing.read(may_wait=terms != Terms())
     surroundings.before_loading()
     restorer.load()
-    surroundings.import_again()
+    if not terms.only:
+        surroundings.import_again()
 
-    names = sorted(filter(Root.VARIABLE.has, restorer.values))
-    held_back = {} if overwrite else _held_back(restorer, names)
+    saved = {name: restorer.values[name] for name in sorted(restorer.values) if Root.VARIABLE.has(name)}
+    names = [name for name in saved if not terms.only or name in terms.only]
+    clashes = clashes_in(
+        program, saved, replaceable=frozenset(names) if terms.overwrite else terms.brought & set(names)
+    )
     before = {name: id(value) for name, value in program.namespace.items()}
     variables = []
-    exhausted = True
+    exhausted = not terms.only
     for name in names:
         record = archive.records.get(name)
-        variables.append(variable := _bring_back(restorer, name, record, held_back.get(name)))
+        variables.append(variable := _bring_back(restorer, name, record, _why_held_back(name, clashes, terms)))
         exhausted &= variable.restored or not (record and record.comes_back)
         if Root.WEIGHTS.named(name) in restorer.values:
             variables.append(variable := _bring_back_weights(restorer, name))
             exhausted &= variable.restored
-    if not all(is_imported(value) for name, value in program.namespace.items() if before.get(name) != id(value)):
+    changed = [value for name, value in program.namespace.items() if before.get(name) != id(value)]
+    if not (terms.only or all(map(is_imported, changed))):
         surroundings.set_settings()
+        if not terms.is_for_resume:
+            surroundings.set_random_state()
+    back = {row.name for row in variables if row.restored}
+    wanted = [value for name, value in restorer.values.items() if name in back or name not in saved]
+    restorer.placing.leave_out([value for name, value in saved.items() if name not in back], wanted, program)
     if not restorer.placing.finish():
         restorer.note(_LEFT_ON_THE_CPU)
         exhausted = False
-    variables += _unfinished(archive)
-    if label:
-        variables = _with_later_changes(variables, archive, label)
-    return Restored(variables, restorer.notes, exhausted, restorer.steps())
+    return Restored(variables, restorer.notes, exhausted, restorer.steps(), clashes)
 
 
-def _held_back(restorer: _Restorer, names: list[str]) -> dict[str, str]:
-    """Why some variables must stay away. An optimizer without its own model would train weights that nobody sees."""
-    namespace = restorer.program.namespace
-    values = restorer.values
-
-    def storages(name: str) -> set[Key]:
-        return set(keys_of(list(tensors_in(values[name], restorer.program))))
-
-    defined = {name: storages(name) for name in names if name in namespace and namespace[name] is not values[name]}
-    reasons = dict.fromkeys(defined, _DEFINED_SINCE)
-    for name in set(names) - defined.keys() if any(defined.values()) else ():
-        own = storages(name)
-        if sharers := [other for other, its in defined.items() if own & its]:
-            reasons[name] = _SHARES.format(listed(sharers))
-    return reasons
+def _why_held_back(name: str, clashes: Clashes, terms: Terms) -> str | None:
+    if name in clashes.theirs:
+        return _DEFINED_SINCE
+    if sharers := clashes.sharing.get(name):
+        return (_SHARES_WITH_THE_UNNAMED if terms.overwrite or terms.brought.issuperset(sharers) else _SHARES).format(
+            listed(sharers)
+        )
+    return None
 
 
 def _bring_back(restorer: _Restorer, name: str, record: Record | None, why_held_back: str | None) -> Variable:
@@ -176,7 +226,7 @@ def _unfinished(archive: Archive) -> list[Variable]:
     return rows
 
 
-def _with_later_changes(variables: list[Variable], archive: Archive, label: Label) -> list[Variable]:
+def _with_later_changes(variables: list[Variable], archive: Archive, label: Label, terms: Terms) -> list[Variable]:
     """The rows, with a word on each value that the file is too old to have."""
 
     def noted(row: Variable) -> Variable:
@@ -189,5 +239,5 @@ def _with_later_changes(variables: list[Variable], archive: Archive, label: Labe
             return row._replace(note=f"{row.note} {_EDITED_LATER}".lstrip())
         return row
 
-    absent = sorted(set(label.assigned) - {row.name for row in variables})
+    absent = [] if terms.only else sorted(set(label.assigned) - {row.name for row in variables})
     return [*map(noted, variables), *(Variable(name, restored=False, kind="", note=_CREATED_LATER) for name in absent)]

@@ -30,6 +30,8 @@ class Label(NamedTuple):
     """The names that were given a value after the failure, which the file does not have."""
     edited: tuple[str, ...] = ()
     """The variables that a cell after the failure may have changed in place."""
+    used_up: bool = False
+    """Whether training has gone on from it, or the user has dropped it. A bare `resume` then leaves it alone."""
 
     def write(self, save: Path) -> None:
         with scratch.replacing(label_of(save)) as file:
@@ -67,9 +69,19 @@ class Save:
     def expires(self) -> float:
         return self.time + KEPT_DAYS * DAY
 
+    @property
+    def later_path(self) -> Path:
+        """The file of the values that were assigned after the failure."""
+        return later_of(self.path)
+
     def open(self) -> Archive:
+        return self._open(self.path.resolve())
+
+    def open_later_values(self) -> Archive | None:
+        return self._open(self.later_path.resolve()) if self.later_path.exists() else None
+
+    def _open(self, path: Path) -> Archive:
         # Loading a pickle runs code, so nobody else may have been able to write it.
-        path = self.path.resolve()
         if not scratch.is_ours(path):
             raise Unreadable(f"{path} belongs to another user")
         checked = (path, path.parent) if self.owner else (path,)  # a copy may be anywhere
@@ -110,6 +122,9 @@ class Save:
         self.contents = Damaged()
         self.relabel(damaged=True)
 
+    def use_up(self) -> None:
+        self.relabel(restored=True, used_up=True)
+
     def relabel(self, **changes: Any) -> None:
         """Changes some keys of the label. A file that is nobody's gets no label."""
         label = self.label._replace(**changes)
@@ -123,8 +138,12 @@ class Save:
         if self.holds_only_weights:
             scratch.remove(self.path.parent)
         old_mark = [self.path.with_suffix(".restored")] if self.path.suffix == ".state" else []
-        for path in (self.path, label_of(self.path), *old_mark):
+        for path in (self.path, label_of(self.path), self.later_path, *old_mark):
             path.unlink(missing_ok=True)
+
+
+def later_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.later")
 
 
 def label_of(path: Path) -> Path:

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import IO, NamedTuple
 
-from ..archive.holdings import Holdings
-from ..archive.manifest import Best, Manifest, Moment, most_steps
+from ..archive.manifest import Best, Failure, Manifest, Moment, StoredTrainer, most_steps
+from ..archive.pickling.holdings import Holdings
 from ..archive.writer import Writer
 from ..machine import scratch
 from ..moment import hostdata
@@ -17,10 +17,12 @@ from ..moment.process import environment, modules
 from ..moment.reach import Reach
 from ..moment.roots import Root
 from ..moment.state import State
+from ..moment.training.progress import Step
 from ..moment.weights import Weights, weights_in
 from ..objects.kinds import ATOMS
 from ..objects.records import Record, Status
 from ..own_errors import hide
+from .resuming.calls import resuming_call
 from .save import Save
 from .store import Store
 
@@ -53,7 +55,7 @@ class DiskFull(OSError):
 
 def save_the_present(checkpoints: Checkpoints, store: Store, replacing: Save | None = None) -> Saved:
     """Saves on a healthy context. The GPU can still be read, so nothing is given up for the sake of a budget."""
-    return _save(store, replacing, lambda writer: {**_moment(writer, the_present(checkpoints)), "cell": _ASKED})
+    return _save(store, replacing, lambda writer: {**write_moment(writer, the_present(checkpoints)), "cell": _ASKED})
 
 
 def the_present(checkpoints: Checkpoints) -> State:
@@ -63,17 +65,24 @@ def the_present(checkpoints: Checkpoints) -> State:
     return state
 
 
-def save_the_failure(frozen: Frozen, store: Store, cell: str | None = None, replacing: Save | None = None) -> Saved:
+def save_the_failure(
+    frozen: Frozen,
+    store: Store,
+    cell: str | None = None,
+    replacing: Save | None = None,
+    failure: Failure | None = None,
+) -> Saved:
     """Saves the state from before the failed cell, and as far as that got. `cell` tells the user which it was."""
     errors: list[Exception] = []
 
     def write(writer: Writer) -> Manifest:
         state, unfinished = frozen.for_saving()
         manifest: Manifest = {
-            **_moment(writer, state),
+            **write_moment(writer, state),
             "cell": cell,
             "unfinished": unfinished,
             "is_after_a_failure": True,
+            "failure": failure,
         }
         try:
             with writer.all_or_nothing():
@@ -137,7 +146,7 @@ def _spare(store: Store, replacing: Save | None) -> Save | None:
     return next((save for save in store.spare() if not (replacing and save.path == replacing.path)), None)
 
 
-def _moment(writer: Writer, state: State) -> Moment:
+def write_moment(writer: Writer, state: State) -> Moment:
     for name in state.stars:
         state.walk.meet_module(name)
     state.add()
@@ -158,8 +167,18 @@ def _moment(writer: Writer, state: State) -> Moment:
     }
 
 
+def _trainer(step: Step) -> StoredTrainer | None:
+    if not (trainer := step.trainer):
+        return None
+    return {
+        "library": trainer.library,
+        "call": resuming_call(trainer.library, trainer.caller),
+        "progress": trainer.progress,
+    }
+
+
 def _latest(writer: Writer, latest: Latest, frozen: Frozen, before: Moment) -> Moment:
-    state, step, moment = latest.state, frozen.step, _moment(writer, latest.state)
+    state, step, moment = latest.state, frozen.step, write_moment(writer, latest.state)
     kept = [name for name in state.names if moment["records"][name].status is not Status.LOST]
     created = [name for name in latest.changed if name in kept and not state.is_import(name)]
     results = [name for name in created if type(state.values[name]) not in ATOMS and not callable(state.values[name])]
@@ -180,6 +199,9 @@ def _latest(writer: Writer, latest: Latest, frozen: Frozen, before: Moment) -> M
         **moment,
         "best": best,
         "step": step and step.number,
+        "step_settings": step and writer.settings(step.checkpoint.settings),
+        "position": step.position if step else {},
+        "trainer": _trainer(step) if step else None,
         "seconds_lost": frozen.failed_at - state.checkpoint.taken_at,
         "has_diverged": frozen.has_diverged,
         "at_failure": latest.at_failure,

@@ -14,13 +14,13 @@ from typing import IO
 
 from ..machine import scratch
 from .owners import Owner
-from .save import DAY, KEPT_DAYS, Label, Save, label_of
+from .save import DAY, KEPT_DAYS, Label, Save, label_of, later_of
 
 MOST_SAVES = 5
 SHARE_OF_DISK = 0.25
 """Of the space that would be free without them, for one notebook's saves."""
 _SAVE = re.compile(r"[0-9a-f]{24}(-\d+)?\.(state|previous)")
-_LEFTOVER = re.compile(r"[0-9a-f]{24}.*\.(partial|json|restored|folder)")
+_LEFTOVER = re.compile(r"[0-9a-f]{24}.*\.(partial|json|later|restored|folder)")
 
 
 def default_folder() -> Path:
@@ -167,8 +167,8 @@ def _thin_out(saves: list[Save]) -> list[Save]:
 
 
 def _sweep(folder: Path) -> None:
-    labels = set(map(label_of, _matching(folder, _SAVE)))  # each goes when its save has gone
-    for path in {*_matching(folder, _SAVE), *_matching(folder, _LEFTOVER)} - labels:
+    companions = {of(path) for path in _matching(folder, _SAVE) for of in (label_of, later_of)}  # they go after it
+    for path in {*_matching(folder, _SAVE), *_matching(folder, _LEFTOVER)} - companions:
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > (1 if path.suffix == ".partial" else KEPT_DAYS) * DAY:
                 path.unlink()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,6 @@ from typing import Any
 from ..archive.loader import Loader
 from ..moment.process import modules, settings
 from ..moment.roots import Root
-from ..objects.buffers import state_tensor
 from ..objects.kinds import ATOMS, Form
 from ..objects.substitutes import Inert
 from ..objects.table import kind_of
@@ -22,8 +22,12 @@ from ..words import listed
 class Surroundings:
     """The steps of a restore that are not about variables."""
 
-    def __init__(self, loader: Loader) -> None:
-        self._loader, self._manifest, self._program = loader, loader.manifest, loader.program
+    def __init__(self, loader: Loader, keeps_edits: bool) -> None:
+        """With `keeps_edits`, a value on a module stays if a cell has assigned it since the restart."""
+        self._loader = loader
+        self._manifest = loader.manifest
+        self._program = loader.program
+        self._assigned = set(re.findall(r"\.(\w+)\s*[-+*]?=(?!=)", loader.program.source)) if keeps_edits else set()
 
     def before_the_gpu_starts(self) -> None:
         import torch
@@ -55,18 +59,16 @@ class Surroundings:
         self._compare_versions()
 
     def set_settings(self) -> None:
-        """The values on the user's modules, the random state, and torch's switches."""
-        import torch
-
+        """The values on the user's modules, and torch's defaults and switches."""
         for name, stamp in self._manifest["stamps"].items():
             with self._about(f"The values that you had set on `{name}` did not come back"):
                 self._set_values_on(name, stamp)
         saved = self._loader.settings
         settings.apply(saved)
         settings.apply_switches(saved)
-        states = saved.get("cuda_random")
-        for device, state in enumerate(states[: torch.cuda.device_count()] if states else ()):
-            torch.cuda.set_rng_state(state_tensor(state), device)
+
+    def set_random_state(self) -> None:
+        settings.apply_random(self._loader.settings)
 
     @contextlib.contextmanager
     def _about(self, failure: str) -> Iterator[None]:
@@ -86,6 +88,7 @@ class Surroundings:
             for path, value in saved.items()
             # A private object is the module's own machinery, which its import has made anew.
             if (type(value) in ATOMS or not path.rpartition(".")[2].startswith("_"))
+            and path.rpartition(".")[2] not in self._assigned
             and type(value) is not Inert
             and not loader.what_is_missing(value)
         }

@@ -15,11 +15,12 @@ from typing import Any
 
 import torch
 
-from ...device import optimizers
 from ...device.probe import probe
+from ...device.training import optimizers
+from ...device.training.boundaries import Boundaries
 from ...moment import Checkpoints, Frozen, InsideCell, Limits, Pace, keep_alive, reach_of
 from ...program import MAIN, Program
-from ...saves import Owner, Store, restore, save_the_failure
+from ...saves import Owner, Store, Terms, restore, save_the_failure
 from . import PASSED, CheckResult
 from .checks import require
 
@@ -43,6 +44,22 @@ for batch in labels:
 """
 
 
+class _EveryStep:
+    """A listener that takes a checkpoint at the boundary of each step."""
+
+    def __init__(self, checkpoints: Checkpoints, progress: InsideCell) -> None:
+        self._steps = checkpoints.steps
+        self._boundaries = Boundaries(lambda optimizer: progress.attempt(optimizer, Limits(), lambda: not probe()))
+
+    def before_step(self, optimizer: Any) -> None:
+        self._boundaries.before_step(optimizer)
+
+    def after_step(self, optimizer: Any) -> None:
+        self._boundaries.after_step(optimizer)
+        if self._steps.count(optimizer):
+            self._boundaries.wait_for_next(optimizer)
+
+
 def training_is_saved(folder: Path) -> Iterator[CheckResult]:
     """Does what the extension does around two cells, with a checkpoint at every step."""
     program = Program({"__name__": MAIN, "folder": str(folder)})
@@ -52,11 +69,7 @@ def training_is_saved(folder: Path) -> Iterator[CheckResult]:
     before = checkpoints.before_cell(reach, Limits())
     progress = InsideCell(checkpoints, reach, Pace(0), lambda step: None)
 
-    def after_step(optimizer: Any) -> None:
-        if checkpoints.steps.count(optimizer) and not probe():
-            progress.attempt(optimizer, Limits(), is_healthy=lambda: not probe())
-
-    optimizers.listen(after_step)
+    optimizers.listen(_EveryStep(checkpoints, progress))
     with contextlib.suppress(RuntimeError):
         exec(_TRAINING, program.namespace)
     require(probe(), "The GPU did not fail at a bad label.")
@@ -72,7 +85,7 @@ def save_is_restored(folder: Path) -> Iterator[CheckResult]:
     require(saves, "There is no save to restore.")
     for archive, truth in ((saves[0].open(), "first.pt"), (saves[0].open().at_latest(), "last.pt")):
         program = Program({"__name__": MAIN})
-        restore(archive, program, overwrite=False)
+        restore(archive, program, Terms())
         model, optimizer = program.namespace["model"], program.namespace["optimizer"]
         true_weights, true_optimizer = torch.load(folder / truth, weights_only=True)
         _require_same([model.state_dict(), optimizer.state_dict()["state"]], [true_weights, true_optimizer["state"]])

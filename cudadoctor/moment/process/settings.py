@@ -44,7 +44,19 @@ def read(device_alive: bool) -> dict[str, Any]:
 
 
 def apply(settings: dict[str, Any]) -> None:
-    """What a replay and a restore have in common. The folder, CUDA's generators and the switches are not."""
+    """torch's defaults. The folder, the random state and the switches are not among them."""
+    import torch
+
+    if "dtype" in settings:
+        torch.set_default_dtype(getattr(torch, settings["dtype"]))
+        torch.set_grad_enabled(settings["grad_enabled"])
+        if settings["deterministic"]:
+            torch.use_deterministic_algorithms(True, warn_only=settings["deterministic_warns"])
+        if settings["device"]:
+            torch.set_default_device(settings["device"])
+
+
+def apply_random(settings: dict[str, Any], on_gpu: bool = True) -> None:
     import numpy as np
     import torch
 
@@ -53,12 +65,9 @@ def apply(settings: dict[str, Any]) -> None:
         np.random.set_state(settings["numpy_random"])
     if "torch_random" in settings:
         torch.set_rng_state(state_tensor(settings["torch_random"]))
-        torch.set_default_dtype(getattr(torch, settings["dtype"]))
-        torch.set_grad_enabled(settings["grad_enabled"])
-        if settings["deterministic"]:
-            torch.use_deterministic_algorithms(True, warn_only=settings["deterministic_warns"])
-        if settings["device"]:
-            torch.set_default_device(settings["device"])
+    if on_gpu and (states := settings.get("cuda_random")):
+        for device, state in enumerate(states[: torch.cuda.device_count()]):
+            torch.cuda.set_rng_state(state_tensor(state), device)
 
 
 def apply_switches(settings: dict[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""Checkpoints inside a cell, which are taken after an optimizer step now and then."""
+"""Checkpoints inside a cell, which are taken between optimizer steps now and then, and the training in them."""

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from ...libraries import MODEL, OPTIMIZER
+from ...libraries import MODEL, OPTIMIZER, SCALER
 from ...objects.referents import reachable
 from ...objects.table import kind_of
 from ...program import Program, is_library
@@ -21,10 +21,10 @@ _FILLS_A_DICT = sys.version_info < (3, 13)
 
 
 def local_models(frames: Iterable[FrameType], program: Program) -> dict[str, Any]:
-    """Each local that is or holds a model or an optimizer, named as a graph's root. The frames come innermost first.
+    """Each local that is or holds a model, an optimizer or a scaler, named as a graph's root.
 
-    The outermost name for an object is the one that it was made under. A library's locals come last, and only its
-    models: it may be training one that the user has not named.
+    The frames come innermost first. The outermost name for an object is the one that it was made under. A library's
+    locals come last, and only its models: it may be training one that the user has not named.
     """
     found: dict[str, Any] = {}
     inward = list(frames)[::-1]
@@ -32,7 +32,7 @@ def local_models(frames: Iterable[FrameType], program: Program) -> dict[str, Any
         inward = list(itertools.dropwhile(lambda frame: not program.runs_in(frame), inward))
     for frame in sorted(inward, key=lambda frame: is_library(frame.f_code.co_filename)):
         is_users = not is_library(frame.f_code.co_filename)
-        for name, value in _locals(frame).items():
+        for name, value in locals_of(frame).items():
             is_wanted = _holds_a_model(value, program) if is_users else MODEL in kind_of(type(value)).lineage
             if is_wanted and (is_users or name != "self") and not any(value is other for other in found.values()):
                 found[free_name(name, found)] = value
@@ -46,10 +46,10 @@ def free_name(name: str, taken: dict[str, Any]) -> str:
 
 def _holds_a_model(value: Any, program: Program) -> bool:
     nearest = itertools.islice(reachable([value], program, FEW), _MOST_SEARCHED)
-    return any(kind.lineage & {MODEL, OPTIMIZER} for _, kind in nearest)
+    return any(kind.lineage & {MODEL, OPTIMIZER, SCALER} for _, kind in nearest)
 
 
-def _locals(frame: FrameType) -> dict[str, Any]:
+def locals_of(frame: FrameType) -> dict[str, Any]:
     """A function's locals.
 
     Before Python 3.13, reading them fills the dict that `locals()` gives, which would keep them all alive.

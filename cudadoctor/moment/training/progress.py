@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 import sys
 import threading
@@ -15,16 +17,29 @@ from ..checkpoint import Checkpoint, Checkpoints, sightings_of
 from ..copies.blocks import Lack
 from ..copies.budget import Limits, Rank
 from ..copies.mirror import Key, Mirror
-from ..graph import Graph
+from ..graph import Link
 from ..process import settings
 from ..reach import Reach
 from ..walk import BEFORE_A_CELL, Walk, undisturbed
 from .finite import Finiteness
-from .frames import free_name, local_models
+from .living import walk_of_training
+from .loops import Position, position_in
 from .pace import Pace
+from .roster import CellsWork, Roster
 from .steps import keys_of, parameters_of
+from .trainers import Caller, Library, running_in
 
 _MOST_HOST_DATA = 32 << 20  # host results are read at the failure, so this is for the small parts of a model
+
+
+class TrainerAtStep(NamedTuple):
+    """The trainer that was running at a checkpoint."""
+
+    library: Library
+    caller: Caller | None
+    model: Link | None
+    is_mid_step: bool
+    progress: dict[str, Any]
 
 
 class Step(NamedTuple):
@@ -35,6 +50,10 @@ class Step(NamedTuple):
     """How many steps that optimizer's weights had had."""
     trained: frozenset[Key]
     """Their storages."""
+    changed: frozenset[Key]
+    """The other parameters that training had changed."""
+    position: Position
+    trainer: TrainerAtStep | None
 
 
 class InsideCell:
@@ -47,27 +66,73 @@ class InsideCell:
         """Whether the last draft was refused for its NaN weights."""
         self.why_unprotected: Lack | None = None
         """Why the last draft had no copy of the weights."""
-        self._checkpoints, self._program, self._reach = checkpoints, checkpoints.program, reach
-        self._mirror, self._on_commit = checkpoints.mirror, on_commit
+        self.roster = Roster(frozenset(checkpoints.mirror.copies))
+        self._checkpoints = checkpoints
+        self._program = checkpoints.program
+        self._reach = reach
+        self._mirror = checkpoints.mirror
+        self._on_commit = on_commit
         self._finiteness = Finiteness()
-        self._steps_before, self._thread = checkpoints.steps.taken, (os.getpid(), threading.get_ident())
+        self._taken_before = checkpoints.steps.taken
+        self._steps_before = checkpoints.steps.totals()
+        self._thread = os.getpid(), threading.get_ident()
 
     @property
     def has_trained(self) -> bool:
-        return self._checkpoints.steps.taken > self._steps_before
+        return self._checkpoints.steps.taken > self._taken_before
+
+    @property
+    def is_in_its_thread(self) -> bool:
+        """From another thread, the cell might be halfway through a change."""
+        return self._thread == (os.getpid(), threading.get_ident())
 
     @property
     def is_due(self) -> bool:
-        """Whether to attempt a checkpoint now. From another thread, the cell might be halfway through a change."""
-        return time.monotonic() >= self.pace.due and self._thread == (os.getpid(), threading.get_ident())
+        return time.monotonic() >= self.pace.due and self.is_in_its_thread
 
-    def attempt(self, optimizer: Any, limits: Limits, is_healthy: Callable[[], bool]) -> None:
-        """Takes a checkpoint, if that is affordable and worth having. It may raise if the context dies meanwhile."""
-        with self.pace.attempt(), undisturbed():
-            walk, mirror = self._walk(optimizer), self._mirror.fork()
-            sightings, trained = sightings_of(walk), frozenset(keys_of(parameters_of(optimizer)))
+    def work(self, step: Step | None = None) -> CellsWork:
+        """What the cell has done so far, for the graph of this checkpoint or else for that from before the cell."""
+        work = CellsWork(self._steps_before, frozenset(self._stepped()))
+        if not step:
+            return work
+        origin_of = functools.partial(self.roster.origin_of, stepped=work.stepped, changed=step.changed)
+        if not (trainer := step.trainer):
+            return work._replace(origin_of=origin_of)
+        lag = int(trainer.is_mid_step and trainer.library is Library.TRANSFORMERS)
+        return work._replace(origin_of=origin_of, trainers_model=trainer.model, schedulers_lag=lag)
+
+    def wants_a_look(self, optimizer: Any) -> bool:
+        return self.roster.wants_a_look(optimizer) and self.pace.least < math.inf and self.is_in_its_thread
+
+    def look_at(self, optimizer: Any) -> None:
+        """Shows the roster the models that an optimizer is about to train."""
+        with undisturbed():
+            self.roster.look(self._walk(optimizer).graph, optimizer)
+
+    def attempt(
+        self, optimizer: Any, limits: Limits, is_healthy: Callable[[], bool], *, is_mid_step: bool = False
+    ) -> None:
+        """Takes a checkpoint, if that is affordable and worth having. It may raise if the context dies meanwhile.
+
+        It `is_mid_step` in the step's own hook, ahead of the scheduler's turn.
+        """
+        with self.pace.attempt():
+            self._take(optimizer, limits, is_healthy, self.pace, is_mid_step)
+
+    def take_now(self, optimizer: Any, limits: Limits, is_healthy: Callable[[], bool]) -> None:
+        """Takes a checkpoint whatever it costs, and leaves the timetable as it is."""
+        self._take(optimizer, limits, is_healthy, Pace(0), is_mid_step=False)
+
+    def _take(
+        self, optimizer: Any, limits: Limits, is_healthy: Callable[[], bool], pace: Pace, is_mid_step: bool
+    ) -> None:
+        with undisturbed():
+            walk = self._walk(optimizer)
+            sightings = sightings_of(walk)
+            trained = frozenset(keys_of(parameters_of(optimizer)))
+            mirror = self._mirror.fork()
             mirror.drop(key for key, copy in self._mirror.copies.items() if copy.thing.rank is Rank.GRADIENTS)
-            if not self.pace.can_afford(lambda: mirror.estimate(sightings, limits)):
+            if not pace.can_afford(lambda: mirror.estimate(sightings, limits)):
                 return
             weights = [weight for one in self._checkpoints.steps.recent_optimizers() for weight in parameters_of(one)]
             self.has_diverged = self._finiteness.has_diverged(weights, walk.met)
@@ -75,24 +140,38 @@ class InsideCell:
                 return
             on_host = sum(span.size for span in walk.graph.spans if span.device == "cpu")
             mirror.refresh(sightings, limits._replace(reserved=on_host))
+            changed = self.roster.changed_in(walk.graph, self._stepped() | trained)
             self.why_unprotected = _why_no_copy(mirror, trained)
             if self.why_unprotected or not is_healthy():
                 return
             hostdata.secure(walk, self._reach, min(_MOST_HOST_DATA, limits.memory))
-            state, verified = settings.read(device_alive=True), frozenset(one.key for one in sightings)
+            verified = frozenset(one.key for one in sightings)
+            state = settings.read(device_alive=True)
             checkpoint = self._checkpoints.commit(walk.graph, mirror.copies, state, verified=verified)
-            self.newest = Step(checkpoint, max(checkpoint.steps.get(key, 0) for key in trained), trained)
+            number = max(checkpoint.steps.get(key, 0) for key in trained)
+            frames = [(frame, frame.f_lasti) for frame in stack(sys._getframe().f_back)][::-1]
+            position = position_in(frames, self._program)
+            trainer = self._trainer(walk, is_mid_step)
+            self.newest = Step(checkpoint, number, trained, changed, position, trainer)
             self._mirror = mirror
             self._on_commit(self.newest)
 
     def _walk(self, optimizer: Any) -> Walk:
-        found = local_models(stack(sys._getframe()), self._program)
-        found[free_name("optimizer", found)] = optimizer
-        # The gradients have been used, and a loop that clears them after its step must not meet them again.
-        walk = Walk(Graph(self._program), self._program.namespace, BEFORE_A_CELL, keeps_gradients=False)
-        walk.add(sorted(self._reach.names))
-        walk.add_values(found)
-        return walk
+        return walk_of_training(self._program, self._reach.names, BEFORE_A_CELL, optimizer=optimizer)
+
+    def _stepped(self) -> set[Key]:
+        before = self._steps_before
+        return {key for key, steps in self._checkpoints.steps.totals().items() if steps > before.get(key, 0)}
+
+    def _trainer(self, walk: Walk, is_mid_step: bool) -> TrainerAtStep | None:
+        running = running_in(stack(sys._getframe().f_back), self._program)
+        if not running:
+            return None
+        try:
+            progress = running.progress(is_mid_step)
+        except LookupError:  # a version that keeps its counters in another way
+            return None
+        return TrainerAtStep(running.library, running.caller, walk.links.get(id(running.model)), is_mid_step, progress)
 
 
 def _why_no_copy(mirror: Mirror, weights: frozenset[Key]) -> Lack | None:

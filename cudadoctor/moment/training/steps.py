@@ -30,6 +30,7 @@ class Steps:
         """By all optimizers."""
         self._runs: dict[int, _Run] = {}
         self._totals: dict[Key, int] = {}
+        self._credits: dict[Key, int] = {}
         self._stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def count(self, optimizer: Any) -> bool:
@@ -45,8 +46,15 @@ class Steps:
         return run.is_on_gpu
 
     def credit(self, totals: dict[Key, int]) -> None:
-        """Adds the steps of weights that a restore has brought back."""
+        """Sets the steps of weights that have come from a save."""
+        self._settle()
         self._totals = self._totals | totals
+        self._credits |= totals
+
+    def taken_here(self, keys: list[Key]) -> int:
+        """The most steps that any of these weights has had in this process, since it came from a save if it did."""
+        totals = self.totals()
+        return max((totals.get(key, 0) - self._credits.get(key, 0) for key in keys), default=0)
 
     def totals(self) -> dict[Key, int]:
         """The steps by each weight's storage. The dict never changes afterwards."""
@@ -69,6 +77,7 @@ class Steps:
                 self._totals = {key: steps for key, steps in earlier.items() if key() is not None} | {
                     key: earlier.get(key, earlier.get(moved_from.get(key, key), 0)) + run.steps for key in keys
                 }
+                self._credits |= {key: self._credits[old] for key, old in moved_from.items() if old in self._credits}
                 run.keys, run.steps = keys, 0
                 if optimizer is not None:
                     self._stepped[identity] = optimizer

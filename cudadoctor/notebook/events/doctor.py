@@ -20,7 +20,7 @@ from ...moment import Reach, environment, reach_of
 from ...program import stack
 from ...render import markup
 from ...torch_version import UnsupportedTorch, check_torch
-from ..notebook import Notebook
+from ..notebook import CellNow, Notebook
 from ..outlets import Outlet
 from ..saves import save_list
 from .shell_commands import ShellCommands
@@ -164,7 +164,7 @@ class Doctor:
     def _prepare_for(self, source: str) -> None:
         watch, is_replay = self.watch, source.lstrip().startswith("%%cudacheck")
         if watch:
-            watch.before_cell()
+            watch.before_cell(None if is_replay else CellNow(source, self._notebook.identity.cell_id))
         self._commands.before_cell(source)
         if is_replay or not may_have_gpu() or not (watch or "import" in source):
             return
@@ -197,6 +197,8 @@ class Doctor:
         with self._harmless("check the GPU"), contextlib.suppress(KeyboardInterrupt):
             if hint := self._commands.after_cell():
                 Outlet(hint)
+            if result and self._notebook.brought:
+                self._notebook.brought.note_cell(self._notebook.python_of(result.info.raw_cell))
             if self.watch:
                 self.watch.after_cell(result)
             else:

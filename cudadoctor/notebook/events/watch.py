@@ -19,11 +19,12 @@ from ...render import markup
 from ...replay.session import Options
 from ...report import publish
 from ..incident import Incident
-from ..notebook import Notebook
+from ..notebook import CellNow, Notebook
 from ..outlets import Outlet
 from ..replays.replay import Replay, Replays
 from ..replays.requests import cells_so_far
 from ..saves.restart import Restarter
+from ..saves.resuming import Resuming
 from ..saves.training import Training
 from ..widgets.prompt import Prompt
 from ..widgets.showing import replay_in_cell
@@ -51,6 +52,7 @@ class Watch:
         self._recorder = Recorder(notebook.program, _warn)
         self._guard = CellGuard(notebook)
         self._training = Training(notebook.copying)
+        self.resuming = Resuming(notebook.copying, self._training, _say)
         self._asserts = AssertFilter()
         self.incident: Incident | None = None
         self._failed_cell: Cell | None = None
@@ -72,6 +74,7 @@ class Watch:
 
     def stop(self) -> None:
         self._asserts.stop()
+        self.resuming.stop()
         self.apply_switches()
         self._replays.dismiss_worker()
 
@@ -117,12 +120,16 @@ class Watch:
     def dismiss_worker(self) -> None:
         self._replays.dismiss_worker()
 
-    def before_cell(self) -> None:
+    def before_cell(self, cell: CellNow | None) -> None:
+        """`cell` is None for a replay, which changes nothing here."""
         self._fold_asserts()
+        self._training.end_cell()
         if self.incident:
             keep_alive(self._notebook.program)
         elif devices_in_use() and self._copying.is_unsettled:
             self.notice_earlier_failure()
+        if cell and not self.incident:
+            self.resuming.enter_cell(cell)
 
     def notice_earlier_failure(self) -> Incident | None:
         """The incident, if the context is dead. A thread or a widget's callback can kill the context between cells."""
@@ -131,6 +138,7 @@ class Watch:
         return self.incident
 
     def after_cell(self, result: Any) -> None:
+        self._training.end_cell()
         try:
             self._guard.after_cell(result and result.error_in_exec)
             if not self.incident:
@@ -141,6 +149,7 @@ class Watch:
                 Outlet(self.incident.reminder())
         finally:
             self._asserts.stop()
+            self.resuming.after_cell(has_succeeded=bool(result and result.success))
 
     def _fold_asserts(self) -> None:
         if self._notebook.has_kernel:
@@ -172,7 +181,8 @@ class Watch:
         """Deals with a dead context. The state is frozen first, and saved whatever becomes of the diagnosis."""
         notebook, autosave = self._notebook, self._notebook.config.autosave
         keep_alive(notebook.program, error)
-        self.incident = incident = Incident(death, cell, self._copying.freeze(), notebook)
+        self.incident = incident = Incident(death, cell, self._copying.freeze(), notebook, error)
+        self.resuming.stop()
         self._replays.note_failure(incident)
         self._failed_cell = cell
         notebook.has_spoken = True
@@ -193,6 +203,11 @@ class Watch:
 
 def _warn(text: str) -> None:
     Outlet(markup.notice(text, markup.UNSURE))
+
+
+def _say(lines: list[str]) -> None:
+    first, *others = lines
+    Outlet(markup.box(markup.PLAIN, markup.sentence(first, "cudadoctor:"), *map(markup.sentence, others), slim=True))
 
 
 def _passing_error(error: BaseException) -> str:

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from IPython.core.error import UsageError
 
-from ...archive import Best, Contents, Damaged, Unreadable
+from ...archive import Archive, Best, Contents, Damaged, Unreadable
 from ...moment import Weights, environment
 from ...render import markup
 from ...render.markup import Markup
-from ...saves import Save, Store, weights_of
+from ...saves import Restored, Save, Store, Terms, weights_of
 from ...saves import export as export_weights
 from ...saves import restore as restore_variables
-from ...words import counted
+from ...words import counted, listed
 from ..events.doctor import Doctor
 from ..notebook import Notebook
 from ..outlets import Outlet
 from . import restore_cards, save_list
+
+if TYPE_CHECKING:
+    from ..events.watch import Watch
 
 
 class _Source(NamedTuple):
@@ -39,37 +43,59 @@ class SaveCommands:
         self._copying = notebook.copying
         self._doctor = doctor
 
-    def restore(self, which: str, *, latest: bool, overwrite: bool) -> None:
+    def restore(self, which: str, *, latest: bool, overwrite: bool, only: tuple[str, ...]) -> None:
+        notebook = self._notebook
+        store = notebook.store
+        if not (save := self.chosen(which)):
+            raise UsageError("No variables are saved for this notebook. If you have the path of a save, give that.")
+        with self.restoring(save, latest):
+            archive = save.open().at_latest() if latest else save.open()
+            _require_names(only, archive)
+            result = restore_variables(
+                archive, notebook.program, Terms(overwrite, only, notebook.brought.names()), save.label
+            )
+        if result.exhausted:
+            _mark_as_restored(save, Best.RESTORE_LATEST if archive.is_latest else Best.RESTORE)
+        about = save_list.about(store, save)
+        if latest and not archive.is_latest:
+            about.append(markup.sentence("This save has only one moment, so `--latest` changes nothing."))
+        suggests_guard = archive.manifest["is_after_a_failure"] and not notebook.config.guard
+        name = save_list.quoted(Path(which)) if which else ""
+        Outlet(restore_cards.restored_card(result, archive, name, about, suggests_guard=suggests_guard))
+        self.take_in(result)
+        self._copying.adopt_restored_variables()
+
+    def chosen(self, which: str) -> Save | None:
+        """The save that a restore is to take."""
         store = self._notebook.store
         if self._doctor.incident():
             raise UsageError("The CUDA context is still corrupted. Restart the kernel first, with %cudadoctor restart.")
-        save = _named(store, which) if which else store.usual() or next(iter(store.survivors()), None)
-        if not save:
-            raise UsageError("No variables are saved for this notebook. If you have the path of a save, give that.")
+        return _named(store, which) if which else store.usual() or next(iter(store.survivors()), None)
+
+    @contextlib.contextmanager
+    def restoring(self, save: Save, latest: bool = True) -> Iterator[Watch]:
+        """A context for loading a save's variables. It says why, if the file cannot be used."""
         if save.holds_only_weights:
-            raise UsageError(f"Only weights survived, and no variables. Run `{save_list.command_for(save, which)}`.")
+            command = save_list.command_for(save, save_list.quoted(save.path))
+            raise UsageError(f"Only weights survived, and no variables. Run `{command}`.")
         try:
             archive = save.open().at_latest() if latest else save.open()
             archive.require_this_python()
             environment.apply(archive.manifest["environment"])  # torch reads some of it as it is imported
-            self._doctor.with_torch()
-            result = restore_variables(archive, self._notebook.program, overwrite, save.label)
+            yield self._doctor.with_torch()
         except (Unreadable, OSError) as error:
             if isinstance(error, Damaged):
                 save.mark_as_damaged()
             raise UsageError(f"Nothing was restored from {save.path}: {error}. The file is still there.") from None
-        if result.exhausted:
-            _mark_if_used_up(save, Best.RESTORE_LATEST if archive.is_latest else Best.RESTORE)
-        about = [
-            markup.aside(f"From the save of {save_list.when(save)}.{save_list.whose(store, save)}"),
-            save_list.more_training(store, save),
-        ]
-        if latest and not archive.is_latest:
-            about.append(markup.sentence("This save has only one moment, so `--latest` changes nothing."))
-        suggests_guard = archive.manifest["is_after_a_failure"] and not self._notebook.config.guard
-        name = save_list.quoted(Path(which)) if which else ""
-        Outlet(restore_cards.restored_card(result, archive, name, about, suggests_guard=suggests_guard))
-        self._copying.adopt_restored_variables(result.steps)
+
+    def take_in(self, restored: Restored) -> None:
+        """Takes note of what has come back."""
+        notebook = self._notebook
+        notebook.brought.add(restored.names)
+        self._copying.steps.credit(restored.steps)
+        # By this, IPython 8 and later call a file "Cell In[3]" in a traceback.
+        numbers = getattr(notebook.shell.compile, "_filename_map", {})
+        numbers.update({file: cell.removeprefix("cell ") for file, cell in notebook.program.restored_cells.items()})
 
     def export(self, folder: str, which: str, *, latest: bool) -> None:
         self._doctor.with_torch()
@@ -87,7 +113,7 @@ class SaveCommands:
         about = [markup.sentence(f"These are the weights {source.words}.{whose}")]
         if save := source.save:
             if source.is_latest or save.holds_only_weights:
-                _mark_if_used_up(save, Best.EXPORT if source.is_latest else Best.RESTORE)
+                _mark_as_restored(save, Best.EXPORT if source.is_latest else Best.RESTORE)
             about.append(save_list.more_training(self._notebook.store, save))
         about.append(self._newer_weights(source, max(one.steps for one in weights)))
         Outlet(restore_cards.exported_card(files, [one for one in weights if not one.state], *about))
@@ -171,7 +197,13 @@ def _named(store: Store, which: str) -> Save:
     return Save(path)
 
 
-def _mark_if_used_up(save: Save, done: Best) -> None:
+def _require_names(names: tuple[str, ...], archive: Archive) -> None:
+    if unknown := set(names) - archive.records.keys():
+        hint = " Add `--latest`." if unknown <= archive.at_latest().records.keys() else ""
+        raise UsageError(f"Nothing was restored, because the save has no {listed(unknown)}.{hint}")
+
+
+def _mark_as_restored(save: Save, done: Best) -> None:
     """A save counts as restored once the user has taken the most that it holds."""
     best = save.contents.best if isinstance(save.contents, Contents) else None
     if best is done or (best, done) == (Best.RESTORE, Best.RESTORE_LATEST):

@@ -43,7 +43,8 @@ class Copying:
 
     def __init__(self, program: Program, config: CudaDoctor, owner: Callable[[], Owner], can_update: bool) -> None:
         self._checkpoints = Checkpoints(program, self._on_progress)
-        self._progress: InsideCell | None = None
+        self.steps = self._checkpoints.steps
+        self.progress: InsideCell | None = None
         self._survivors = Survivors(self._checkpoints, owner)
         self._config = config
         self._can_update = can_update
@@ -70,7 +71,7 @@ class Copying:
 
     def most_steps(self) -> int:
         """The optimizer steps of the living weights that have had the most."""
-        return max((count for key, count in self._checkpoints.steps.totals().items() if key() is not None), default=0)
+        return max((count for key, count in self.steps.totals().items() if key() is not None), default=0)
 
     def note_unseen_code(self) -> None:
         self._checkpoints.note_unseen_code()
@@ -79,25 +80,29 @@ class Copying:
         self._checkpoints.note_graph_replay()
 
     def before_cell(self, reach: Reach) -> None:
-        self._checkpoint = self._reach = self._progress = None
+        self._checkpoint = self._reach = self.progress = None
         if self._config.snapshots:
             with self._showing_progress():
                 self._checkpoint = self._checkpoints.before_cell(reach, self._config.snapshot_limits())
         self._follow(reach)
 
-    def count_step(self, optimizer: Any) -> bool:
-        """Counts an optimizer's step, and returns whether a checkpoint is due."""
-        is_on_gpu = self._checkpoints.steps.count(optimizer)
-        return is_on_gpu and self._progress is not None and self._progress.is_due
-
-    def inside_cell(self, optimizer: Any, is_healthy: Callable[[], bool]) -> None:
-        if progress := self._progress:
-            progress.attempt(optimizer, self._config.snapshot_limits(patient=True), is_healthy)
+    def inside_cell(self, optimizer: Any, is_healthy: Callable[[], bool], *, is_mid_step: bool) -> None:
+        if (progress := self.progress) and progress.is_in_its_thread:
+            progress.attempt(optimizer, self._config.snapshot_limits(patient=True), is_healthy, is_mid_step=is_mid_step)
             self._warn_once(progress.why_unprotected)
 
+    def take_checkpoint_now(self, optimizer: Any, is_healthy: Callable[[], bool]) -> None:
+        if (progress := self.progress) and progress.is_in_its_thread and self._config.checkpoint_seconds is not None:
+            progress.take_now(optimizer, self._config.snapshot_limits(patient=True), is_healthy)
+
+    def note_changed(self, weights: list[Key]) -> None:
+        """Notes weights as the running cell's work, although no optimizer has stepped them."""
+        if self.progress:
+            self.progress.roster.note_changed(weights)
+
     def give_up_on_this_cell(self) -> None:
-        if self._progress:
-            self._progress.pace = Pace(math.inf)
+        if self.progress:
+            self.progress.pace = Pace(math.inf)
 
     def for_replay(self, reach: Reach) -> State:
         """The variables that some code can reach, as they are now on a healthy context."""
@@ -124,9 +129,8 @@ class Copying:
         """Has everything copied after this cell, since earlier cells may have left tensors on the GPU."""
         self._follow(ALL)
 
-    def adopt_restored_variables(self, steps: dict[Key, int]) -> None:
+    def adopt_restored_variables(self) -> None:
         """Makes the restored variables the state before this cell, in case it goes on and fails."""
-        self._checkpoints.steps.credit(steps)
         if may_have_gpu():
             self.before_cell((self._reach or ALL)._replace(names=ALL.names))
             self._survivors.take_as_safe()
@@ -136,7 +140,7 @@ class Copying:
             self._survivors.withdraw()
 
     def after_healthy_cell(self) -> None:
-        reach, self._checkpoint, self._reach, self._progress = self._reach, None, None, None
+        reach, self._checkpoint, self._reach, self.progress = self._reach, None, None, None
         if reach and self._config.snapshots:
             with self._showing_progress():
                 self._checkpoints.after_cell(reach, self._config.snapshot_limits())
@@ -145,11 +149,11 @@ class Copying:
 
     def freeze(self) -> Frozen:
         """The state from before the failed cell. Call it once the context is dead."""
-        progress, self._progress = self._progress, None
+        progress, self.progress = self.progress, None
         return Frozen(self._checkpoint or self._checkpoints.too_late(), self._checkpoint is None, progress)
 
     def forget(self) -> None:
-        self._checkpoint = self._progress = None
+        self._checkpoint = self.progress = None
         self._survivors.withdraw()
         self._checkpoints.forget()
 
@@ -165,11 +169,11 @@ class Copying:
     def _follow(self, reach: Reach) -> None:
         self._reach = reach
         if self._config.snapshots:
-            self._progress = InsideCell(self._checkpoints, reach, self._config.pace(), self._survivors.after_step)
+            self.progress = InsideCell(self._checkpoints, reach, self._config.pace(), self._survivors.after_step)
 
     def _change_pace(self, _: Any) -> None:
-        if self._progress:
-            self._progress.pace = self._config.pace()
+        if self.progress:
+            self.progress.pace = self._config.pace()
 
     @contextlib.contextmanager
     def _showing_progress(self) -> Iterator[None]:

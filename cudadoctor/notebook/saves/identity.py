@@ -31,6 +31,8 @@ class Identity:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._cells: dict[str, None] = {}
+        self.cell_id: str | None = None
+        """That of the cell that is running."""
         self._vs_code_path: str | None = None
         self._batch = front_ends.batch_runner()
         self._batch_notebook = self._batch and _notebook_run_by(self._batch)
@@ -38,10 +40,13 @@ class Identity:
     def note_cell(self) -> None:
         """Takes note of the cell that is running. JupyterLab sends the id that it has in the notebook's file."""
         self.vs_code_path()
+        self.cell_id = None
         with contextlib.suppress(AttributeError, KeyError, TypeError):
             cell = self._shell.kernel.get_parent()["metadata"]["cellId"]
-            if len(self._cells) < _MOST_CELLS and ":" not in cell:  # VS Code sends an address, which is not kept
-                self._cells[cell] = None
+            if ":" not in cell:  # VS Code sends an address, which does not last
+                self.cell_id = cell
+                if len(self._cells) < _MOST_CELLS:
+                    self._cells[cell] = None
 
     def vs_code_path(self) -> str | None:
         """The notebook's path, if VS Code shows it. That sets a variable once, which `%reset -f` removes."""

@@ -58,7 +58,8 @@ class Restarter:
         front_ends.exit_kernel(notebook.shell)
 
     def _then(self, saved: Saved | None) -> str | None:
-        return save_cards.after_restart(saved, self._notebook.lookup)
+        how = save_cards.how_to_bring_back(saved, self._notebook.lookup)
+        return how and f"run `%load_ext cudadoctor` and {how}"
 
     def _refuses(self, saved: Saved) -> bool:
         """The GPU still works, so the user can yet rescue what a save cannot hold. They are told once."""

@@ -27,23 +27,30 @@ def restored_card(
     result: Restored, archive: Archive, which: str, about: list[Markup], *, suggests_guard: bool
 ) -> Markup:
     """What came back, and what did not. `which` names the save in a command."""
-    back = [one for one in result.variables if one.restored]
-    missing = [one for one in result.variables if not one.restored]
-    # What needs attention comes first, and a long tail is folded away.
-    rows = missing + sorted(back, key=lambda one: (not one.note, one.kind == "module"))
-    shown, moments = max(_MOST_OPEN_ROWS, sum(bool(one.note) for one in rows)), _moments(archive)
+    back = len(result.names)
     return markup.box(
         markup.GOOD if result.exhausted else markup.UNSURE,
-        markup.heading(
-            f"{counted(len(back), 'variable')} came back" + (f"; {len(missing)} did not" if missing else "")
-        ),
+        markup.heading(how_many(back, len(result.variables) - back)),
         *about,
         *map(markup.sentence, [*_on_the_moment(archive, which), *result.notes]),
-        _variables(rows[:shown], moments) if rows else NOTHING,
-        markup.folded(f"{len(rows) - shown} more came back", _variables(rows[shown:], moments))
-        if rows[shown:]
-        else NOTHING,
+        variables_table(result.variables, archive, _MOST_OPEN_ROWS),
         markup.sentence(_GUARD, lead="Before you train again:") if suggests_guard else NOTHING,
+    )
+
+
+def how_many(back: int, missing: int) -> str:
+    return f"{counted(back, 'variable')} came back" + (f"; {missing} did not" if missing else "")
+
+
+def variables_table(variables: list[Variable], archive: Archive, most_open: int) -> Markup:
+    """What needs attention comes first. Of the rest, all beyond `most_open` rows are folded away."""
+    rows = sorted(variables, key=lambda one: (one.restored, not one.note, one.kind == "module"))
+    shown = max(most_open, sum(bool(one.note) for one in rows))
+    moments = _moments(archive)
+    title = f"{len(rows) - shown} more came back" if shown else "What came back"
+    return markup.join(
+        _variables(rows[:shown], moments) if rows[:shown] else NOTHING,
+        markup.folded(title, _variables(rows[shown:], moments)) if rows[shown:] else NOTHING,
     )
 
 

@@ -52,26 +52,25 @@ def _summary(saved: Saved, moment: str) -> Markup:
         return markup.sentence(f"{contents}. The file is `{saved.file.path}`.", lead="The save cannot be opened:")
     lead = f"{counted(contents.variables, 'variable')} ({size}) {'is' if contents.variables == 1 else 'are'} saved,"
     work = save_list.latest_work(contents)
-    if contents.best is Best.EXPORT:
+    if contents.failure and contents.step is not None:
+        moment = f"with the {work}."
+    elif contents.best is Best.EXPORT:
         moment = f"and so are the {work}. The model was made inside a function, so it comes back as a file."
     elif contents.best is Best.RESTORE_LATEST:
         moment = f"with the {work}." if contents.step else f"with {work}. What that cell did on the GPU is lost."
-    elif contents.step:
-        moment = (
-            f"as they were before the failed cell, when they had the most training. `--latest` has that cell's {work}."
-        )
     nan = " Later weights had NaN or infinity in them, so they were not kept." if contents.has_diverged else ""
     return markup.sentence(f"{moment}{nan} {lifetime_of(saved.file.path).value}", lead=lead)
 
 
-def after_restart(saved: Saved | None, lookup: Lookup) -> str | None:
-    """What to run then, as the end of a sentence."""
+def how_to_bring_back(saved: Saved | None, lookup: Lookup) -> str | None:
+    """The command to run after the restart, as the end of a sentence."""
     if not (saved and saved.file and lifetime_of(saved.file.path).reaches_the_next_kernel):
         return None
     plain = save_list.command_for(saved.file)
     by_path = save_list.command_for(saved.file, save_list.quoted(saved.file.path))
-    steps = f"run `%load_ext cudadoctor` and `{by_path if lookup is Lookup.BY_PATH else plain}`"
-    return f"{steps}. If that finds no save, run `{by_path}`" if lookup is Lookup.UNSURE else steps
+    if lookup is Lookup.UNSURE:
+        return f"`{plain}`. If that finds no save, run `{by_path}`"
+    return f"`{by_path if lookup is Lookup.BY_PATH else plain}`"
 
 
 def why_not_saved(error: BaseException) -> str:

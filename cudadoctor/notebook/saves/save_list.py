@@ -11,6 +11,7 @@ from ...render import markup
 from ...render.markup import NOTHING, Markup
 from ...saves import KEPT_DAYS, MOST_SAVES, SHARE_OF_DISK, Save, Store
 from ...words import counted, duration, listed
+from . import next_steps
 from .lifetime import Lifetime, lifetime_of
 
 _RULE = (
@@ -26,6 +27,8 @@ def quoted(path: Path) -> str:
 
 def command_for(save: Save, which: str = "") -> str:
     """The one command that keeps the most of this save. `which` is its number or its path."""
+    if isinstance(save.contents, Contents) and save.contents.failure:
+        return f"%cudadoctor resume {which}".rstrip()
     best = save.contents.best if isinstance(save.contents, Contents) else Best.RESTORE
     verb = "export weights" if best is Best.EXPORT or save.holds_only_weights else "restore"
     return " ".join(filter(None, ["%cudadoctor", verb, which, "" if best is Best.RESTORE else "--latest"]))
@@ -43,6 +46,11 @@ def whose(store: Store, save: Save) -> str:
         return " Another kernel made it, or this notebook's kernel before it was shut down."
     newer = next((one for one in store.saves() if one.time > save.time and not store.is_this_kernels(one)), None)
     return f" Another kernel has made a newer one: `{command_for(newer, number_of(store, newer))}`." if newer else ""
+
+
+def about(store: Store, save: Save) -> list[Markup]:
+    """The lines that say which save has been brought back."""
+    return [markup.aside(f"From the save of {when(save)}.{whose(store, save)}"), more_training(store, save)]
 
 
 def latest_work(contents: Contents) -> str:
@@ -87,8 +95,12 @@ def waiting(store: Store) -> Markup:
         )
     elif newest and not newest.is_restored:
         command = command_for(newest, number_of(store, newest) if survivor else "")
-        text = f"Saved variables are waiting: {described(newest)}. `{command}` brings them back.{_until(newest)}"
-        blocks.append(markup.sentence(text, lead="cudadoctor:"))
+        text = f"Saved variables are waiting: {described(newest)}."
+        if isinstance(newest.contents, Contents) and newest.contents.failure:
+            blocks.append(markup.sentence(text + _until(newest), lead="cudadoctor:"))
+            blocks.append(next_steps.at_loading(newest.contents, f"`{command}`"))
+        else:
+            blocks.append(markup.sentence(f"{text} `{command}` brings them back.{_until(newest)}", lead="cudadoctor:"))
     best = _most_trained(store)
     if best and (blocks or not best.is_restored) and not (survivor and best.path == survivor.path):
         blocks.append(more_training(store, newest))
@@ -102,9 +114,8 @@ def more_training(store: Store, than: Save | None) -> Markup:
         return NOTHING
     command = command_for(best, number_of(store, best))
     against = f", and this one has {than.steps:,}" if than else ""
-    text = (
-        f"It is from {when(best)}. It has {counted(best.steps, 'optimizer step')}{against}. To use it, run `{command}`."
-    )
+    text = f"It is from {when(best)}. It has {counted(best.steps, 'optimizer step')}{against}."
+    text += f" To use that one instead, run `{command}`."
     return markup.sentence(text, lead="Another save holds more training.")
 
 

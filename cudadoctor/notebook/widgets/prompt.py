@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...archive import Contents
 from ...render import cards, markup
 from ...render.markup import NOTHING, Markup
 from ...render.wording import caveats_of
@@ -12,7 +13,7 @@ from ..incident import Incident
 from ..notebook import Notebook
 from ..outlets import Outlet
 from ..replays.replay import Replay
-from ..saves import save_cards
+from ..saves import next_steps, save_cards
 from ..saves.restart import Restarter
 from .panel import Panel, button
 from .showing import ReplayButton
@@ -71,7 +72,8 @@ class Prompt:
         line = incident.assert_line
         own_words = markup.folded("The GPU's own message", markup.code(line)) if line else NOTHING
         if report.findings:
-            first, others = cards.diagnosis(report.findings[0], own_words), map(cards.diagnosis, report.findings[1:])
+            first = cards.diagnosis(report.findings[0], own_words, then=NOTHING)
+            others = (cards.diagnosis(one, then=NOTHING) for one in report.findings[1:])
             return markup.join(first, *others, markup.bullets(caveats_of(report)))
         return markup.join(
             markup.heading(f"The GPU has stopped: {incident.death.message}"),
@@ -90,13 +92,13 @@ class Prompt:
         return how
 
     def _next_step(self) -> Markup:
-        incident, restart = self._incident, self._front_end.restart
+        incident = self._incident
         if incident.save_error:
             return markup.sentence(save_cards.why_not_saved(incident.save_error), lead="Your variables are not saved.")
         if not incident.saved:
             return markup.sentence("`%cudadoctor restart` saves them first.", lead="Your variables are not saved yet.")
-        then = save_cards.after_restart(incident.saved, self._notebook.lookup)
-        return markup.join(
-            incident.what_is_safe(),
-            markup.sentence(f"{restart}, then {then}." if then else f"{restart}.", lead="Next:"),
-        )
+        file = incident.saved.file
+        contents = file.contents if file and isinstance(file.contents, Contents) else None
+        how = save_cards.how_to_bring_back(incident.saved, self._notebook.lookup)
+        finding = next(iter(incident.report.findings), None)
+        return markup.join(incident.what_is_safe(), next_steps.at_the_failure(finding, self._front_end, contents, how))

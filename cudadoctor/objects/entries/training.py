@@ -8,20 +8,22 @@ import io
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from ...libraries import MODEL, OPTIMIZER, is_instance
+from ...libraries import MODEL, OPTIMIZER, SCALER, is_instance
 from ..buffers import state_tensor
 from ..kinds import Kind
 from ..recipes import TARGET, Reader, Recipe, tagged
 from ..substitutes import CannotCopy, unsealed
 from ..table import Entry
 from .code import UNCOMPILED
-from .plain import Plain, attribute, blank, by_name
+from .plain import Plain, attribute, blank, by_name, set_attributes
 from .tensors import PAGED, is_paged
 
 if TYPE_CHECKING:
     import torch
 
 _LARGEST_SCRIPT = 256 << 20
+# A scaler sets these for the length of one step. If they were still there at the next, it would unscale twice.
+_LENT_BY_A_SCALER = ("grad_scale", "found_inf")
 _saved_scripts: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 
 
@@ -73,7 +75,7 @@ class Optimizer(Plain):
     def capture(self, twin: Any, kind: Kind, reader: Reader) -> Recipe:
         if kind.methods["__getstate__"].__module__ != "torch.optim.optimizer":
             return super().capture(twin, kind, reader)
-        attributes = dict(kind.attributes_of(twin))
+        attributes = {name: part for name, part in kind.attributes_of(twin).items() if name not in _LENT_BY_A_SCALER}
         states = unsealed(attributes.get("state"))
         paged = _paged_among(states) if issubclass(type(states), dict) else set()
         if not paged:
@@ -83,6 +85,18 @@ class Optimizer(Plain):
             dict, {key: one for key, one in states.items() if id(key) not in paged}
         )
         return Recipe(blank, (kind.cls,), attributes, loss=PAGED)
+
+
+class Scaler(Plain):
+    """A gradient scaler. In the middle of a step, it also has notes that are of no use once that step is over."""
+
+    bases = (SCALER,)
+
+    def capture(self, twin: Any, kind: Kind, reader: Reader) -> Recipe:
+        attributes = dict(kind.attributes_of(twin))
+        if (notes := attributes.get("_per_optimizer_states")) is not None:
+            attributes["_per_optimizer_states"] = collections.defaultdict(notes.default_factory)
+        return Recipe(blank, (kind.cls,), attributes, fill=set_attributes)
 
 
 class TorchScript(Entry):

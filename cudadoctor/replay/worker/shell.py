@@ -154,7 +154,7 @@ class Shell(InteractiveShell):
         pass
 
     def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
-        is_restore = magic_name == "cudadoctor" and line.split()[:1] == ["restore"]
+        is_restore = magic_name == "cudadoctor" and line.split()[:1] in (["restore"], ["resume"])
         if is_restore or magic_name in _SHELL_MAGICS or isinstance(self.find_line_magic(magic_name), Alias):
             return PASS.skip_command(f"%{magic_name} {line}")
         if magic_name in _HARMLESS_MAGICS:

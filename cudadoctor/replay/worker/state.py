@@ -90,6 +90,7 @@ def load(job: Job, program: Program) -> Loader:
     around(Inert, "__call__", _call_inert)
     if loader.settings.get("cuda_random"):
         randomness.set_state(state_tensor(loader.settings["cuda_random"][0]))
+    settings.apply_random(loader.settings, on_gpu=False)
     settings.apply(loader.settings)
     return loader
 

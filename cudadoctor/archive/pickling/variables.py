@@ -7,17 +7,17 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..moment import hostdata
-from ..moment.copies.blocks import Block, Lack
-from ..moment.graph import Kept
-from ..moment.roots import Root
-from ..moment.state import State
-from ..moment.survey import FEW
-from ..moment.walk import undisturbed
-from ..objects.kinds import Form
-from ..objects.records import Record, combined
-from ..objects.substitutes import Sealed, missing, sealed
-from ..objects.table import kind_of
+from ...moment import hostdata
+from ...moment.copies.blocks import Block, Lack
+from ...moment.graph import Kept
+from ...moment.roots import Root
+from ...moment.state import State
+from ...moment.survey import FEW
+from ...moment.walk import undisturbed
+from ...objects.kinds import Form
+from ...objects.records import Record, combined
+from ...objects.substitutes import Sealed, missing, sealed
+from ...objects.table import kind_of
 from .holdings import Holdings
 from .ledger import Ledger
 from .pickler import Pickler

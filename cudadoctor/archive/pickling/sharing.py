@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..moment.graph import Holds, Kept, Link
-from ..moment.walk import Walk
-from ..objects.kinds import Form, Kind
-from ..objects.records import Record, Status
-from ..objects.referents import reachable
+from ...moment.graph import Holds, Kept, Link
+from ...moment.walk import Walk
+from ...objects.kinds import Form, Kind
+from ...objects.records import Record, Status
+from ...objects.referents import reachable
 
 _SHARES = "shares objects with `{}`, which was not copied. If the failed cell changed those, the changes are included"
 

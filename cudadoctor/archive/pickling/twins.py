@@ -9,11 +9,11 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from ..moment.graph import Graph, Holds, Kept, Node
-from ..objects.entries.plain import set_contents
-from ..objects.kinds import Form, Kind, SlotState
-from ..objects.substitutes import Sealed, Verbatim, sealed
-from ..objects.table import kind_of
+from ...moment.graph import Graph, Holds, Kept, Node
+from ...objects.entries.plain import set_contents
+from ...objects.kinds import Form, Kind, SlotState
+from ...objects.substitutes import Sealed, Verbatim, sealed
+from ...objects.table import kind_of
 
 _UNBUILT = object()
 

@@ -9,15 +9,15 @@ from typing import IO, Any
 
 import cloudpickle
 
-from ..libraries import module_of
-from ..moment.walk import Walk
-from ..objects.entries.arrays import Array
-from ..objects.entries.plain import own_checked_recipe
-from ..objects.kinds import Form, Kind
-from ..objects.recipes import REVIVERS, Recipe, same
-from ..objects.records import Record, Status
-from ..objects.substitutes import missing, unsealed
-from ..objects.table import kind_of
+from ...libraries import module_of
+from ...moment.walk import Walk
+from ...objects.entries.arrays import Array
+from ...objects.entries.plain import own_checked_recipe
+from ...objects.kinds import Form, Kind
+from ...objects.recipes import REVIVERS, Recipe, same
+from ...objects.records import Record, Status
+from ...objects.substitutes import missing, unsealed
+from ...objects.table import kind_of
 from .twins import Twins
 
 _UNHASHABLE = Record(Status.LOST, "holds a dict or a set whose keys cannot be copied")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from ..moment.copies.blocks import Block, Lack
-from ..moment.graph import TOO_LARGE, Kept, Span
-from ..moment.process import modules
-from ..moment.roots import Root, own_name
-from ..moment.state import State
-from ..objects.buffers import address_of
-from ..objects.records import Record, Status, combined
-from ..objects.referents import reachable
+from ...moment.copies.blocks import Block, Lack
+from ...moment.graph import TOO_LARGE, Kept, Span
+from ...moment.process import modules
+from ...moment.roots import Root, own_name
+from ...moment.state import State
+from ...objects.buffers import address_of
+from ...objects.records import Record, Status, combined
+from ...objects.referents import reachable
 
 _CHANGED = "may be out of date, because something wrote to it after it was last copied"
 _PARTED = "shared some memory with `{}`, and no longer does. If the failed cell wrote there, that is included"

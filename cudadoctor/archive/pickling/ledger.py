@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ..libraries import MODEL, OPTIMIZER
-from ..moment.graph import Graph
-from ..moment.roots import Root
-from ..moment.weights import tensors_of
-from ..objects.entries.tensors import TensorParts
-from ..objects.kinds import ATOMS
-from ..objects.records import Record, Status, combined
-from ..objects.substitutes import unsealed
-from ..objects.table import kind_finder
+from ...libraries import MODEL, OPTIMIZER
+from ...moment.graph import Graph
+from ...moment.roots import Root
+from ...moment.weights import tensors_of
+from ...objects.entries.tensors import TensorParts
+from ...objects.kinds import ATOMS
+from ...objects.records import Record, Status, combined
+from ...objects.substitutes import unsealed
+from ...objects.table import kind_finder
 from .pickler import Pickler
 from .twins import Twins
 

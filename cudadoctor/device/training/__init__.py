@@ -1,0 +1,1 @@
+"""Hooks on torch's training: optimizer steps, forward passes, the boundary between steps, and CUDA graphs."""

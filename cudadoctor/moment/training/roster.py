@@ -1,0 +1,156 @@
+"""Which models one cell has trained or changed, and under which names."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...objects.buffers import as_bytes
+from ..copies import cards
+from ..copies.mirror import Key
+from ..graph import Graph, Link
+from ..naming import Name, names_in, own_names
+from ..walk import undisturbed
+from .models import Model, models_in
+from .steps import keys_of, parameters_of
+
+_MOST_LOOKS = 16  # each is a walk, and some programs make an optimizer for every sample
+_SAMPLE = 16
+
+
+class Origin(NamedTuple):
+    """What a cell has had to do with one model."""
+
+    names: list[Name]
+    is_changed: bool = False
+    """Whether its weights have changed since the cell began to train, as those of an EMA do."""
+    is_one_of_several: bool = False
+    """Whether the cell has trained several models under its name, as folds do."""
+
+
+class CellsWork(NamedTuple):
+    """What the failed cell had done."""
+
+    steps_before: dict[Key, int]
+    stepped: frozenset[Key]
+    """The weights that it had trained, whether or not a checkpoint has that."""
+    origin_of: Callable[[Graph, Model], Origin] | None = None
+    """This and the rest are for the graph of a checkpoint inside the cell."""
+    trainers_model: Link | None = None
+    schedulers_lag: int = 0
+    """The steps that a trainer had yet to give its scheduler."""
+
+
+class Roster:
+    """The models of one cell. It looks at them as each optimizer takes its first step, and holds none."""
+
+    def __init__(self, older: frozenset[Key]) -> None:
+        """`older` are the storages that were there before the cell."""
+        self._older = older
+        self._optimizers: dict[int, weakref.ref[Any]] = {}
+        self._looks = 0
+        self._names: dict[_Identity, list[Name]] = {}
+        self._bearers: dict[Name, set[_Identity]] = collections.defaultdict(set)
+        self._begun_again: set[_Identity] = set()
+        self._versions: dict[int, int] = {}
+        self._samples: dict[Key, bytes] = {}
+        self._changed: set[Key] = set()
+
+    def wants_a_look(self, optimizer: Any) -> bool:
+        """Whether this is the optimizer's first step in the cell, and one of the first few."""
+        known = self._optimizers.get(id(optimizer))
+        if (known and known() is optimizer) or self._looks > _MOST_LOOKS:
+            return False
+        self._optimizers[id(optimizer)] = weakref.ref(optimizer)
+        self._looks += 1
+        return self._looks <= _MOST_LOOKS
+
+    def look(self, graph: Graph, optimizer: Any) -> None:
+        """Takes note of the models that an optimizer is about to train."""
+        weights = parameters_of(optimizer)
+        keys = set(keys_of(weights))
+        was_rewritten = any(self._versions.get(id(one), one._version) != one._version for one in weights)
+        for model in models_in(graph, names_in(graph)):
+            if not keys.isdisjoint(model.storages):
+                identity = _Identity.of(graph, model)
+                if was_rewritten and identity in self._names:  # folds that share a model, and reset its weights
+                    self._begun_again.add(identity)
+                for name in self._names.setdefault(identity, own_names(model.names)):
+                    self._bearers[name].add(identity)
+        if self._looks == 1:
+            self._samples = _samples_of(_parameters_in(graph) - keys)
+
+    def after_step(self, optimizer: Any) -> None:
+        """Notes the version of one weight, which shows whether it is written to before the next optimizer's turn."""
+        groups = object.__getattribute__(optimizer, "__dict__").get("param_groups")
+        if groups and (weights := groups[-1]["params"]) and self._looks <= _MOST_LOOKS:
+            with sys.modules["torch"]._C.DisableTorchFunction():
+                self._versions[id(weights[-1])] = weights[-1]._version
+
+    def note_changed(self, keys: list[Key]) -> None:
+        self._changed.update(keys)
+
+    def changed_in(self, graph: Graph, stepped: set[Key]) -> frozenset[Key]:
+        """The parameters that have changed since the cell began to train, apart from those that are `stepped`."""
+        samples = _samples_of(_parameters_in(graph) - stepped) if self._looks else {}
+        return frozenset(self._changed | {key for key, sample in samples.items() if self._samples.get(key) != sample})
+
+    def origin_of(self, graph: Graph, model: Model, *, stepped: frozenset[Key], changed: frozenset[Key]) -> Origin:
+        identity = _Identity.of(graph, model)
+        is_changed = not changed.isdisjoint(model.storages)
+        if identity not in self._names:
+            is_unseen = self._looks > _MOST_LOOKS and not stepped.isdisjoint(model.storages)
+            return Origin(own_names(model.names), is_changed, is_unseen)
+        names = self._names[identity]
+        unshared = [name for name in names if len(self._bearers[name]) == 1]
+        # A loop variable may go over models that each have a name of their own, from before the cell.
+        is_itself = unshared == names or (bool(unshared) and not self._older.isdisjoint(model.storages))
+        if is_itself and identity not in self._begun_again:
+            return Origin(unshared, is_changed, is_one_of_several=False)
+        return Origin(names, is_changed, is_one_of_several=True)
+
+
+class _Identity:
+    """Stands for one model, even after that is gone. It never runs the model's own `==`."""
+
+    def __init__(self, reference: weakref.ref[Any] | None) -> None:
+        self._reference = reference  # Python has one plain weak reference for each object
+
+    @classmethod
+    def of(cls, graph: Graph, model: Model) -> _Identity:
+        return cls(graph.nodes[model.link[0]].original or next(iter(model.storages), None))
+
+    def __hash__(self) -> int:
+        return id(self._reference)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self._reference is other._reference
+
+
+def _parameters_in(graph: Graph) -> set[Key]:
+    """Buffers do not count, since a teacher's batch norm may change too."""
+    spans = map(graph.span_at, graph.all_of("torch.nn.Parameter"))
+    return {span.storage for span in spans if span and span.storage}
+
+
+def _samples_of(keys: set[Key]) -> dict[Key, bytes]:
+    """The first few bytes of each storage. Versions would miss an EMA that is updated through `.data`."""
+    import torch
+
+    by_device: dict[Any, dict[Key, Any]] = collections.defaultdict(dict)
+    for key in keys:
+        if (storage := key()) is not None and storage.nbytes():
+            by_device[storage.device][key] = storage
+    samples: dict[Key, bytes] = {}
+    with undisturbed():
+        for device, storages in by_device.items():
+            if cards.has_room_to_work(device) and not (
+                device.type == "cuda" and cards.unreadable_among(storages.values())
+            ):
+                pieces = [as_bytes(storage)[:_SAMPLE] for storage in storages.values()]
+                downloaded = torch.cat(pieces).cpu().split(list(map(len, pieces)))
+                samples |= {key: bytes(piece.tolist()) for key, piece in zip(storages, downloaded)}
+    return samples

@@ -1,0 +1,64 @@
+"""Hands waiting training over to a Trainer of Hugging Face's or Lightning's, as a checkpoint of its own kind."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...machine import scratch
+from ...moment.training.trainers import Library, library_of
+from . import trainers
+from .waiting import Waiting
+
+
+class Written(NamedTuple):
+    """What has come of a request for a checkpoint."""
+
+    path: Path | None
+    lines: list[str]
+
+
+class Handover:
+    """Writes checkpoints in a temporary folder. Each lasts until the next, or until the kernel ends."""
+
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+        atexit.register(self._remove_at_exit, os.getpid())
+
+    def write(self, waiting: Waiting, subject: Any) -> Written:
+        library = library_of(subject)
+        saved = waiting.archive.manifest["trainer"]
+        if not saved or saved["library"] != library:
+            return _from_the_start("the save has no checkpoint from inside such a trainer")
+        pair = waiting.claim_for_trainer(subject.model if library is Library.TRANSFORMERS else subject)
+        if not pair:
+            return _from_the_start("the saved training is not that of its model", waiting.lines_on_folds())
+        if library is Library.TRANSFORMERS:
+            trainers.prepare_trainer(subject)
+        waiting.forget_what_went_in()
+        outcome = waiting.put_in(waiting.living(trainer=subject))
+        if not waiting.has_gone_into(list(pair.living.tensors.values())):
+            return _from_the_start("its model did not get the saved training", outcome.lines)
+        self._remove()
+        folder = self._folder = scratch.new_folder()
+        if library is Library.LIGHTNING:
+            return Written(trainers.write_for_lightning(subject, saved["progress"], folder), outcome.lines)
+        settings = waiting.archive.settings_at_step()
+        assert settings
+        trainers.write_for_trainer(subject, saved["progress"], settings, folder)
+        subject.optimizer.state.clear()  # it is about to be loaded again, and the GPU may have no room for both
+        return Written(folder, outcome.lines)
+
+    def _remove(self) -> None:
+        if self._folder:
+            scratch.remove(self._folder)
+
+    def _remove_at_exit(self, owner: int) -> None:
+        if os.getpid() == owner:  # and not a forked child
+            self._remove()
+
+
+def _from_the_start(why: str, lines: list[str] | None = None) -> Written:
+    return Written(None, [*(lines or []), f"This trainer starts from its first step, because {why}."])

@@ -1,0 +1,177 @@
+"""Decides which living model is which saved one, and whether the saved weights may go into it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...libraries import is_instance
+from ...moment.naming import own_names
+from ...moment.training.living import LivingModel
+from ...moment.training.record import SavedModel
+from ...moment.training.steps import Steps, keys_of
+from ...moment.weights import Stored
+from ...words import counted, listed
+from ..stored import tensor_of
+
+
+class Pair(NamedTuple):
+    """A saved model, and a living one that has its name."""
+
+    saved: SavedModel
+    living: LivingModel
+
+    @property
+    def name(self) -> str:
+        shared = [name for name in self.living.names if name in self.saved.names]
+        return (shared or self.living.names)[0].text
+
+
+class Transfer(NamedTuple):
+    """A saved tensor, and the one that it goes into."""
+
+    source: Stored
+    target: Any
+
+    @property
+    def has_grown(self) -> bool:
+        return self.source.shape != tuple(self.target.shape)
+
+    def carry_out(self) -> None:
+        _corner_of(self.target.data, self.source.shape).copy_(tensor_of(self.source))
+
+
+class Plan(NamedTuple):
+    """How all of one model goes in."""
+
+    pair: Pair
+    transfers: list[Transfer]
+    remarks: list[str]
+
+
+class Refusal(NamedTuple):
+    """Why none of one model goes in."""
+
+    pair: Pair
+    why: str
+
+    def __str__(self) -> str:
+        return f"`{self.pair.name}` did not get the saved training, because {self.why}."
+
+
+class _Misfit(Exception):
+    """Says why a model cannot take the saved weights."""
+
+
+def pairs_among(saved: list[SavedModel], living: list[LivingModel]) -> Iterator[Pair]:
+    """Pairs models by their names, and never by their classes."""
+    matches = [
+        [at for at, one in enumerate(saved) if not set(one.names).isdisjoint(own_names(model.names))]
+        for model in living
+    ]
+    claims = collections.Counter(at for its in matches for at in its)
+    for model, its in zip(living, matches):
+        # A loop variable gives a model a second name, which another one had at the failure.
+        own = its if len(its) == 1 else [at for at in its if claims[at] == 1]
+        if len(own) == 1 and saved[own[0]].has_training and not saved[own[0]].is_one_of_several:
+            yield Pair(saved[own[0]], model)
+
+
+def planned(pairs: list[Pair], steps: Steps) -> tuple[list[Plan], list[Refusal]]:
+    plans, refusals = [], []
+    for pair in pairs:
+        try:
+            plans.append(_plan(pair, steps))
+        except _Misfit as misfit:
+            refusals.append(Refusal(pair, str(misfit)))
+    # A part that has a name of its own would make half of a refused model go in.
+    whole = [plan for plan in plans if not any(_is_part_of(plan.pair, refusal.pair) for refusal in refusals)]
+    return whole, [refusal for refusal in refusals if not any(_covers(plan.pair, refusal.pair) for plan in whole)]
+
+
+def _corner_of(tensor: Any, shape: tuple[int, ...]) -> Any:
+    """The part of a tensor that was there before it grew from this shape."""
+    return tensor[tuple(map(slice, shape))]
+
+
+def _plan(pair: Pair, steps: Steps) -> Plan:
+    saved, tensors = pair.saved, pair.living.tensors
+    if saved.lacks:
+        raise _Misfit(saved.lacks)
+    _check_steps(saved, steps.taken_here(keys_of(list(tensors.values()))))
+    if new := tensors.keys() - saved.tensors.keys():
+        raise _Misfit(f"it now has {listed(new, 3)}, which the saved model did not have")
+    if gone := saved.tensors.keys() - tensors.keys():
+        raise _Misfit(f"it no longer has {listed(gone, 3)}")
+    transfers, own, uncopied = {}, [], []
+    for key, target in tensors.items():
+        source = saved.tensors[key]
+        if source is None:
+            uncopied.append(key)
+        elif _is_a_table_of_the_users(target):
+            own += [] if _equals(source, target) else [key]
+        elif transfer := _transfer(key or pair.name, source, target):
+            transfers[key] = transfer
+    remarks = []
+    if grown := [key or pair.name for key, transfer in transfers.items() if transfer.has_grown]:
+        remarks.append(
+            f"In `{pair.name}`, {listed(grown, 3)} grew. The trained rows are kept, and the new rows are yours. "
+            "If your fix gives the old ids or classes new numbers, those rows are now wrong."
+        )
+    if own:
+        remarks.append(f"In `{pair.name}`, your own {listed(own, 3)} stayed, and the saved values were different.")
+    if uncopied:
+        frozen = counted(len(uncopied), "frozen tensor")
+        remarks.append(f"`{pair.name}` keeps its own values in {frozen}, which the save does not have.")
+    return Plan(pair, list(transfers.values()), remarks)
+
+
+def _check_steps(saved: SavedModel, taken: int) -> None:
+    """The earlier cells may train a model again as they did the first time. Any other training is new, and stays."""
+    if taken and not (saved.is_cells_work and taken <= saved.steps_before):
+        raise _Misfit(f"you have trained it since the restart, for {counted(taken, 'step')}")
+
+
+def _is_a_table_of_the_users(tensor: Any) -> bool:
+    """Whether it holds integers or booleans, which no optimizer trains, and where the fix may be. A counter is not."""
+    return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 1
+
+
+def _transfer(key: str, source: Stored, target: Any) -> Transfer | None:
+    """None for a constant that has only been made larger, such as a causal mask."""
+    import torch
+
+    if is_instance(target, "torch.nn.UninitializedTensorMixin"):
+        raise _Misfit(f"`{key}` has no shape until the model has run once")
+    if target.is_meta or target.layout is not torch.strided or not torch._C._has_storage(target):
+        raise _Misfit(f"`{key}` is not a plain dense tensor")
+    old, new = source.shape, tuple(target.shape)
+    if len(old) == len(new) and all(size <= other for size, other in zip(old, new)):
+        changed = [at for at in range(len(new)) if old[at] != new[at]]
+        if changed in ([], [at for at, size in enumerate(new) if size > 1][:1]):
+            return Transfer(source, target)
+        is_buffer = not (target.requires_grad or is_instance(target, "torch.nn.Parameter"))
+        if is_buffer and _equals(source, _corner_of(target, old)):
+            return None
+    raise _Misfit(f"`{key}` had the shape {list(old)}, and now has {list(new)}")
+
+
+def _equals(source: Stored, tensor: Any) -> bool:
+    import torch
+
+    if source.shape != tuple(tensor.shape) or tensor.is_meta:
+        return False
+    return torch.equal(tensor_of(source).to(tensor.dtype), tensor.detach().cpu())
+
+
+def _ids(pair: Pair) -> set[int]:
+    return set(map(id, pair.living.tensors.values()))
+
+
+def _is_part_of(pair: Pair, other: Pair) -> bool:
+    return _ids(pair) < _ids(other)
+
+
+def _covers(pair: Pair, other: Pair) -> bool:
+    return _ids(pair) >= _ids(other)
