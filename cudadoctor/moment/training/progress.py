@@ -38,7 +38,8 @@ class TrainerAtStep(NamedTuple):
     library: Library
     caller: Caller | None
     model: Link | None
-    is_mid_step: bool
+    lagging: frozenset[Link | None]
+    """The schedulers that it had yet to step."""
     progress: dict[str, Any]
 
 
@@ -98,8 +99,7 @@ class InsideCell:
         origin_of = functools.partial(self.roster.origin_of, stepped=work.stepped, changed=step.changed)
         if not (trainer := step.trainer):
             return work._replace(origin_of=origin_of)
-        lag = int(trainer.is_mid_step and trainer.library is Library.TRANSFORMERS)
-        return work._replace(origin_of=origin_of, trainers_model=trainer.model, schedulers_lag=lag)
+        return work._replace(origin_of=origin_of, trainers_model=trainer.model, lagging=trainer.lagging)
 
     def wants_a_look(self, optimizer: Any) -> bool:
         return self.roster.wants_a_look(optimizer) and self.pace.least < math.inf and self.is_in_its_thread
@@ -169,9 +169,10 @@ class InsideCell:
             return None
         try:
             progress = running.progress(is_mid_step)
+            lagging = frozenset(map(walk.links.get, map(id, running.next_schedulers() if is_mid_step else ())))
         except LookupError:  # a version that keeps its counters in another way
             return None
-        return TrainerAtStep(running.library, running.caller, walk.links.get(id(running.model)), is_mid_step, progress)
+        return TrainerAtStep(running.library, running.caller, walk.links.get(id(running.model)), lagging, progress)
 
 
 def _why_no_copy(mirror: Mirror, weights: frozenset[Key]) -> Lack | None:

@@ -192,8 +192,8 @@ class _Reader:
         if "last_epoch" not in state:  # a ChainedScheduler leaves the counting to those inside it
             inner = map(self._scheduler, graph.items_at(parts.get("_schedulers")))
             state["last_epoch"] = next((one.state["last_epoch"] for one in inner), None)
-        elif not graph.is_a(link, "torch.optim.ReduceLROnPlateau"):
-            state["last_epoch"] += self._work.schedulers_lag
+        if link in self._work.lagging and type(state["last_epoch"]) is int:
+            state["last_epoch"] += 1
         return SavedScheduler(self._names_of(link), kind_at(graph, link), state)
 
     def _names_of(self, link: Link) -> list[Name]:

@@ -40,8 +40,8 @@ class CellsWork(NamedTuple):
     origin_of: Callable[[Graph, Model], Origin] | None = None
     """This and the rest are for the graph of a checkpoint inside the cell."""
     trainers_model: Link | None = None
-    schedulers_lag: int = 0
-    """The steps that a trainer had yet to give its scheduler."""
+    lagging: frozenset[Link | None] = frozenset()
+    """The schedulers that the trainer had yet to step."""
 
 
 class Roster:

@@ -52,10 +52,29 @@ class Running(NamedTuple):
 
     @property
     def model(self) -> Any:
+        if self.library is Library.TRANSFORMERS:
+            return _parts_of(self.trainer).get("model")
+        return self._strategy.get("_lightning_module")
+
+    def next_schedulers(self) -> list[Any]:
+        """Those that it steps right after an optimizer's step."""
         parts = _parts_of(self.trainer)
         if self.library is Library.TRANSFORMERS:
-            return parts.get("model")
-        return _parts_of(_parts_of(parts.get("_accelerator_connector")).get("strategy")).get("_lightning_module")
+            schedulers = [parts["lr_scheduler"]]
+        else:
+            is_last = _loop_state(parts["fit_loop"])["epoch_loop.batch_progress"]["is_last_batch"]
+            configs = map(_parts_of, self._strategy["lr_scheduler_configs"] if self._is_automatic else ())
+            due = (one for one in configs if one["frequency"] == 1 and (is_last or one["interval"] == "step"))
+            schedulers = [one["scheduler"] for one in due]
+        return [one for one in schedulers if not is_instance(one, "torch.optim.ReduceLROnPlateau")]
+
+    @property
+    def _strategy(self) -> dict[str, Any]:
+        return _parts_of(_parts_of(_parts_of(self.trainer).get("_accelerator_connector")).get("strategy"))
+
+    @property
+    def _is_automatic(self) -> bool:
+        return _parts_of(self.model).get("_automatic_optimization", True)
 
     def progress(self, is_mid_step: bool) -> dict[str, Any]:
         """Its counters, as they stand between two steps. `is_mid_step` means that it has yet to count the last one."""

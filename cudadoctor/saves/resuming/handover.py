@@ -38,7 +38,8 @@ class Handover:
         if library is Library.TRANSFORMERS:
             trainers.prepare_trainer(subject)
         waiting.forget_what_went_in()
-        outcome = waiting.put_in(waiting.living(trainer=subject))
+        # A Trainer shuffles by the seed that torch has as it starts.
+        outcome = waiting.put_in(waiting.living(trainer=subject), with_random_state=True)
         if not waiting.has_gone_into(list(pair.living.tensors.values())):
             return _from_the_start("its model did not get the saved training", outcome.lines)
         self._remove()

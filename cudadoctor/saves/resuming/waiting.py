@@ -42,8 +42,9 @@ class Waiting:
 
     def __init__(self, save: Save, program: Program, steps: Steps) -> None:
         self.save = save
-        self._before = save.open()
-        self.archive: Archive = self._before.at_latest()
+        before = save.open()
+        self.archive: Archive = before.at_latest()
+        self._settings_before = before.settings()
         self.training = self.archive.training(verify=False)
         failure = self.archive.manifest["failure"]
         self.signs = failure["signs"] if failure else None
@@ -70,7 +71,7 @@ class Waiting:
     def begin_cell(self) -> None:
         """Starts a run of the failed cell, which gets the random numbers that it first had."""
         self.forget_what_went_in()
-        settings.apply_random(self._before.settings())
+        settings.apply_random(self._settings_before)
 
     def forget_what_went_in(self) -> None:
         self._filled.clear()
