@@ -9,18 +9,25 @@ optimizer = torch.optim.SGD([torch.zeros(1, device=device, requires_grad=True)],
 def hooks(): optimizers._before_step(optimizer, (), {}); optimizers._after_step(optimizer, (), {})
 microseconds = min(timeit.repeat(hooks, number=100_000, repeat=7)) * 10
 """
-# The state is real. A pause stands for the forward and backward passes. The share is at its highest as a
-# checkpoint ends, so that is when it is taken.
+# The state is real. A pause stands for the forward and backward passes, but for one small layer, which marks the
+# step's boundary. The share is at its highest as a checkpoint ends, so that is when it is taken.
 RUN = """
+started = time.monotonic()
 optimizer = torch.optim.AdamW(model.parameters())
 for weight in model.parameters(): weight.grad = torch.ones_like(weight)
 optimizer.step(); optimizer.zero_grad()
 size = 3 * sum(weight.nbytes for weight in model.parameters())
-progress, started = extension.notebook.copying._progress, time.monotonic()
-while progress.newest is None:
+progress, features = extension.notebook.copying.progress, torch.ones(768, device=device)
+ends, costs = [], []
+while len(ends) < 2:
     time.sleep(0.5)
     optimizer.step()
-ended, spent, due = time.monotonic() - started, progress.pace.spent, progress.pace.due - started
+    newest, before = progress.newest, time.monotonic()
+    model.classifier(features)
+    if progress.newest is not newest:
+        ends.append(time.monotonic() - started); costs.append(time.monotonic() - before)
+    del newest
+spent = progress.pace.spent
 """
 
 
@@ -28,10 +35,10 @@ def main():
     with notebook("device = 'cuda'", HOOK, BERT) as kernel:
         kernel.patience = 7200
         kernel.must(RUN)
-        hook, size, ended, spent, due = kernel.value("[microseconds, size, ended, spent, due]")
+        hook, size, ends, costs, spent = kernel.value("[microseconds, size, ends, costs, spent]")
     table(f"BERT-base and AdamW, {size / 1e9:.1f} GB", "Measured", "Goal")
     row("The hook between checkpoints", f"{hook:.2f} µs a step", "2 µs")
-    row("The first checkpoint ends after", f"{ended:.0f} s", "")
-    row("Time spent on it, with the estimates", f"{spent:.1f} s", "")
-    row("Share of the run", f"{spent / ended:.2%}", "at most 1%")
-    row("The next is due after", f"{due:.0f} s", "")
+    row("The first checkpoint ends after", f"{ends[0]:.0f} s", "45 s")
+    row("Time spent on it", f"{costs[0]:.1f} s", "")
+    row("The second ends after", f"{ends[1]:.0f} s", "")
+    row("Share of the run, without the first", f"{spent / ends[1]:.2%}", "at most 1%")

@@ -82,11 +82,11 @@ def table(lab):
         save(tab, "table", {"": picture(tab, tab.cell(2))})
 
 
-def restore(lab):
-    with lab.open(notebook("restart"), width=WIDTH, scale=1.5) as tab:
-        tab.restart_from(tab.run(0, 1, 2, 3))
-        tab.run(5, 6, 7)
-        save(tab, "restore", {"": picture(tab, tab.cell(5), tab.cell(7))})
+def resume(lab):
+    with lab.open(notebook("resume"), width=WIDTH, scale=1.5) as tab:
+        tab.restart_from(tab.run(0, 1, 2, 3, 4))
+        tab.run(6, 7, 8, 9)
+        save(tab, "resume", {"": picture(tab, tab.cell(6), tab.cell(9))})
 
 
 def run(lab):
@@ -107,5 +107,5 @@ def run(lab):
 
 
 with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as lab:
-    for scene in (added_token, table, restore, run):
+    for scene in (added_token, table, resume, run):
         scene(lab)

@@ -31,6 +31,8 @@ _KERNEL_IS_IDLE = """() => {
 _ADD_CELLS = """cells => window.jupyterapp.shell.currentWidget.model.sharedModel.insertCells(
     0, cells.map(source => ({cell_type: "code", source}))
 )"""
+_SET_SOURCE = """([number, source]) => window.jupyterapp.shell.currentWidget.model.sharedModel.cells
+    .filter(cell => cell.cell_type === "code")[number].setSource(source)"""
 expect.set_options(timeout=60_000)
 
 
@@ -82,6 +84,9 @@ class Tab:
     def fill(self, *cells):
         """For a new notebook, which has one empty cell."""
         self.page.evaluate(_ADD_CELLS, [textwrap.dedent(cell).strip() for cell in cells])
+
+    def replace(self, number, source):
+        self.page.evaluate(_SET_SOURCE, [number, source])
 
     def rename(self, name):
         self.page.evaluate("name => window.jupyterapp.shell.currentWidget.context.rename(name)", name)

@@ -22,6 +22,10 @@ class Name(NamedTuple):
     """Whether it starts from a local of a running function."""
 
     @property
+    def is_variable(self) -> bool:
+        return self.text.isidentifier() and not self.is_local
+
+    @property
     def is_private(self) -> bool:
         return "._" in self.text
 
@@ -34,10 +38,6 @@ class Path(NamedTuple):
     depth: int = 0
     is_first: bool = True
     """Whether no shorter way leads there. Those from variables come before those from locals."""
-
-    @property
-    def is_variable(self) -> bool:
-        return not (self.depth or self.name.is_local)
 
 
 def paths_in(graph: Graph) -> Iterator[Path]:

@@ -74,8 +74,9 @@ def weights_in(graph: Graph, block_of: Callable[[Span], Block], steps: dict[Key,
         is_model = MODEL in graph.nodes[link[0]].kind.lineage
         tensors = [one for _, one in tensors_of(graph, link)] if is_model else reader.parameters(link)
         parts = set(tensors) if is_model else {link}
-        if tensors and (path.is_variable or not parts <= covered):
+        if tensors and (path.name.is_variable or not parts <= covered):
             covered |= parts
+            name = ("model" if is_model else "optimizer") if path.name.is_private else path.name.text
             spans = filter(None, map(graph.span_at, map(graph.local_at, tensors)))
             most = max((steps.get(span.storage, 0) for span in spans if span.storage), default=0)
             try:
@@ -86,7 +87,7 @@ def weights_in(graph: Graph, block_of: Callable[[Span], Block], steps: dict[Key,
                 state, lacks = {}, "It holds objects that a plain file cannot."
             if state and any(graph.local_at(one) != one for one in tensors):
                 lacks = f"{_SHARDED} {lacks}".strip()
-            found.append(Weights(path.name.text, is_model, path.name.is_local, most, state, lacks))
+            found.append(Weights(name, is_model, path.name.is_local, most, state, lacks))
     return found
 
 
@@ -115,9 +116,8 @@ def _places(graph: Graph) -> Iterator[Path]:
     for path in paths_in(graph):
         is_model = graph.is_a(path.link, MODEL)
         is_optimizer = graph.is_a(path.link, OPTIMIZER) and "param_groups" in graph.attributes_at(path.link)
-        if (is_model or is_optimizer) and (path.is_first or path.is_variable):
-            plain = path.name._replace(text="model" if is_model else "optimizer")
-            yield path._replace(name=plain) if path.name.is_private else path
+        if (is_model or is_optimizer) and (path.is_first or path.name.is_variable):
+            yield path
 
 
 class StateDicts:

@@ -53,6 +53,39 @@ def test_from_the_failure_to_the_restore(lab):
 
 
 @pytest.mark.long
+def test_doing_only_what_the_screen_says_keeps_the_fix_and_the_training(lab):
+    data = """
+        words = {word: at + 1 for at, word in enumerate("abcd")}
+        ids = torch.tensor([words[word] for word in "aaaaabcd"]); labels = ids % 2
+    """
+    model = "model = nn.Sequential(nn.Embedding(len(words), 4), nn.Linear(4, 2)).cuda()"
+    optimizer = "optimizer = torch.optim.Adam(model.parameters())"
+    loop = """
+        for at in range(8):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(ids[at:at + 1].cuda()), labels[at:at + 1].cuda())
+            if at == 0: first_bias = model[1].bias.tolist()
+            loss.backward(); optimizer.step(); loss.item()
+            torch.save(model[1].bias.tolist(), f"bias-{int(optimizer.state[model[1].bias]['step'])}.pt")
+    """
+    check = "print(first_bias == torch.load('bias-7.pt'), len(model[0].weight), optimizer.state[model[1].bias]['step'])"
+    with lab.open(notebook_of(f"{LOAD}\n{EVERY_STEP}", IMPORTS, data, model, optimizer, loop, "pass", check)) as tab:
+        failed = tab.run(0, 1, 2, 3, 4, 5)
+        expect(steps := failed.locator(".cudadoctor ol > li")).to_have_count(4)
+        edit, restart, commands, run = steps.all()
+        expect(edit).to_contain_text("Fix the error")
+        expect(failed).to_contain_text("it needs one more row. Its size comes from model = nn.Sequential(nn.Embedding(")
+        tab.replace(3, model.replace("len(words)", "len(words) + 1"))
+        expect(restart).to_contain_text("Kernel > Restart Kernel")
+        expect(run).to_contain_text("from the first one that you edited to the cell that failed (it was cell 6)")
+        tab.replace(6, "\n".join(commands.locator("code").all_inner_texts()))
+        tab.restart_from_the_menu()
+        expect(tab.run(6).locator("ol[start='4']")).to_contain_text("Run your cells in order")
+        expect(tab.run(3, 4, 5)).to_contain_text("went into model (from step 7), optimizer")
+        expect(tab.run(7).locator(".jp-OutputArea-output")).to_have_text("True 5 tensor(15.)")
+
+
+@pytest.mark.long
 def test_the_buttons_tell_the_truth(lab):
     setup = f"{IMPORTS}{CLASSIFIER}labels[:] = 7"
     guarded = "%cudadoctor guard on\nimport torch; torch.zeros(2).cuda()[torch.tensor([5]).cuda()]"

@@ -15,19 +15,19 @@ KILL = "torch.zeros(3).cuda()[torch.tensor([9]).cuda()].item()"
 
 
 def command_in(text):
-    return re.findall(r"`(%cudadoctor (?:restore|export)[^`]*)`", text)[0]
+    return re.findall(r"`(%cudadoctor (?:resume|restore|export)[^`]*)`", text)[0]
 
 
 @pytest.mark.versions
 def test_one_big_cell_and_then_run_all_with_the_bug_still_there(new_kernel):
     kernel = new_kernel(load=False)
     card = kernel.run(f"{LOAD}\n{EVERY_STEP}\n{LOOP.format(steps=9)}").text
-    assert "weights from step 5" in card and command_in(card) == "%cudadoctor restore --latest"
+    assert "weights from step 5" in card and command_in(card) == "%cudadoctor resume"
     assert "model.pt" in kernel.must('%cudadoctor export "my drive" --latest  # don\'t lose it').text
     kernel.restart()
     assert command_in(kernel.must(LOAD).text) == command_in(card)
     kernel.must(IMPORTS, IS_TRUE.format("torch.load('my drive/model.pt', map_location='cuda')"))
-    shown = kernel.must(command_in(card)).text
+    shown = kernel.must("%cudadoctor restore --latest").text
     assert re.search(r"model .* step 5", shown) and re.search(r"scores .* the failure", shown) and "position" in shown
     kernel.must(IS_TRUE.format("model.state_dict()"), "assert len(scores) == 5")
     kernel.must("optimizer.step()", "%cudadoctor save")

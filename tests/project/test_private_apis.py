@@ -21,7 +21,7 @@ NAMED = [
     for owner, one, several in re.findall(r"`([\w.]+)[.:](?:(\w+)|\{(.*?)\})`", TABLE)
     for name in (one or several).split(", ")
 ]
-LIBRARIES = ("accelerate", "datasets", "fastai", "lightning")
+LIBRARIES = ("accelerate", "datasets", "fastai", "lightning", "transformers")
 
 
 @functools.cache

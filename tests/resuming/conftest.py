@@ -102,7 +102,8 @@ class Story:
 
 @pytest.fixture(scope="module")
 def _kernel(tmp_path_factory):
-    with started(tmp_path_factory.mktemp("kernel"), LOAD, IMPORTS, JPY_SESSION_NAME="a.ipynb") as kernel:
+    folder = tmp_path_factory.mktemp("kernel")
+    with started(folder, LOAD, IMPORTS, JPY_SESSION_NAME=str(folder / "a.ipynb")) as kernel:
         yield kernel
 
 

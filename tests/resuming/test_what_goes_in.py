@@ -117,6 +117,13 @@ def test_a_tensor_that_is_trained_by_itself(story):
     assert story["[scale.tolist() == trained, steps(optimizer)]"] == [True, 5]  # the untrained gradient was dropped
 
 
+def test_state_follows_a_model_that_moves_to_the_gpu_later(story):
+    on_cpu, cell = "model = make().cpu(); optimizer = adam(model)", f"model.cuda(); {TRAIN}"
+    story.fail("%config CudaDoctor.checkpoint_seconds = 30", FIXED, on_cpu, cell, BAD, cell)
+    story.run(RESUME, FIXED, on_cpu, cell)
+    assert story["same(model, by_hand(8, 8))"]
+
+
 def test_another_kind_of_optimizer_starts_anew(story):
     story.fail(BAD, MODEL, OPTIMIZER, TRAIN)
     said = story.run(RESUME, FIXED, MODEL, "optimizer = torch.optim.Adagrad(model.parameters())", TRAIN)

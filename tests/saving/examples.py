@@ -37,6 +37,7 @@ EXAMPLES = [
     Example("Module", "import json as x", "x.dumps(1)"),
     Example("Module", "import importlib.util as u; x = u.module_from_spec(u.find_spec('json')); import json", "x.__name__"),
     Example("Module", "import types; x = types.ModuleType('made')", "x", "not imported by name", is_lost=True),
+    Example("Scaler", "x = torch.amp.GradScaler('cpu', 4); x.scale(torch.ones(1))", "x.get_scale()"),
     Example("Class", "class x: seen = [1]", "x.seen.append(2), x.seen"),
     Example("Code", "x = compile('1 + 1', 'sum', 'eval')", "eval(x), x.co_filename"),
     Example("Function", "def x(a=[]): a.append(1); return a", "x()"),

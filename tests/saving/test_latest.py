@@ -170,21 +170,37 @@ def test_on_the_gpu(on_gpu, check):
     on_gpu(check)
 
 
-@pytest.mark.parametrize("cost", [0.01, 2, 60])
-@pytest.mark.parametrize("estimate", [0.7, 1, 3])
-def test_checkpoints_never_take_more_than_their_share(cost, estimate):
+def timetable(cost, estimate=1, loading=0, trial=0):
+    """When each checkpoint begins, in a cell that loads its data and then takes a step each second."""
     now, times = 0.0, []
     pace = Pace(30, lambda: now)
+    now = loading
     while now < 50_000:
         now += 1
+        pace.note_training()
         if now >= pace.due:
             with pace.attempt():
+                now += trial
                 if pace.can_afford(lambda: cost * estimate):
                     times.append(now)
                     now += cost
-        assert pace.spent <= SHARE * now
+        assert (len(times) - 1) * cost <= pace.spent + 1e-6 <= SHARE * now + trial + 1e-6
+    return times
+
+
+@pytest.mark.parametrize("cost", [0.01, 2, 60])
+@pytest.mark.parametrize("estimate", [0.7, 1, 3])
+def test_later_checkpoints_never_take_more_than_their_share(cost, estimate):
+    times = timetable(cost, estimate)
     gaps = [later - earlier for earlier, later in zip([0, *times], times)]
-    assert min(gaps) >= 30 and len(times) >= 0.5 * min(now / 31, SHARE * now / cost) - 1
+    assert min(gaps) >= 30 and len(times) >= 0.5 * min(50_000 / 31, SHARE * 50_000 / cost) - 1
+
+
+@pytest.mark.parametrize(("cost", "loading", "first"), [(5.5, 0, 31), (5.5, 200, 231), (60, 0, 121), (0.01, 200, 201)])
+def test_the_first_checkpoint_comes_soon_and_does_not_put_off_the_second(cost, loading, first):
+    times = timetable(cost, loading=loading, trial=0.1)
+    assert times[0] == pytest.approx(first, abs=2)
+    assert times[1] <= max(1.1 * 1.5 * cost / SHARE + 40, first + 33)
 
 
 def test_one_wild_estimate_does_not_put_a_checkpoint_off_for_long():

@@ -30,7 +30,7 @@ def models_in(graph: Graph, names: dict[Link, list[Name]]) -> list[Model]:
     models = []
     wholes: list[set[Link]] = []
     for model in sorted(found, key=lambda model: -len(model.tensors)):
-        is_variable = any(name.text.isidentifier() and not name.is_local for name in model.names)
+        is_variable = any(name.is_variable for name in model.names)
         parts = set(model.tensors.values())
         if parts and (is_variable or not any(parts < whole for whole in wholes)):
             models.append(model)

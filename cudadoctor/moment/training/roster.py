@@ -54,6 +54,7 @@ class Roster:
         self._looks = 0
         self._names: dict[_Identity, list[Name]] = {}
         self._bearers: dict[Name, set[_Identity]] = collections.defaultdict(set)
+        self._reached: set[str] = set()
         self._begun_again: set[_Identity] = set()
         self._versions: dict[int, int] = {}
         self._samples: dict[Key, bytes] = {}
@@ -80,6 +81,7 @@ class Roster:
                     self._begun_again.add(identity)
                 for name in self._names.setdefault(identity, own_names(model.names)):
                     self._bearers[name].add(identity)
+        self._reached |= graph.names
         if self._looks == 1:
             self._samples = _samples_of(_parameters_in(graph) - keys)
 
@@ -109,7 +111,8 @@ class Roster:
         # A loop variable may go over models that each have a name of their own, from before the cell.
         is_itself = unshared == names or (bool(unshared) and not self._older.isdisjoint(model.storages))
         if is_itself and identity not in self._begun_again:
-            return Origin(unshared, is_changed, is_one_of_several=False)
+            untouched = [name for name in model.names if name.is_variable and name.text not in self._reached]
+            return Origin(untouched + unshared, is_changed, is_one_of_several=False)
         return Origin(names, is_changed, is_one_of_several=True)
 
 

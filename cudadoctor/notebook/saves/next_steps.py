@@ -59,13 +59,9 @@ def _numbered(steps: list[Markup], done: int = 0) -> Markup:
 
 
 def _edit(finding: Finding | None) -> str:
-    if finding and finding.fix:
-        return (
-            "Make the edit above. Do not run it yet."
-            if not finding.guess
-            else "If the guess above is right, make that edit."
-        )
-    return "Edit the code or the data that the bad value comes from."
+    if not (finding and finding.fix):
+        return "Fix the error in your code or your data."
+    return "If the guess above is right, make that edit." if finding.guess else "Make the edit above."
 
 
 def _rest(contents: Contents, how: str, is_loaded: bool) -> _Rest:
@@ -76,7 +72,7 @@ def _rest(contents: Contents, how: str, is_loaded: bool) -> _Rest:
         earlier = markup.sentence(f"Run {load}all your cells above {cell}.")
         resume = markup.sentence(f"In a new cell, run {how}.")
         return _Rest([earlier, resume], [*_call(contents), markup.sentence(f"Run {cell}.")])
-    run = markup.sentence(f"Run the cell that you edited and the cells after it, up to and with {cell}.")
+    run = markup.sentence(f"Run your cells in order, from the first one that you edited to {cell}.")
     return _Rest([markup.sentence(f"In a new cell, run {load}{how}.")], [*_call(contents), run])
 
 

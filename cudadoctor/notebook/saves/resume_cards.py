@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from ...saves import Outcome, Restored, Waiting
 
 _HERE = "`%cudadoctor resume --here`"
-_DROP = "To drop it, run `%cudadoctor resume --drop`."
+_DROP = "To drop that training, run `%cudadoctor resume --drop`."
+_GUARD = "With `%cudadoctor guard on`, a second bad value gives a normal error, and needs no restart."
 _LOOP_STARTS_AGAIN = (
     "Your loop starts again at its first line. So a line such as `scores = []` or `best = float('inf')` loses what "
     "it had, unless you skip that line."
@@ -47,7 +48,11 @@ def resumed_card(restored: Restored, outcome: Outcome, waiting: Waiting, about: 
         *about,
         *map(markup.sentence, sentences),
         restore_cards.variables_table(rows, waiting.archive, most_open=0),
+        markup.sentence("If you need one that did not come back, run the cell that creates it.")
+        if missing
+        else NOTHING,
         next_steps.after_resume(contents) if contents.failure and not is_here else NOTHING,
+        markup.aside(_GUARD) if contents.failure and not is_here else NOTHING,
     )
 
 
@@ -111,16 +116,14 @@ def _on_variables(restored: Restored) -> list[str]:
 def _on_waiting(waiting: Waiting, contents: Contents, is_here: bool) -> list[str]:
     sentences = waiting.lines_on_folds()
     if waiting.models:
-        names = listed({one.names[0].text for one in waiting.models}, 4)
+        names = listed(waiting.names, 4)
         if is_here:
             when = "as this cell starts to train"
         elif cell := _cell(waiting):
             when = f"when {cell} runs again"
         else:
             when = f"in the cell that has {_HERE} at its top"
-        sentences.append(
-            f"The training of {names} is waiting for any model that you build again: it goes in {when}. {_DROP}"
-        )
+        sentences.append(f"If you build {names} again, the saved training goes into the new one {when}. {_DROP}")
     if contents.has_diverged:
         sentences.append("Later weights had NaN or infinity in them, so these may be about to diverge too.")
     most = max((one.steps for one in waiting.training.models), default=0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,26 @@ from .training import Training
 _MOST_HINTS_SOUGHT = 4  # in one cell, since each search is a walk
 
 
+class _Followers:
+    """Optimizers that got their state while their weights were on the CPU. `model.to(device)` would leave it there."""
+
+    def __init__(self) -> None:
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def add(self, filled: Iterable[Any]) -> None:
+        self._optimizers.update(one for one in filled if any(weight.is_cpu for weight in parameters_of(one)))
+        optimizers.listen(self, on=bool(self._optimizers))
+
+    def before_step(self, optimizer: Any) -> None:
+        if optimizer in self._optimizers:
+            self._optimizers.discard(optimizer)
+            optimizer.load_state_dict(optimizer.state_dict())  # which moves each state to its weight
+
+    def after_step(self, optimizer: Any) -> None:
+        if not self._optimizers:
+            optimizers.listen(self, on=False)
+
+
 class Resuming:
     """The training that `%cudadoctor resume` has left waiting, if any.
 
@@ -37,6 +57,7 @@ class Resuming:
         self._say = say
         self._hook = ForwardHook(self._before_forward)
         self._handover = Handover()
+        self._followers = _Followers()
         self._which = Which.NEW
         self._is_handed_over = False
         self._said: set[str] = set()
@@ -50,7 +71,7 @@ class Resuming:
         self.stop()
         self.waiting = waiting
         optimizers.listen(self)
-        outcome = waiting.put_in(waiting.living())
+        outcome = self._put_into_what_exists(waiting)
         self._said = set(outcome.lines)
         if not (waiting.signs or waiting.models):
             self._finish()
@@ -78,10 +99,11 @@ class Resuming:
     def enter_cell(self, cell: CellNow, *, has_started: bool = False) -> None:
         """Takes note of a cell, ahead of the copy of its variables unless it `has_started`."""
         waiting = self.waiting
+        if not has_started:
+            self._leave_cell()
+            self._said.clear()
         if not waiting or self.is_in_failed_cell:
             return
-        if not has_started:
-            self._said.clear()
         self._which = which_is(cell.source, cell.id, waiting.signs) if waiting.signs else Which.NEW
         with self._harmless():
             if self.is_in_failed_cell:
@@ -90,7 +112,7 @@ class Resuming:
                 if waiting.has_checkpoint:
                     self._await_training()
                 elif waiting.models:
-                    self._tell(waiting.put_in(waiting.living()).lines)
+                    self._tell(self._put_into_what_exists(waiting).lines)
             elif self._is_handed_over:
                 self._await_training()
 
@@ -137,6 +159,11 @@ class Resuming:
     def _awaits_training(self) -> bool:
         return bool(self.waiting and self.waiting.has_checkpoint and (self.is_in_failed_cell or self._is_handed_over))
 
+    def _put_into_what_exists(self, waiting: Waiting) -> Outcome:
+        outcome = waiting.put_in(waiting.living())
+        self._followers.add(outcome.optimizers)
+        return outcome
+
     def _await_training(self) -> None:
         """Waits for the first forward pass of weights that an optimizer holds."""
         assert self.waiting
@@ -170,7 +197,7 @@ class Resuming:
             for weight in outcome.weights:
                 weight.grad = None  # which is of the untrained weights
         self._tell(outcome.lines)
-        if outcome.weights:
+        if outcome.weights or outcome.optimizers:
             if not self._is_handed_over:
                 self._tell(resume_cards.trainer_counts_anew(waiting))
             self._copying.note_changed(outcome.cells_work)

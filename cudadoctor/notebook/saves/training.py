@@ -48,6 +48,7 @@ class Training:
             progress = self._copying.progress
             if self._copying.steps.count(optimizer) and progress:
                 progress.roster.after_step(optimizer)
+                progress.pace.note_training()
                 if progress.is_due:
                     self._boundaries.wait_for_next(optimizer)
                     if not progress.pace.least:  # this step may be the last, and every step is to be kept

@@ -86,7 +86,7 @@ def planned(pairs: list[Pair], steps: Steps) -> tuple[list[Plan], list[Refusal]]
         except _Misfit as misfit:
             refusals.append(Refusal(pair, str(misfit)))
     # A part that has a name of its own would make half of a refused model go in.
-    whole = [plan for plan in plans if not any(_is_part_of(plan.pair, refusal.pair) for refusal in refusals)]
+    whole = [plan for plan in plans if not any(is_part_of(plan.pair, refusal.pair) for refusal in refusals)]
     return whole, [refusal for refusal in refusals if not any(_covers(plan.pair, refusal.pair) for plan in whole)]
 
 
@@ -169,7 +169,7 @@ def _ids(pair: Pair) -> set[int]:
     return set(map(id, pair.living.tensors.values()))
 
 
-def _is_part_of(pair: Pair, other: Pair) -> bool:
+def is_part_of(pair: Pair, other: Pair) -> bool:
     return _ids(pair) < _ids(other)
 
 

@@ -35,6 +35,8 @@ class Outcome(NamedTuple):
     cells_work: list[Key]
     """The storages of those that the failed cell had trained or changed."""
     has_refused: bool = False
+    optimizers: tuple[Any, ...] = ()
+    """Those that have been given their state."""
 
 
 class Waiting:
@@ -67,6 +69,12 @@ class Waiting:
     def models(self) -> list[SavedModel]:
         """Those that can go in."""
         return [one for one in self.training.models if one.has_training and not one.is_one_of_several]
+
+    @property
+    def names(self) -> set[str]:
+        """Of those models, without the ones that are parts of others."""
+        parts = [(one.names[0].text, _identities(one)) for one in self.models]
+        return {name for name, own in parts if not any(own < other for _, other in parts)}
 
     def begin_cell(self) -> None:
         """Starts a run of the failed cell, which gets the random numbers that it first had."""
@@ -176,7 +184,8 @@ class Waiting:
             self._filled.update(keys)
             self._steps.credit(dict.fromkeys(keys, saved.steps))
             cells_work += keys if saved.is_cells_work else []
-            names.insert(0, f"`{plan.pair.name}`" + (f" (from step {saved.steps:,})" if saved.steps else ""))
+            if not any(models.is_part_of(plan.pair, other.pair) for other in new):
+                names.insert(0, f"`{plan.pair.name}`" + (f" (from step {saved.steps:,})" if saved.steps else ""))
         for helper in helpers:
             helper.carry_out()
             moved = self._schedules.move(helper.living, helper.saved)
@@ -189,7 +198,8 @@ class Waiting:
             names += self._fill_scalers(training, living, only_new)
         went_in = [f"The saved training went into {', '.join(dict.fromkeys(names))}."] if names else []
         lines = list(dict.fromkeys([*went_in, *remarks, *map(str, refusals)]))
-        return Outcome(lines, [transfer.target for transfer in weights.values()], cells_work, bool(refusals))
+        filled = tuple(helper.living.value for helper in helpers if helper.fillings)
+        return Outcome(lines, [transfer.target for transfer in weights.values()], cells_work, bool(refusals), filled)
 
     def _plan_for(
         self, optimizer: LivingHelper, training: Training, sources: dict[int, Stored], new: dict[int, Any] | None
