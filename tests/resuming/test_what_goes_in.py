@@ -101,6 +101,21 @@ def test_a_loop_variable_does_not_mix_up_models(story):
     assert story["[same(models[1], by_hand(5)), same(models[2], make(seed=2))]"] == [True, True]
 
 
+@pytest.mark.parametrize(
+    "alias", ["for last in ({}).parameters(): pass", "for last in [{}]: pass"], ids=["a weight", "a model"]
+)
+def test_a_loop_variable_does_not_lead_training_into_a_new_model(story, alias):
+    story.fail(BAD, MODEL, alias.format("model"), OPTIMIZER, TRAIN)
+    story.run(RESUME, FIXED, MODEL, "teacher = make(seed=2)", alias.format("teacher"), OPTIMIZER, TRAIN)
+    assert story["[same(teacher, make(seed=2)), same(model, by_hand(5, 8))]"] == [True, True]
+
+
+def test_a_model_with_a_new_name_is_told_so(story):
+    story.fail(BAD, MODEL, OPTIMIZER, ("main", TRAIN))
+    said = story.run(RESUME, FIXED, "net = make(); opt = adam(net)", ("main", "train(net, opt, range(8))"))
+    assert "`net` trains without any saved training" in said and story["same(net, by_hand(8))"]
+
+
 def test_a_baseline_that_was_trained_again_stays(story):
     baseline = "baseline = make(); train(baseline, adam(baseline), range({}))"
     story.fail(BAD, baseline.format(4), MODEL, OPTIMIZER, TRAIN)

@@ -25,6 +25,10 @@ class LivingModel(NamedTuple):
     names: list[Name]
     tensors: dict[str, Any]
 
+    @property
+    def ids(self) -> set[int]:
+        return set(map(id, self.tensors.values()))
+
 
 class LivingHelper(NamedTuple):
     """An optimizer, a scheduler or a scaler."""

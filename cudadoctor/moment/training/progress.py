@@ -67,7 +67,7 @@ class InsideCell:
         """Whether the last draft was refused for its NaN weights."""
         self.why_unprotected: Lack | None = None
         """Why the last draft had no copy of the weights."""
-        self.roster = Roster(frozenset(checkpoints.mirror.copies))
+        self.roster = Roster(checkpoints.mirror.copies.keys())
         self._checkpoints = checkpoints
         self._program = checkpoints.program
         self._reach = reach

@@ -35,6 +35,11 @@ class SavedModel(NamedTuple):
     """Why it cannot go in, as a clause."""
 
     @property
+    def places(self) -> set[tuple[int, int]]:
+        """Where its tensors are in the file. That stands for them, in any reading of it."""
+        return {(one.block.start, one.offset) for one in self.tensors.values() if one}
+
+    @property
     def has_training(self) -> bool:
         return bool(self.steps or self.is_cells_work)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from typing import Any, NamedTuple
 
 from ...objects.buffers import as_bytes
@@ -47,7 +47,7 @@ class CellsWork(NamedTuple):
 class Roster:
     """The models of one cell. It looks at them as each optimizer takes its first step, and holds none."""
 
-    def __init__(self, older: frozenset[Key]) -> None:
+    def __init__(self, older: Set[Key]) -> None:
         """`older` are the storages that were there before the cell."""
         self._older = older
         self._optimizers: dict[int, weakref.ref[Any]] = {}
@@ -92,7 +92,7 @@ class Roster:
             with sys.modules["torch"]._C.DisableTorchFunction():
                 self._versions[id(weights[-1])] = weights[-1]._version
 
-    def note_changed(self, keys: list[Key]) -> None:
+    def note_changed(self, keys: Iterable[Key]) -> None:
         self._changed.update(keys)
 
     def changed_in(self, graph: Graph, stepped: set[Key]) -> frozenset[Key]:
@@ -150,9 +150,8 @@ def _samples_of(keys: set[Key]) -> dict[Key, bytes]:
     samples: dict[Key, bytes] = {}
     with undisturbed():
         for device, storages in by_device.items():
-            if cards.has_room_to_work(device) and not (
-                device.type == "cuda" and cards.unreadable_among(storages.values())
-            ):
+            is_readable = device.type != "cuda" or not cards.unreadable_among(storages.values())
+            if is_readable and cards.has_room_to_work(device):
                 pieces = [as_bytes(storage)[:_SAMPLE] for storage in storages.values()]
                 downloaded = torch.cat(pieces).cpu().split(list(map(len, pieces)))
                 samples |= {key: bytes(piece.tolist()) for key, piece in zip(storages, downloaded)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -98,7 +99,8 @@ class Doctor:
         store = self._notebook.store
         if (removed := save_list.removed(store.tidy())).text:
             Outlet(markup.box(markup.UNSURE, removed, slim=True))
-        if not self._has_failed and (waiting := save_list.waiting(store)).text:
+        will_resume = re.search(r"(?m)^\s*%cudadoctor resume", self._notebook.cell_now.source)
+        if not (self._has_failed or will_resume) and (waiting := save_list.waiting(store)).text:
             Outlet(waiting)
 
     def _callbacks(self) -> dict[str, Any]:

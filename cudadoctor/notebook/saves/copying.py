@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ...device.gpus import may_have_gpu
@@ -95,7 +95,7 @@ class Copying:
         if (progress := self.progress) and progress.is_in_its_thread and self._config.checkpoint_seconds is not None:
             progress.take_now(optimizer, self._config.snapshot_limits(patient=True), is_healthy)
 
-    def note_changed(self, weights: list[Key]) -> None:
+    def note_changed(self, weights: Iterable[Key]) -> None:
         """Notes weights as the running cell's work, although no optimizer has stepped them."""
         if self.progress:
             self.progress.roster.note_changed(weights)

@@ -147,7 +147,7 @@ class Resuming:
             return
         with self._harmless():
             if self.is_in_failed_cell or self._is_handed_over:
-                self._finish()
+                self._finish(optimizer)
             elif id(optimizer) not in self._looked_at and len(self._looked_at) < _MOST_HINTS_SOUGHT:
                 self._looked_at.add(id(optimizer))
                 if not waiting.signs and waiting.has_gone_into(parameters_of(optimizer)):
@@ -203,10 +203,10 @@ class Resuming:
             self._copying.note_changed(outcome.cells_work)
             self._training.take_checkpoint_now(optimizer)  # or a second failure would save the untrained weights
 
-    def _finish(self) -> None:
+    def _finish(self, optimizer: Any = None) -> None:
         assert self.waiting
         if self.is_in_failed_cell:
-            self._tell(self.waiting.lines_on_the_unused())
+            self._tell(self.waiting.lines_at_the_end(optimizer))
         self.drop()
 
     def _leave_cell(self) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...libraries import is_instance
+from ...moment.copies.mirror import Key
 from ...moment.naming import own_names
 from ...moment.training.living import LivingModel
 from ...moment.training.record import SavedModel
@@ -49,6 +49,10 @@ class Plan(NamedTuple):
     transfers: list[Transfer]
     remarks: list[str]
 
+    @property
+    def storages(self) -> list[Key]:
+        return keys_of([transfer.target for transfer in self.transfers])
+
 
 class Refusal(NamedTuple):
     """Why none of one model goes in."""
@@ -66,16 +70,27 @@ class _Misfit(Exception):
 
 def pairs_among(saved: list[SavedModel], living: list[LivingModel]) -> Iterator[Pair]:
     """Pairs models by their names, and never by their classes."""
-    matches = [
-        [at for at, one in enumerate(saved) if not set(one.names).isdisjoint(own_names(model.names))]
-        for model in living
-    ]
-    claims = collections.Counter(at for its in matches for at in its)
-    for model, its in zip(living, matches):
-        # A loop variable gives a model a second name, which another one had at the failure.
-        own = its if len(its) == 1 else [at for at in its if claims[at] == 1]
-        if len(own) == 1 and saved[own[0]].has_training and not saved[own[0]].is_one_of_several:
-            yield Pair(saved[own[0]], model)
+    names = [set(own_names(model.names)) for model in living]
+    for model, own in zip(living, names):
+        others = [its for its in names if its is not own]
+        matches = [one for one in saved if not own.isdisjoint(one.names)]
+        # A loop variable gives a model a second name, which another one may have had at the failure.
+        if len(matches) > 1:
+            matches = [one for one in matches if all(its.isdisjoint(one.names) for its in others)]
+        elif matches and any(name.is_variable for name in own.difference(matches[0].names)):
+            variables = {name for name in matches[0].names if name.is_variable}
+            matches = matches if all(its.isdisjoint(variables) for its in others) else []
+        if len(matches) == 1 and _can_go_in(matches[0], model, saved, living):
+            yield Pair(matches[0], model)
+
+
+def _can_go_in(one: SavedModel, model: LivingModel, saved: list[SavedModel], living: list[LivingModel]) -> bool:
+    """A part, such as a loop's last `layer`, goes in only with the model around it, which may now be another."""
+    places = one.places
+    is_part = places and any(places < other.places for other in saved)
+    if is_part and any(is_part_of(model, other) for other in living):
+        return False
+    return one.has_training and not one.is_one_of_several
 
 
 def planned(pairs: list[Pair], steps: Steps) -> tuple[list[Plan], list[Refusal]]:
@@ -85,9 +100,9 @@ def planned(pairs: list[Pair], steps: Steps) -> tuple[list[Plan], list[Refusal]]
             plans.append(_plan(pair, steps))
         except _Misfit as misfit:
             refusals.append(Refusal(pair, str(misfit)))
-    # A part that has a name of its own would make half of a refused model go in.
-    whole = [plan for plan in plans if not any(is_part_of(plan.pair, refusal.pair) for refusal in refusals)]
-    return whole, [refusal for refusal in refusals if not any(_covers(plan.pair, refusal.pair) for plan in whole)]
+    # A wrapper, as `torch.compile` makes, may be refused while the model in it goes in.
+    filled = [plan.pair.living.ids for plan in plans]
+    return plans, [refusal for refusal in refusals if refusal.pair.living.ids not in filled]
 
 
 def _corner_of(tensor: Any, shape: tuple[int, ...]) -> Any:
@@ -165,13 +180,5 @@ def _equals(source: Stored, tensor: Any) -> bool:
     return torch.equal(tensor_of(source).to(tensor.dtype), tensor.detach().cpu())
 
 
-def _ids(pair: Pair) -> set[int]:
-    return set(map(id, pair.living.tensors.values()))
-
-
-def is_part_of(pair: Pair, other: Pair) -> bool:
-    return _ids(pair) < _ids(other)
-
-
-def _covers(pair: Pair, other: Pair) -> bool:
-    return _ids(pair) >= _ids(other)
+def is_part_of(model: LivingModel, other: LivingModel) -> bool:
+    return model.ids < other.ids

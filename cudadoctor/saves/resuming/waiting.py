@@ -15,13 +15,11 @@ from ...moment.training.living import Living, LivingHelper, LivingModel, living_
 from ...moment.training.record import SavedModel, Training
 from ...moment.training.steps import Steps, keys_of, parameters_of
 from ...moment.walk import undisturbed
-from ...moment.weights import Stored
 from ...program import Program
 from ...words import listed
 from ..save import Save
-from ..stored import tensor_of
-from . import models, optimizers
-from .models import Pair
+from . import models, optimizers, scalers
+from .models import Pair, Plan
 from .schedulers import Schedules
 
 
@@ -30,11 +28,11 @@ class Outcome(NamedTuple):
 
     lines: list[str]
     """One for what went in, and one for each other decision."""
-    weights: list[Any]
+    has_refused: bool
+    weights: tuple[Any, ...] = ()
     """The living tensors that have been given their saved values."""
-    cells_work: list[Key]
+    cells_work: tuple[Key, ...] = ()
     """The storages of those that the failed cell had trained or changed."""
-    has_refused: bool = False
     optimizers: tuple[Any, ...] = ()
     """Those that have been given their state."""
 
@@ -73,7 +71,7 @@ class Waiting:
     @property
     def names(self) -> set[str]:
         """Of those models, without the ones that are parts of others."""
-        parts = [(one.names[0].text, _identities(one)) for one in self.models]
+        parts = [(one.names[0].text, one.places) for one in self.models]
         return {name for name, own in parts if not any(own < other for _, other in parts)}
 
     def begin_cell(self) -> None:
@@ -105,7 +103,7 @@ class Waiting:
                 return outcome
         except (Unreadable, OSError, torch.OutOfMemoryError) as error:
             why = "the GPU has no room for it" if isinstance(error, torch.OutOfMemoryError) else f"of the save: {error}"
-            return Outcome([f"None of the saved training went in, because {why}."], [], [], has_refused=True)
+            return Outcome([f"None of the saved training went in, because {why}."], has_refused=True)
 
     def claim_for_trainer(self, model: Any) -> Pair | None:
         """Takes this model for the one that the saved trainer was training, unless their names show otherwise."""
@@ -126,29 +124,43 @@ class Waiting:
 
     def rebuilt_model_of(self, optimizer: Any) -> str | None:
         """The name of the model that this optimizer trains, if that has a saved one's name but not its training."""
-        weights = set(map(id, parameters_of(optimizer)))
+        weights = parameters_of(optimizer)
         pairs = self._pairs(self.training, self.living(optimizer=optimizer))
-        trained = (pair for pair in pairs if not weights.isdisjoint(map(id, pair.living.tensors.values())))
-        return next((pair.name for pair in trained if not self.has_gone_into([*pair.living.tensors.values()])), None)
+        return next((pair.name for pair in pairs if _trains(weights, pair.living) and self._is_new(pair.living)), None)
 
     def lines_on_folds(self) -> list[str]:
         names = {one.names[0].text for one in self.training.models if one.has_training and one.is_one_of_several}
         why = "the failed cell trained several models under that name, as folds do"
         return [f"No saved training goes into a new {listed(names)}, because {why}."] if names else []
 
-    def lines_on_the_unused(self) -> list[str]:
-        """A line on the failed cell's training that found no model."""
-        unused = [one for one in self.models if one.is_cells_work and not _identities(one) & self._accounted_for]
-        if names := {one.names[0].text for one in unused if not one.lacks}:
-            return [f"The saved training of {listed(names)} did not go in, because no model had that name in time."]
-        return []
+    def lines_at_the_end(self, optimizer: Any | None) -> list[str]:
+        """Lines on what has found no partner, as the wait ends with this optimizer's step."""
+        trained = [one for one in self.models if one.is_cells_work]
+        lines = []
+        if names := {one.names[0].text for one in trained if one.places and not one.places & self._accounted_for}:
+            lines.append(
+                f"The saved training of {listed(names)} did not go in, because no model had that name in time."
+            )
+        elif trained and optimizer and (name := self._stranger_of(optimizer)):
+            lines.append(f"`{name}` trains without any saved training, because no saved model had that name.")
+        return lines
+
+    def _stranger_of(self, optimizer: Any) -> str | None:
+        """The name of the model that this optimizer trains, if no saved model is its partner."""
+        weights = parameters_of(optimizer)
+        if self.has_gone_into(weights):
+            return None
+        living = self.living(optimizer=optimizer)
+        if any(_trains(weights, pair.living) for pair in self._pairs(self.training, living)):
+            return None  # it was refused, and that has been said
+        return next((one.names[0].text for one in living.models if _trains(weights, one)), None)
 
     def _pairs(self, training: Training, living: Living) -> list[Pair]:
         claimed = self._trainers_model and self._trainers_model()
-        others = [one for one in living.models if one.value is not claimed]
         own = [one for one in living.models if one.value is claimed]
         pairs = [Pair(saved, one) for saved in training.models if saved.is_trainers for one in own]
-        return pairs + list(models.pairs_among(training.models, others))
+        named = models.pairs_among(training.models, living.models)
+        return pairs + [pair for pair in named if pair.living.value is not claimed]
 
     def _is_new(self, model: LivingModel) -> bool:
         return not self.has_gone_into(list(model.tensors.values()))
@@ -158,77 +170,63 @@ class Waiting:
         return is_new_optimizer or any(self._is_new(pair.living) for pair in self._pairs(self.training, living))
 
     def _put_in(self, training: Training, living: Living, only_new: bool) -> Outcome:
-        import torch
-
+        """Decides everything and takes all the memory first, and only then writes."""
         pairs = self._pairs(training, living)
+        self._accounted_for.update(*(pair.saved.places for pair in pairs))
         plans, refusals = models.planned(pairs, self._steps)
-        self._accounted_for.update(*(_identities(pair.saved) for pair in pairs))
         sources = {id(transfer.target): transfer.source for plan in plans for transfer in plan.transfers}
-        new = [plan for plan in plans if not only_new or self._is_new(plan.pair.living)]
-        weights = {id(transfer.target): transfer for plan in new for transfer in plan.transfers}
-        helpers = [
-            helper
-            for optimizer in living.optimizers
-            if (helper := self._plan_for(optimizer, training, sources, weights if only_new else None))
-        ]
+        plans = [plan for plan in plans if not only_new or self._is_new(plan.pair.living)]
+        weights = {id(transfer.target): transfer.target for plan in plans for transfer in plan.transfers}
+        candidates = [one for one in living.optimizers if not only_new or self._needs_more(one, weights)]
+        helpers = [plan for one in candidates if (plan := optimizers.planned(one, training.optimizers, sources))]
 
-        for transfer in weights.values():
-            transfer.carry_out()
-        torch.clear_autocast_cache()
-        names: list[str] = []
-        remarks = [remark for plan in new for remark in plan.remarks]
-        cells_work = []
-        for plan in reversed(new):  # a part may have had fewer steps than the whole
-            saved = plan.pair.saved
-            keys = keys_of([transfer.target for transfer in plan.transfers])
-            self._filled.update(keys)
-            self._steps.credit(dict.fromkeys(keys, saved.steps))
-            cells_work += keys if saved.is_cells_work else []
-            if not any(models.is_part_of(plan.pair, other.pair) for other in new):
-                names.insert(0, f"`{plan.pair.name}`" + (f" (from step {saved.steps:,})" if saved.steps else ""))
+        names = self._fill_models(plans)
+        remarks = [remark for plan in plans for remark in plan.remarks]
         for helper in helpers:
             helper.carry_out()
             moved = self._schedules.move(helper.living, helper.saved)
             names += [optimizers.name_of(helper.living, "optimizer")] if helper.fillings else []
             names += moved.names
             remarks += filter(None, [helper.remark, *moved.remarks])
-        self._served.update(one.value for one in living.optimizers)
-        self._served.update(scheduler.value for one in living.optimizers for scheduler in one.schedulers)
-        if plans:
-            names += self._fill_scalers(training, living, only_new)
+        for scaler in living.scalers if sources else ():
+            is_late = only_new and (scalers.is_in_use(scaler) or scaler.value in self._served)
+            if not is_late and scalers.fill(scaler, training.scalers):
+                names.append(optimizers.name_of(scaler, "scaler"))
+        for one in (*living.optimizers, *living.scalers):
+            self._served.update(helper.value for helper in (one, *one.schedulers))
+
         went_in = [f"The saved training went into {', '.join(dict.fromkeys(names))}."] if names else []
-        lines = list(dict.fromkeys([*went_in, *remarks, *map(str, refusals)]))
-        filled = tuple(helper.living.value for helper in helpers if helper.fillings)
-        return Outcome(lines, [transfer.target for transfer in weights.values()], cells_work, bool(refusals), filled)
+        return Outcome(
+            list(dict.fromkeys([*went_in, *remarks, *map(str, refusals)])),
+            has_refused=bool(refusals),
+            weights=tuple(weights.values()),
+            cells_work=tuple(key for plan in plans if plan.pair.saved.is_cells_work for key in plan.storages),
+            optimizers=tuple(helper.living.value for helper in helpers if helper.fillings),
+        )
 
-    def _plan_for(
-        self, optimizer: LivingHelper, training: Training, sources: dict[int, Stored], new: dict[int, Any] | None
-    ) -> optimizers.Plan | None:
-        """With `new`, the ids of some weights, it is None for an optimizer that has had all it needs."""
-        is_served = all(one.value in self._served for one in (optimizer, *optimizer.schedulers))
-        if new is not None and is_served and new.keys().isdisjoint(map(id, parameters_of(optimizer.value))):
-            return None
-        return optimizers.planned(optimizer, training.optimizers, sources)
+    def _fill_models(self, plans: list[Plan]) -> list[str]:
+        """Returns what to call each that is no part of another."""
+        import torch
 
-    def _fill_scalers(self, training: Training, living: Living, only_new: bool) -> list[str]:
         names = []
-        for scaler in living.scalers:
-            named = [one for one in training.scalers if not set(one.names).isdisjoint(scaler.names)]
-            candidates = named or training.scalers
-            # One that has scaled a loss in this run is in the middle of a step.
-            is_in_use = only_new and scaler.value._scale is not None
-            if len(candidates) == 1 and scaler.value.is_enabled() and not is_in_use:
-                [saved] = candidates
-                scale, count = (tensor_of(one).item() for one in (saved.scale, saved.growth_tracker))
-                scaler.value.load_state_dict(scaler.value.state_dict() | {"scale": scale, "_growth_tracker": count})
-                names += [] if only_new and scaler.value in self._served else [optimizers.name_of(scaler, "scaler")]
-                self._served.add(scaler.value)
+        for plan in plans:  # the largest first, so that a part ends with its own count of steps
+            for transfer in plan.transfers:
+                transfer.carry_out()
+            steps = plan.pair.saved.steps
+            self._filled.update(plan.storages)
+            self._steps.credit(dict.fromkeys(plan.storages, steps))
+            if not any(models.is_part_of(plan.pair.living, other.pair.living) for other in plans):
+                names.append(f"`{plan.pair.name}`" + (f" (from step {steps:,})" if steps else ""))
+        torch.clear_autocast_cache()
         return names
 
+    def _needs_more(self, optimizer: LivingHelper, new_weights: dict[int, Any]) -> bool:
+        is_served = all(one.value in self._served for one in (optimizer, *optimizer.schedulers))
+        return not (is_served and new_weights.keys().isdisjoint(map(id, parameters_of(optimizer.value))))
 
-def _identities(model: SavedModel) -> set[tuple[Any, ...]]:
-    """What stands for its tensors, in any reading of the file."""
-    return {(one.block.start, one.offset) for one in model.tensors.values() if one}
+
+def _trains(weights: list[Any], model: LivingModel) -> bool:
+    return not model.ids.isdisjoint(map(id, weights))
 
 
 @contextlib.contextmanager
