@@ -14,8 +14,10 @@ microseconds = min(timeit.repeat(hooks, number=100_000, repeat=7)) * 10
 RUN = """
 started = time.monotonic()
 optimizer = torch.optim.AdamW(model.parameters())
-for weight in model.parameters(): weight.grad = torch.ones_like(weight)
-optimizer.step(); optimizer.zero_grad()
+def change_everything():
+    for weight in model.parameters(): weight.grad = torch.ones_like(weight)
+    optimizer.step(); optimizer.zero_grad()
+change_everything()
 size = 3 * sum(weight.nbytes for weight in model.parameters())
 progress, features = extension.notebook.copying.progress, torch.ones(768, device=device)
 ends, costs = [], []
@@ -26,6 +28,7 @@ while len(ends) < 2:
     model.classifier(features)
     if progress.newest is not newest:
         ends.append(time.monotonic() - started); costs.append(time.monotonic() - before)
+        change_everything()
     del newest
 spent = progress.pace.spent
 """

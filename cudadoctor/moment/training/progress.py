@@ -101,13 +101,12 @@ class InsideCell:
             return work._replace(origin_of=origin_of)
         return work._replace(origin_of=origin_of, trainers_model=trainer.model, lagging=trainer.lagging)
 
-    def wants_a_look(self, optimizer: Any) -> bool:
-        return self.roster.wants_a_look(optimizer) and self.pace.least < math.inf and self.is_in_its_thread
-
-    def look_at(self, optimizer: Any) -> None:
+    def note_first_step(self, optimizer: Any) -> None:
         """Shows the roster the models that an optimizer is about to train."""
-        with undisturbed():
-            self.roster.look(self._walk(optimizer).graph, optimizer)
+        self.pace.note_training()
+        if self.pace.least < math.inf and self.is_in_its_thread:
+            with undisturbed():
+                self.roster.look(self._walk(optimizer).graph, optimizer)
 
     def attempt(
         self, optimizer: Any, limits: Limits, is_healthy: Callable[[], bool], *, is_mid_step: bool = False

@@ -37,8 +37,8 @@ class Training:
         self._boundaries.before_step(optimizer)
         try:
             progress = self._copying.progress
-            if progress and progress.wants_a_look(optimizer) and _can_work():
-                progress.look_at(optimizer)
+            if progress and progress.roster.wants_a_look(optimizer) and _can_work():
+                progress.note_first_step(optimizer)
         except Exception as error:
             self._give_up(error)
 
@@ -48,7 +48,6 @@ class Training:
             progress = self._copying.progress
             if self._copying.steps.count(optimizer) and progress:
                 progress.roster.after_step(optimizer)
-                progress.pace.note_training()
                 if progress.is_due:
                     self._boundaries.wait_for_next(optimizer)
                     if not progress.pace.least:  # this step may be the last, and every step is to be kept
