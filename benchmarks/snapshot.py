@@ -3,7 +3,7 @@
 from .common import BERT, notebook, row, table
 
 STOPWATCH = """
-import collections, functools, sqlite3, numpy as np, cudadoctor.moment.copies.checksum as checksum
+import collections, functools, gc, sqlite3, numpy as np, cudadoctor.moment.copies.checksum as checksum
 spent = get_ipython().spent = {"hooks": [], "checksums": []}
 def timed(function, times):
     @functools.wraps(function)
@@ -14,7 +14,15 @@ def timed(function, times):
         return result
     return run
 for times in spent.values(): times.append(0)
-checksum.checksums = timed(checksum.checksums, spent["checksums"])
+# The simulator's kernels leave thousands of cycles behind. Collecting those counts with the checksums.
+def sums_and_their_garbage(storages, sums=checksum.checksums):
+    result = sums(storages)
+    gc.collect(0)
+    return result
+def checksums(storages, sums=timed(sums_and_their_garbage, spent["checksums"])):
+    gc.collect(0)  # the young objects so far are ours
+    return sums(storages)
+checksum.checksums = checksums
 events = get_ipython().events.callbacks
 for name, hook in (("pre_run_cell", extension.doctor._before), ("post_run_cell", extension.doctor._after)):
     events[name][events[name].index(hook)] = timed(hook, spent["hooks"])

@@ -11,7 +11,7 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
@@ -77,12 +77,16 @@ def _one_step_on(place: _Place) -> _Place:
     return place._replace(free_steps=max(place.free_steps - 1, 0), recipe_steps=max(place.recipe_steps - 1, 0))
 
 
+_thing = functools.lru_cache(maxsize=64)(Thing)  # the storages of one thing then share it
+
+
 class _Type(NamedTuple):
     """What a walk has worked out for one class."""
 
     kind: Kind
     is_constant: bool
     is_always_read: bool
+    read: Callable[[Walk, Any, Kind], Node]
     empty: Node | None
     """The node for an empty instance, if that is all there is to say of one."""
 
@@ -268,6 +272,7 @@ class Walk:
             kind,
             is_constant=kind.form is Form.CONSTANT and cls not in TEXTS,
             is_always_read=entry.is_always_read or not (kind.form is Form.PLAIN or entry.is_early),
+            read=_way_to_read(kind),
             empty=Node(Holds.PLAIN, kind, ()) if cls in _BUILT_IN else None,
         )
         if module_of(cls) == MAIN:
@@ -277,24 +282,11 @@ class Walk:
         return found
 
     def _read(self, item: Any, found: _Type) -> Node:
-        kind = found.kind
         is_affordable = self._left > 0 or self._is_exempt(found)
-        self._step_into(item, kind)
-        if not is_affordable:
-            return self._keep(item, kind, TOO_LARGE, size=None)
-        if kind.entry.is_early:
-            return self._recipe(item, kind)
-        if kind.form is Form.PLAIN:
-            return self._plain(item, kind)
-        if kind.form is Form.CONSTANT:  # a long text
-            self._left -= len(item) / BYTES_AN_OBJECT / 8
-            return self._keep(item, kind, None, len(item))
-        if kind.form is Form.CLASS:
-            return self._class(item, kind)
-        if kind.form is Form.MODULE:
-            self.meet_module(globals_of_module(item).get("__name__", ""))
-            return Node(Holds.CONSTANT, kind, item)
-        return self._native(item, kind)
+        if found.kind.entry.free_steps:
+            self._enter(item, found.kind)
+        self._place = _one_step_on(self._place)
+        return found.read(self, item, found.kind) if is_affordable else self._keep(item, found.kind, TOO_LARGE, None)
 
     def _is_exempt(self, found: _Type) -> bool:
         """Whether the object at this place is read although its variable's allowance is spent."""
@@ -303,24 +295,16 @@ class Walk:
             return True
         return bool(self._place.recipe_steps) and (found.empty is not None or entry.is_early)
 
-    def _step_into(self, item: Any, kind: Kind) -> None:
-        """Moves from an object's place to that of its parts."""
-        place = self._place
-        if kind.entry.free_steps:
-            holder = id(item) if place.holder == self.variable else place.holder
-            role = self._enter(item, kind) or place.role
-            place = _Place(holder, role, kind.entry.free_steps, place.recipe_steps, place.is_old)
-        self._place = _one_step_on(place)
-
-    def _enter(self, item: Any, kind: Kind) -> Rank | None:
-        """Enters a model or an optimizer, and returns the role that it gives to the tensors in it."""
+    def _enter(self, item: Any, kind: Kind) -> None:
+        """Enters a model or an optimizer, which gives a role to the tensors in it."""
+        holder, role, _, recipe_steps, is_old = self._place
         if OPTIMIZER in kind.lineage:
             self.saw_training = True
-            return Rank.OPTIMIZER
-        buffers: Any = kind.attributes_of(item).get("_buffers")
-        if type(buffers) in _BUILT_IN and buffers:
+            role = Rank.OPTIMIZER
+        elif type(buffers := kind.attributes_of(item).get("_buffers")) in _BUILT_IN and buffers:
             self._roles.update(dict.fromkeys(map(id, buffers.values()), Rank.TRAINABLE))
-        return None
+        holder = id(item) if holder == self.variable else holder
+        self._place = _Place(holder, role, kind.entry.free_steps, recipe_steps, is_old)
 
     def _keep(self, item: Any, kind: Kind, doubt: str | None, size: int | None) -> Node:
         """A node that only refers to the object.
@@ -330,6 +314,23 @@ class Walk:
         self.kept.append(kept := Kept.of(item, kind, self.variable, doubt, size))
         kept.is_old = self._place.is_old
         return Node(Holds.KEPT, kind, kept)
+
+    def _long_text(self, text: Any, kind: Kind) -> Node:
+        self._left -= len(text) / BYTES_AN_OBJECT / 8
+        return self._keep(text, kind, None, len(text))
+
+    def _module(self, module: Any, kind: Kind) -> Node:
+        self.meet_module(globals_of_module(module).get("__name__", ""))
+        return Node(Holds.CONSTANT, kind, module)
+
+    def _dict(self, item: dict[Any, Any], kind: Kind) -> Node:
+        """Most objects are small dicts, whose keys need no links."""
+        if len(item) > FEW or not ATOMS.issuperset(map(type, item)):
+            return self._plain(item, kind)
+        keys, values = map(list, (item, item.values()))
+        if not self._place.free_steps:
+            self._left -= 2 * len(keys) / ATOMS_AN_OBJECT
+        return Node(Holds.PLAIN, kind, keys + self._link_all(values))
 
     def _plain(self, item: Any, kind: Kind) -> Node:
         contents: Any = ()
@@ -375,10 +376,11 @@ class Walk:
         return self._link_all(items)
 
     def _recipe(self, item: Any, kind: Kind) -> Node:
-        if self.earlier.links and self._place.is_old:
+        if self._place.is_old and self.earlier.links:
             self.earlier.note_held_by(item)
             self._place = self._place._replace(is_old=False)
-        self._left -= 0 if self._place.free_steps else _WORK_OF_A_RECIPE
+        if not self._place.free_steps:
+            self._left -= _WORK_OF_A_RECIPE
         recipe = kind.entry.recipe_of(item, kind, self)
         if recipe is None:
             return Node(Holds.CONSTANT, kind, item)
@@ -404,7 +406,8 @@ class Walk:
         if span.device != "cpu" and parts.span in self.owners:
             base = base_of(item)
             rank = rank_of(item, kind, parts, self._roles.get(id(item), self._place.role))
-            span.thing = Thing(rank, self._place.holder).or_else(span.thing)
+            thing = _thing(rank, self._place.holder)
+            span.thing = thing.or_else(span.thing) if span.thing else thing
             if not base.is_inference() and base._version > span.version:
                 span.version = base._version
         state = recipe.state
@@ -443,6 +446,15 @@ class Walk:
         self.kept.append(kept := natives.kept(item, kind, self.variable))
         kept.is_old = self._place.is_old
         return Node(Holds.KEPT, kind, kept, fields)
+
+
+def _way_to_read(kind: Kind) -> Callable[[Walk, Any, Kind], Node]:
+    if kind.entry.is_early:
+        return Walk._recipe
+    if kind.cls is dict:
+        return Walk._dict
+    ways = {Form.PLAIN: Walk._plain, Form.CONSTANT: Walk._long_text, Form.CLASS: Walk._class, Form.MODULE: Walk._module}
+    return ways.get(kind.form, Walk._native)
 
 
 @contextlib.contextmanager
