@@ -157,3 +157,22 @@ def test_data_that_is_derived_from_the_fix_is_named(story):
 def test_it_needs_a_restart(story):
     story.fail(KILL, restart=False)
     assert "Restart the kernel first" in story.kernel.run(RESUME).error
+
+
+def test_no_hook_is_left_behind(story):
+    hooks = "len(nn.modules.module._global_forward_pre_hooks)"
+    story.fail(BAD, MODEL, OPTIMIZER, TRAIN)
+    story.run(EVERY_STEP, RESUME, FIXED, MODEL, OPTIMIZER, "train(model, optimizer, [0])")
+    assert story[hooks] == 0
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+def test_a_model_that_fills_half_of_the_card(new_kernel):
+    large = f"{MODEL}; model.register_buffer('large', torch.zeros(30_000_000).cuda())"
+    kernel = new_kernel(EVERY_STEP, TOOLS, BAD, large, OPTIMIZER, GPUSIM_MEMORY_MB="200")
+    assert re.search(r"3\. Run .* all your cells above.*\n  4\. .*%cudadoctor resume", kernel.run(TRAIN).text)
+    kernel.restart()
+    assert "no room" not in kernel.must(LOAD, IMPORTS, TOOLS, FIXED, large, OPTIMIZER, RESUME).text
+    kernel.must(TRAIN, "del model.large")
+    assert kernel.value(WENT_ON) == [13, True]

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from .conftest import RESUME
+from .conftest import BAD, FIXED, RESUME
 
 pytestmark = [pytest.mark.gpu, pytest.mark.libraries]
 ROWS = "rows = [dict(input_ids=[at, at + 1, 2], labels=at % 3) for at in range(24)]"
@@ -114,3 +114,30 @@ def test_lightning_takes_the_right_number_of_steps(story, bad_step, bad_check, o
     assert f"(from step {done})" in story.run(RESUME, "bad_step, bad_check = None, 0", "model = Net(11, 0.01)", fit)
     assert story["[trainer.global_step, steps(trainer.optimizers[0]), trainer.current_epoch]"] == [total, total, 3]
     assert story["[len(model.rates), model.rates[-1]]"] == [12 - done * 12 // total, 0.0025]
+
+
+def test_a_plain_loop_under_accelerate(story):
+    build = """
+        import accelerate
+        model = make(); optimizer = adam(model); scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+        model, optimizer, scheduler = accelerate.Accelerator().prepare(model, optimizer, scheduler)
+    """
+    loop = "for at in range(8): train(model, optimizer, [at]); scheduler.step()"
+    story.fail("__import__('accelerate').state.AcceleratorState._reset_state(True)", BAD, build, loop)
+    story.run(RESUME, FIXED, build, loop)
+    assert story["[scheduler.scheduler.last_epoch, same(model, by_hand(5, 8))]"] == [13, True]
+
+
+def test_tied_embeddings_that_are_resized_on_the_restored_model(story):
+    build = """
+        import transformers
+        config = transformers.GPT2Config(vocab_size=10, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+        model = transformers.GPT2LMHeadModel(config).cuda(); optimizer = adam(model)
+    """
+    loop = """
+        for last in range(5, 11):
+            ids = torch.tensor([[1, last]]).cuda(); model(ids, labels=ids).loss.backward(); optimizer.step()
+    """
+    story.fail(build, loop)
+    assert "grew" in story.run(RESUME, "model.resize_token_embeddings(11); optimizer = adam(model)", loop)
+    assert story["[steps(optimizer), model.lm_head.weight is model.transformer.wte.weight]"] == [11, True]
