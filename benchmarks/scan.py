@@ -88,8 +88,12 @@ def replay(kernel, cell, verdict="found", method="scan"):
     return seconds, max(sizes)
 
 
+def healthy(kernel, cell, steps):
+    return replay(kernel, cell.format(steps=steps, bad=False), "clean")
+
+
 def scan_step(kernel, cell, steps):
-    (short, _), (long, memory) = (replay(kernel, cell.format(steps=count, bad=True)) for count in (steps // 10, steps))
+    (short, _), (long, memory) = healthy(kernel, cell, steps // 10), healthy(kernel, cell, steps)
     return (long - short) / (steps - steps // 10), long, memory
 
 
@@ -101,7 +105,8 @@ def bert():
     with notebook("device = 'cpu'", BERT, TEXT, gpu=False) as kernel:
         plain, under_trainer = cpu_step(kernel, LOOP), cpu_step(kernel, TRAINER)
     with notebook("device = 'cuda'", BERT, TEXT) as kernel:
-        step, whole, memory = scan_step(kernel, LOOP, 500)
+        step, shorter, memory = scan_step(kernel, LOOP, 500)
+        whole, _ = replay(kernel, LOOP.format(steps=500, bad=True))
         per_step("BERT-base step, plain loop", plain, step, "100×")
         row(
             "Cell to table, bad label at step 500",
@@ -111,8 +116,8 @@ def bert():
             "50×",
         )
         per_step("BERT-base step under `Trainer`", under_trainer, scan_step(kernel, TRAINER, 500)[0], "50×")
-        longer, more = replay(kernel, LOOP.format(steps=5000, bad=True))
-        growth = f"{(longer - whole) / 4500 / step:.2f}× the time a step, {more / memory:.2f}× the memory"
+        longer, more = healthy(kernel, LOOP, 5000)
+        growth = f"{(longer - shorter) / 4500 / step:.2f}× the time a step, {more / memory:.2f}× the memory"
         row("5,000 steps instead of 500", "", f"{longer:.0f} s", growth, "about 1× each")
 
 

@@ -6,6 +6,7 @@ import linecache
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .masking import masked
 from .program import Program, short_path
 from .report import Report
 
@@ -29,7 +30,12 @@ class Cell(NamedTuple):
     def find(self, text: str, number: int) -> int | None:
         """The number of this line. IPython drops and joins lines as it runs a cell, so `number` may be too small."""
         lines = enumerate(self.source.splitlines(), 1)
-        return next((at + self.lines_above for at, line in lines if at >= number and line.strip() == text), None)
+        matches = (at for at, line in lines if at >= number and text in (line.strip(), masked(line.strip())))
+        return next((at + self.lines_above for at in matches), None)
+
+    def place_of(self, text: str, number: int) -> str:
+        found = self.find(text, number)
+        return f"{self.name}, line {found}" if found else self.name
 
 
 def cell_of(program: Program, file: str) -> Cell | None:
@@ -56,7 +62,4 @@ def _place(file: str, text: str, number: int, program: Program | None, replayed:
         return f"{short_path(file)}, line {number}"
     # A magic such as `%%time` compiles its body under a name of its own.
     candidates = [cell] if cell else [one for one in replayed if len(replayed) == 1 or one.find(text, number)]
-    if len(candidates) != 1:
-        return None
-    found = candidates[0].find(text, number)
-    return f"{candidates[0].name}, line {found}" if found else candidates[0].name
+    return candidates[0].place_of(text, number) if len(candidates) == 1 else None

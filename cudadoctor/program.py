@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import linecache
 import os
@@ -14,12 +15,15 @@ from dataclasses import dataclass, field
 from types import FrameType, ModuleType
 from typing import Any, ClassVar
 
+from .installed import is_installed
+
 MAIN = "__main__"
 OUR_FOLDER = os.path.dirname(__file__) + os.sep
 _LIBRARY_FOLDERS = (
     OUR_FOLDER,
     *(path + os.sep for path in (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), *site.getsitepackages())),
     "<frozen",
+    *(f"/databricks/{part}" for part in ("python", "spark/", "jars/")),
 )
 # Files that libraries write or download: `torch.compile`'s, a hub's models, and PyG's message passing.
 _MADE_BY_A_LIBRARY = re.compile(
@@ -122,13 +126,29 @@ def _is_ipythons(function: Any) -> bool:
 
 @functools.lru_cache(maxsize=8192)
 def is_library(filename: str) -> bool:
-    return filename.startswith(_LIBRARY_FOLDERS) or "site-packages" in filename or "dist-packages" in filename
+    if filename.startswith(_LIBRARY_FOLDERS) or "site-packages" in filename or "dist-packages" in filename:
+        return True
+    return is_installed(filename, _own_places())
+
+
+def _own_places() -> Iterator[str]:
+    """The script that is running, and the working folder."""
+    if type(script := globals_of_module(sys.modules.get(MAIN)).get("__file__")) is str:
+        yield script
+    with contextlib.suppress(OSError):  # it has been deleted
+        yield os.getcwd()
+
+
+@functools.lru_cache(maxsize=8192)
+def is_users_code(filename: str) -> bool:
+    """Whether it is a cell, or one of the user's own files."""
+    return not (is_library(filename) or _MADE_BY_A_LIBRARY.search(filename) or filename == "<string>")
 
 
 @functools.lru_cache(maxsize=8192)
 def is_users_file(filename: str) -> bool:
     """Whether it is one of the user's own `.py` files."""
-    return not (is_library(filename) or _MADE_BY_A_LIBRARY.search(filename)) and os.path.isfile(filename)
+    return is_users_code(filename) and os.path.isfile(filename)
 
 
 def short_path(file: str) -> str:

@@ -39,6 +39,16 @@ class Fix:
 
 
 @dataclass
+class Step:
+    """One step of a trail."""
+
+    text: str
+    line: str | None = None
+    """The whole line of source, with any secret masked."""
+    where: str | None = None
+
+
+@dataclass
 class Census:
     """The same field, read for the whole dataset. docs/usage.md describes each key."""
 
@@ -52,6 +62,7 @@ class Census:
     values: list[dict[str, Any]] = field(default_factory=list)
     longest_allowed: int | None = None
     rows: list[dict[str, Any]] = field(default_factory=list)
+    unsteady: int = 0
 
     @property
     def has_more(self) -> bool:
@@ -108,12 +119,17 @@ class Finding:
     elements: list[dict[str, Any]] = field(default_factory=list)
     histogram: list[dict[str, Any]] = field(default_factory=list)
 
+    limit_trail: list[Step] = field(default_factory=list)
+    value_trail: list[Step] = field(default_factory=list)
+    comparisons: list[str] = field(default_factory=list)
+
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Finding:
         parts: dict[str, Any] = {
             "fix": data["fix"] and Fix(**data["fix"]),
             "census": data["census"] and Census(**data["census"]),
         }
+        parts |= {key: [Step(**step) for step in data.get(key, ())] for key in ("limit_trail", "value_trail")}
         return cls(**{**data, **parts})
 
     @property

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from cudadoctor.advice import Fact
 from cudadoctor.advice.causes import CAUSES
 from cudadoctor.rules import RULES
 
@@ -24,12 +25,16 @@ and the all-zero rows of `multinomial`.
 
 ## Causes
 
-They are tried in this order. The name is the report's `cause`.
+They are tried in this order, and a card shows at most one. The name is the report's `cause`.
 
-| Cause | Recognises |
-| --- | --- |
+| Cause | Recognises | Not shown if the card says that |
+| --- | --- | --- |
 {causes}
 """
+
+
+def unless(cause):
+    return "; ".join(fact.value for fact in Fact if fact in cause.contradicted_by)
 
 
 def page():
@@ -40,7 +45,7 @@ def page():
         f"| `{rule.name}` | {', '.join(sorted(names))} | {rule.demands.__doc__} | {'yes' if rule.asserts else 'no'} |"
         for rule, names in ops.items()
     ]
-    causes = [f"| `{cause.__name__}` | {cause.__doc__} |" for cause in CAUSES]
+    causes = [f"| `{cause.name}` | {cause.advise.__doc__} | {unless(cause)} |" for cause in CAUSES]
     return PAGE.format(rules="\n".join(rules), causes="\n".join(causes))
 
 

@@ -1,39 +1,30 @@
-"""From facts to the user's own names, the likely cause and its fix."""
+"""From a fault to its card: the user's own names, the limit's trail, comparisons, and then a likely cause."""
 
 from __future__ import annotations
 
 import inspect
 import re
 
+from ..masking import masked
 from ..own_errors import harmless
-from ..report import MAX_BAD_VALUES, MAX_HINT
-
-# Causes are tried in the order of their registration: the most specific evidence first.
-from . import nonfinite, tokens, positions, encodings, masks, labels, outputs, graphs, lookups, probabilities  # noqa: F401  # isort: skip
+from ..report import MAX_BAD_VALUES, MAX_HINT, Finding
 from .causes import CAUSES
+from .comparisons import COMPARISONS
 from .evidence import Evidence
+from .facts import Comparison, Fact, HeldSize, MadeSize, Passed
 from .meanings import meanings, witnesses
 from .names import Layout
 
-__all__ = ["Evidence", "Layout", "explain", "witnesses"]
+__all__ = ["Evidence", "Fact", "HeldSize", "Layout", "MadeSize", "Passed", "explain", "witnesses"]
 
 
 def explain(evidence: Evidence) -> None:
-    """Fill in the finding. These steps read the user's objects, and one that fails costs only itself."""
-    for step in (_name_module, _name_variable, _list_bad_values, _name_values):
+    """Fills in the finding. These steps read the user's objects, and one that fails costs only itself."""
+    for step in (_name_module, _name_variable, _list_bad_values, _name_values, _lay_trails):
         with harmless():
             step(evidence)
-    finding = evidence.finding
-    finding.hint = finding.explanation = finding.cause = finding.fix = None  # from less evidence, if any
-    finding.guess = False
-    if evidence.is_about_lengths:
-        return
-    for cause in CAUSES:
-        with harmless():
-            if advice := cause(evidence):
-                finding.hint, finding.explanation = advice.hint(MAX_HINT), advice.text
-                finding.cause, finding.guess, finding.fix = cause.__name__, advice.guess, advice.fix
-                return
+    _guess(evidence, evidence.facts | _compare(evidence))
+    _mask_secrets(evidence.finding)
 
 
 def _name_module(evidence: Evidence) -> None:
@@ -51,12 +42,11 @@ def _name_variable(evidence: Evidence) -> None:
         code = frame.f_code
         arguments = inspect.getargs(code)
         parameters = [*arguments.args, arguments.varargs, arguments.varkw]
-        is_in_no_batch = evidence.is_replay and not finding.batch  # only a replay follows the batches
         finding.library_variable = {
             "library": str(frame.f_globals.get("__name__")).partition(".")[0],
             "function": getattr(code, "co_qualname", code.co_name),
             "variable": holder.element(finding.elements[0]["position"]),
-            "is_made_there": re.split(r"\W", holder.name)[0] not in parameters and is_in_no_batch,
+            "is_made_there": re.split(r"\W", holder.name)[0] not in parameters and code in evidence.made_in,
         }
         return
     for element in finding.elements:
@@ -75,3 +65,40 @@ def _name_values(evidence: Evidence) -> None:
         finding.meaning = names.get(finding.value)
         for element in finding.elements:
             element["meaning"] = names.get(element["value"])
+
+
+def _lay_trails(evidence: Evidence) -> None:
+    evidence.finding.value_trail = [link.step for link in evidence.value_links]
+    evidence.finding.limit_trail = [link.step for link in evidence.limit.links]
+
+
+def _compare(evidence: Evidence) -> set[Fact]:
+    found: list[Comparison] = []
+    for compare in COMPARISONS:
+        with harmless():
+            found += compare(evidence)
+    evidence.finding.comparisons = [one.text for one in found]
+    return {one.fact for one in found if one.fact}
+
+
+def _guess(evidence: Evidence, facts: set[Fact]) -> None:
+    finding = evidence.finding
+    finding.hint = finding.explanation = finding.cause = finding.fix = None  # from less evidence, if any
+    finding.guess = False
+    for cause in () if evidence.is_about_lengths else CAUSES:
+        with harmless():
+            if cause.contradicted_by.isdisjoint(facts) and (advice := cause.advise(evidence)):
+                advice = advice._replace(text=masked(advice.text))
+                finding.hint, finding.explanation = advice.hint(MAX_HINT), advice.text
+                finding.cause, finding.guess, finding.fix = cause.name, advice.guess, advice.fix
+                return
+
+
+def _mask_secrets(finding: Finding) -> None:
+    finding.line = finding.line and masked(finding.line)
+    finding.forward_line = finding.forward_line and masked(finding.forward_line)
+    finding.message = finding.message and masked(finding.message)
+    finding.comparisons = list(map(masked, finding.comparisons))
+    for place in (finding.innermost, finding.origin):
+        if place and place["line"]:
+            place["line"] = masked(place["line"])

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import dataclasses
 import functools
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..program import MAIN, short_path
+from ..masking import masked
+from ..program import short_path
+from ..rules.sites import Line
+from ..trails import Code, syntax
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _LONGEST_QUOTE = 60
 
 
@@ -24,6 +23,7 @@ class Source(NamedTuple):
     name: str
     lines: list[str]
     file: str | None = None
+    cell: int | None = None
 
 
 class RunningFunction(NamedTuple):
@@ -77,7 +77,7 @@ class Statement:
 
     @functools.cached_property
     def binds(self) -> set[str]:
-        if isinstance(self.node, _DEFINITIONS):
+        if isinstance(self.node, syntax.DEFINITIONS):
             return {self.node.name}
         hidden = {
             id(one) for part in self.parts if isinstance(part, ast.comprehension) for one in ast.walk(part.target)
@@ -100,7 +100,7 @@ class Statement:
 
     @property
     def is_definition(self) -> bool:
-        return isinstance(self.node, _DEFINITIONS)
+        return isinstance(self.node, syntax.DEFINITIONS)
 
     @functools.cached_property
     def text(self) -> str:
@@ -120,7 +120,7 @@ class Statement:
         """A quote for use in a sentence: its first line that has this pattern, and where that is."""
         own = self.lines[self.node.lineno - 1 : self.node.end_lineno]
         line = next((line for line in own if re.search(pattern, line)), own[0]).strip().replace("`", "'")
-        line = line if self.is_definition or len(own) > 1 or ";" not in line else self.text
+        line = masked(line if self.is_definition or len(own) > 1 or ";" not in line else self.text)
         quote = line if len(line) <= _LONGEST_QUOTE else line[: _LONGEST_QUOTE - 1] + "…"
         return f"`{quote}` ({self.place_of(self.node.lineno)})"
 
@@ -135,22 +135,28 @@ def root_of(node: ast.AST) -> str:
 class History:
     """The statements that have run, oldest first."""
 
-    def __init__(self) -> None:
+    def __init__(self, imported: Iterable[Code]) -> None:
+        """It starts with the functions and classes of the user's files that have been imported."""
         self.statements: list[Statement] = []
         self.running: list[Statement] = []
         """The statement that failed, after those that called its function."""
+        for code in imported:
+            source = Source(short_path(code.file or ""), code.lines, code.file)
+            for node in code.tree.body:
+                if isinstance(node, syntax.DEFINITIONS):
+                    self.statements.append(Statement(node, source, len(self.statements), is_nested=False))
 
     @classmethod
-    def of_cells(cls, cells: list[str], failing_line: str | None) -> History:
-        """A notebook's history. The last cell has run only as far as the statement that holds `failing_line`."""
-        history = cls()
+    def of_cells(cls, cells: list[str], failing: Line | None, imported: Iterable[Code]) -> History:
+        """A notebook's history. The last cell has run only as far as the statement that holds the failing line."""
+        history = cls(imported)
         for number, code in enumerate(cells):
             is_last = number == len(cells) - 1
-            source = Source("the cell that failed" if is_last else f"cell {number}", code.split("\n"))
-            for node, is_nested in _flattened(_parsed(code), is_nested=False):
+            source = Source("the cell that failed" if is_last else f"cell {number}", code.split("\n"), cell=number)
+            failed_at = _number_in(source, failing) if is_last and failing else None
+            for node, is_nested in _flattened(syntax.parsed(code).body, is_nested=False):
                 one = Statement(node, source, len(history.statements), is_nested)
-                own = [line.strip() for line in source.lines[one.span.start - 1 : one.span.stop - 1]] if is_last else []
-                if not one.is_definition and failing_line in own:
+                if not one.is_definition and failed_at in one.span:
                     history.running = [one]
                 elif history.running:
                     break
@@ -158,12 +164,13 @@ class History:
         return history
 
     @classmethod
-    def of_script(cls, file: str, code: str, calls: Sequence[RunningFunction]) -> History:
+    def of_script(cls, file: str, code: str, calls: Sequence[RunningFunction], imported: Iterable[Code]) -> History:
         """The body of each running function, such as `main`, follows the statement that called it."""
-        history, source = cls(), Source(short_path(file), code.split("\n"), file)
-        top_level = _parsed(code)
+        history = cls(one for one in imported if one.file != file)
+        source = Source(short_path(file), code.split("\n"), file)
+        top_level = syntax.parsed(code).body
         nodes = (node for statement in top_level for node in ast.walk(statement))
-        functions = {_first_line(node): node for node in nodes if isinstance(node, _FUNCTIONS)}
+        functions = {syntax.first_line_of(node): node for node in nodes if isinstance(node, syntax.Function)}
         entered = [functions.get(call.first_line) for call in calls[1:]]
 
         def add(body: list[ast.stmt], as_far_as: int, is_nested: bool) -> None:
@@ -184,6 +191,19 @@ class History:
     def failing(self) -> Statement | None:
         return self.running[-1] if self.running else None
 
+    def statement_at(self, code: Code, line: int, column: int | None) -> Statement | None:
+        """The innermost statement at a place in the user's code, even if that is inside a function."""
+        *outer, node = path = syntax.around(code.tree, line, column)
+        if not outer:
+            return None
+        own = [one for one in self.statements if (one.source.file, one.source.cell) == (code.file, code.number)]
+        if known := next((one for one in own if one.node is node), None):
+            return known
+        holder = next((one for one in own if one.node in path), None)
+        source = own[0].source if own else Source(short_path(code.file or ""), code.lines, code.file)
+        blocks = (one for one in outer[1:] if not isinstance(one, syntax.DEFINITIONS))
+        return Statement(node, source, holder.order if holder else 0, not all(map(syntax.runs_once, blocks)))
+
     def binding(self, name: str, before: int | None = None) -> Statement | None:
         return next((one for one in reversed(self.statements[:before]) if name in one.binds), None)
 
@@ -202,30 +222,18 @@ class History:
         return sorted(found, key=lambda one: one.order)
 
 
-@functools.lru_cache(maxsize=1024)
-def _parsed(source: str) -> list[ast.stmt]:
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the cell has given its warnings already
-        return ast.parse(source).body
-    return []
+def _number_in(source: Source, line: Line) -> int | None:
+    """The number of a line in a cell. The same text may be there twice, and IPython may have dropped lines above."""
+    numbers = [at for at, text in enumerate(source.lines, 1) if text.strip() == line.text]
+    return min(numbers, key=lambda at: abs(at - line.number), default=None)
 
 
 def _flattened(body: list[ast.stmt], is_nested: bool) -> Iterator[tuple[ast.stmt, bool]]:
     for node in body:
-        if isinstance(node, _DEFINITIONS) or not hasattr(node, "body"):
+        if isinstance(node, syntax.DEFINITIONS) or not hasattr(node, "body"):
             yield node, is_nested
             continue
         if isinstance(node, ast.For):
             yield node, True
         for part in ("body", "orelse", "finalbody"):
-            yield from _flattened(getattr(node, part, []), is_nested or not _runs_once(node))
-
-
-def _runs_once(block: ast.stmt) -> bool:
-    return isinstance(block, ast.With) or (
-        isinstance(block, ast.If) and ast.unparse(block.test) == f"__name__ == {MAIN!r}" and not block.orelse
-    )
-
-
-def _first_line(function: ast.FunctionDef | ast.AsyncFunctionDef) -> int:
-    return min(node.lineno for node in [function, *function.decorator_list])
+            yield from _flattened(getattr(node, part, []), is_nested or not syntax.runs_once(node))

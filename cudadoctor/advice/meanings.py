@@ -16,11 +16,11 @@ _LARGEST_WITNESS = 500_000
 
 def meanings(evidence: Evidence) -> dict[Any, str]:
     wanted = {element["value"] for element in evidence.finding.elements}
-    if evidence.is_label:
-        return _class_names(evidence, wanted)
-    if tokenizer := pretrained.tokenizer_for(evidence):
+    if tokenizer := pretrained.tokenizer_for(evidence) or pretrained.tokenizer_of_labels(evidence):
         known = [value for value in wanted if 0 <= value < len(tokenizer[1])]
         return dict(zip(known, tokenizer[1].convert_ids_to_tokens(known)))
+    if evidence.is_label:
+        return _class_names(evidence, wanted)
     if evidence.is_lookup and (found := vocabulary(evidence)):
         return {value: str(key) for key, value in found[1].items() if value in wanted}
     return {}

@@ -71,7 +71,7 @@ class Holder(NamedTuple):
 
 def public(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in list(variables.items()):
-        if name.isidentifier() and not name.startswith("_") and name not in ("In", "Out"):
+        if type(name) is str and name.isidentifier() and not name.startswith("_") and name not in ("In", "Out"):
             yield name, value
 
 
@@ -86,9 +86,20 @@ def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
                 yield f"{name}[{key!r}]".replace("'", '"') if str(key).isidentifier() else f"{name}[{key!r}]", item
     elif issubclass(kind, (list, tuple)):
         yield from ((f"{name}[{at}]", item) for at, item in enumerate(value[:_MOST_ITEMS]))
-    elif not issubclass(kind, (Tensor, type, ModuleType, FunctionType)) and kind.__dictoffset__:
-        attributes = dict(object.__getattribute__(value, "__dict__"))
-        yield from ((f"{name}.{key}", item) for key, item in public(attributes))
+    else:
+        yield from ((f"{name}.{key}", item) for key, item in public(attributes_of(value)))
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """An object's own attributes. A tensor, a class, a module and a function count as having none."""
+    kind = type(value)
+    if issubclass(kind, (Tensor, type, ModuleType, FunctionType)) or not kind.__dictoffset__:
+        return {}
+    return dict(object.__getattribute__(value, "__dict__"))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
 
 
 def instances(variables: Mapping[str, Any], kind: type, depth: int = 2) -> Iterator[tuple[str, Any]]:
@@ -114,7 +125,7 @@ def find_holder(
     storage = layout.storage()
 
     def holder(name: str, tensor: Tensor, scope: Scope) -> Holder | None:
-        if tensor.layout is not torch.strided or not torch._C._has_storage(tensor):
+        if not is_dense(tensor):
             return None
         if tensor.untyped_storage() is storage:
             own = Layout.of(tensor)

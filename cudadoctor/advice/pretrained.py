@@ -62,14 +62,28 @@ def is_token_table(evidence: Evidence) -> bool:
 
 def tokenizer_for(evidence: Evidence) -> tuple[str, Any] | None:
     """The tokenizer that made these ids: the only one in the notebook that can have."""
-    if not evidence.is_lookup:
+    found = _only_tokenizer(evidence) if evidence.is_lookup else None
+    if not found:
         return None
+    is_for_tokens = is_token_table(evidence) if is_in_model(evidence) else evidence.size == found[1].vocab_size
+    return found if is_for_tokens else None
+
+
+def tokenizer_of_labels(evidence: Evidence) -> tuple[str, Any] | None:
+    """The tokenizer whose tokens these labels are, as those of a language model are."""
+    found = _only_tokenizer(evidence) if evidence.is_label else None
+    return found if found and found[1].vocab_size <= evidence.size else None
+
+
+def checkpoint_of_model(evidence: Evidence) -> str:
+    """What the running model was loaded from. It is empty for one that was built from a config."""
+    model = running_model(evidence)[1]
+    return "" if model is None else str(model.name_or_path)
+
+
+def _only_tokenizer(evidence: Evidence) -> tuple[str, Any] | None:
     found: dict[int, tuple[str, Any]] = {}
     for name, tokenizer in instances(evidence.namespace, object, depth=1):
         if is_tokenizer(tokenizer) and evidence.size <= evidence.bad[-1] < len(tokenizer):
             found.setdefault(id(tokenizer), (name, tokenizer))
-    if len(found) != 1:
-        return None
-    name, tokenizer = next(iter(found.values()))
-    is_for_tokens = is_token_table(evidence) if is_in_model(evidence) else evidence.size == tokenizer.vocab_size
-    return (name, tokenizer) if is_for_tokens else None
+    return next(iter(found.values())) if len(found) == 1 else None

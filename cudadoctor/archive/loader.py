@@ -17,7 +17,9 @@ from ..objects.referents import reachable
 from ..objects.substitutes import Inert, Missing
 from ..places import cell_of
 from ..program import Program
+from ..trails import births
 from . import format1
+from .births import BEFORE_THE_RESTART, loaded_births, place_of
 from .manifest import Layer
 from .reader import Archive
 from .unpicklers import TolerantUnpickler, Unpickler
@@ -25,8 +27,6 @@ from .unpicklers import TolerantUnpickler, Unpickler
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-
-_BEFORE_THE_RESTART = " from before the restart"
 
 
 class Loader:
@@ -44,6 +44,7 @@ class Loader:
         """By id, objects that were made but whose state could not be set."""
         self.has_inert_parts = self._incomplete = False
         self._memos: dict[int, dict[int, Any]] = {}
+        self._births = loaded_births(self.manifest["births"], is_same_kernel=self.replaying)
 
     def storage(self, span: int) -> torch.UntypedStorage:
         """A span's storage, which is the same at each call. Raises Unavailable if there is none."""
@@ -54,6 +55,8 @@ class Loader:
 
     def note_dense(self, tensor: Tensor, parts: TensorParts) -> None:
         """Takes note of a dense tensor that has been built."""
+        if birth := self._births.get(place_of(parts)):
+            births.adopt(tensor, birth)
 
     def note_sparse(self, tensor: Tensor, values: Tensor) -> None:
         """Takes note of a sparse tensor that has been built from these values and their indices."""
@@ -75,8 +78,8 @@ class Loader:
             linecache.cache.setdefault(name, (sum(map(len, lines)), None, lines, name))
             is_a_cell = name in self.manifest["cells"] or not os.path.isfile(name)
             if is_a_cell and not (self.replaying or cell_of(self.program, name)):
-                cell = self.manifest["cells"].get(name, "a cell").removesuffix(_BEFORE_THE_RESTART)
-                self.program.restored_cells[name] = cell + _BEFORE_THE_RESTART
+                cell = self.manifest["cells"].get(name, "a cell").removesuffix(BEFORE_THE_RESTART)
+                self.program.restored_cells[name] = cell + BEFORE_THE_RESTART
         settings.number_hooks_from(self.manifest["hooks"])
         made_before = Missing.made
         inert_before = Inert.made

@@ -63,6 +63,16 @@ class StoredWeights(TypedDict):
     lacks: str
 
 
+class StoredBirth(TypedDict):
+    """Where some weights were made."""
+
+    weights: list[tuple[int, int]]
+    """The span of each, and its offset in that."""
+    shape: list[int]
+    trails: list[list[dict[str, Any]]]
+    """The links for each of the first two axes."""
+
+
 class StoredTrainer(TypedDict):
     """The trainer that was running at a checkpoint."""
 
@@ -105,6 +115,7 @@ class Moment(TypedDict, total=False):
     """None in a file from before there was an export."""
     training: Any
     """A `Training`, as `tagging` writes it. None before format 3."""
+    births: list[StoredBirth]
     settings: Section
     cells: dict[str, str]
     """What the user called the cell of each source."""
@@ -169,6 +180,7 @@ def parsed(data: dict[str, Any]) -> Manifest:
         "position": {},
         "trainer": None,
         "training": None,
+        "births": [],
         "cells": {},
         "failure": None,
         "seconds_lost": 0,

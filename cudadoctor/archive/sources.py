@@ -6,6 +6,7 @@ import inspect
 import linecache
 import tokenize
 
+from ..masking import masked
 from ..moment.process import environment
 
 
@@ -20,5 +21,5 @@ def definitions(file: str, first_lines: set[int]) -> list[str]:
             continue
         is_definition = bool(block) and block[0].lstrip().startswith(("def ", "async def ", "@"))
         for at, line in enumerate(block if is_definition else block[:1], first - 1):
-            kept[at] = "\n" if environment.has_secret(line) else line
+            kept[at] = "\n" if environment.has_secret(line) else masked(line)
     return kept

@@ -22,6 +22,7 @@ from ..objects.buffers import address_of
 from ..objects.records import Record
 from ..places import cell_of
 from . import layout
+from .births import stored_births
 from .manifest import Manifest, Moment, Section, StoredBlock, StoredSpan, StoredWeights
 from .sources import definitions
 from .tagging import to_json
@@ -87,6 +88,7 @@ class Writer:
             "steps": [(at, steps[span.storage]) for at, span in enumerate(blocks) if span.storage in steps],
             "weights": [] if state.is_for_replay else self.weights(weights_in(state.graph, blocks.__getitem__, steps)),
             "training": None if state.is_for_replay else to_json(training_in(state, blocks.__getitem__), self._number),
+            "births": stored_births(state.graph),
             "settings": self.settings(state.checkpoint.settings),
             "sources": {
                 file: linecache.getlines(file) if state.is_for_replay else definitions(file, first_lines)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..device.diagnosis import report_of
 from ..device.probe import ASSERT, Sticky
+from ..masking import masked
 from ..moment import Frozen, edited_by, environment, reach_of
 from ..objects import is_imported
 from ..own_errors import hide
@@ -131,7 +132,7 @@ class Incident:
             line = ""
         name = self.cell.name if self.cell else "an unknown cell"
         return f"The GPU failed in {name}" + (
-            f": `{textwrap.shorten(line.replace('`', ''), 70, placeholder='…')}`." if line else "."
+            f": `{textwrap.shorten(masked(line).replace('`', ''), 70, placeholder='…')}`." if line else "."
         )
 
     def what_is_safe(self) -> Markup:

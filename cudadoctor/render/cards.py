@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from ..program import short_path
-from ..report import EXTRA_COLUMNS, Census, Finding, Report
+from ..report import EXTRA_COLUMNS, Census, Finding, Report, Step
 from ..words import counted, number_text
 from . import markup
 from .markup import NOTHING, Markup
@@ -24,7 +25,14 @@ def diagnosis(finding: Finding, *more_details: Markup, then: Markup = _RUN_AGAIN
     if inner := finding.innermost:
         place = f"{short_path(inner['file'])}, line {inner['lineno']}"
         parts += [markup.aside(f"That line led to {place}:"), markup.code(inner["line"] or "")]
-    parts += [_sentences(finding.main_notes), _census(finding.census), _advice(finding, then)]
+    parts += [
+        _sentences(finding.main_notes),
+        _trail("Where the limit came from:", finding.limit_trail),
+        _trail("Where the value came from:", finding.value_trail),
+        markup.sentence(" ".join(finding.comparisons), lead="To compare:") if finding.comparisons else NOTHING,
+        _census(finding.census),
+        _advice(finding, then),
+    ]
     details = markup.join(
         _sentences(finding.minor_notes),
         markup.histogram(finding.histogram),
@@ -37,6 +45,18 @@ def diagnosis(finding: Finding, *more_details: Markup, then: Markup = _RUN_AGAIN
 
 def _sentences(notes: list[str]) -> Markup:
     return markup.sentence(". ".join(notes) + ".") if notes else NOTHING
+
+
+def _trail(title: str, steps: list[Step]) -> Markup:
+    items = [markup.quotation(step.text, step.where, line) for step, line in with_new_lines(steps)]
+    return markup.join(markup.sentence("", lead=title), markup.indented(*items)) if steps else NOTHING
+
+
+def with_new_lines(steps: list[Step]) -> Iterator[tuple[Step, str | None]]:
+    """Each step with its line, unless the step before it has just shown that."""
+    for before, step in zip([None, *steps], steps):
+        is_shown = before is not None and (before.line, before.where) == (step.line, step.where)
+        yield step, None if is_shown else step.line
 
 
 def _census(census: Census | None) -> Markup:

@@ -83,6 +83,21 @@ def code(source: str) -> Markup:
     return Markup(f'<pre style="{style}">{html.escape(source)}</pre>', textwrap.indent(source, "    "))
 
 
+def quotation(text: str, place: str | None, source: str | None) -> Markup:
+    """A sentence, and below it the line of code that it is about."""
+    if not source:
+        return sentence(text)
+    where = f' <span style="font-size:.9em;opacity:.8">({html.escape(place)})</span>' if place else ""
+    said = Markup(f'<div style="margin:4px 0 0">{_inline(text)}{where}</div>', f"{text} ({place})" if place else text)
+    return join(said, code(source))
+
+
+def indented(*parts: Markup) -> Markup:
+    inner = join(*parts)
+    style = f"margin:0 0 6px 2px;padding-left:12px;border-left:{_LINE}"
+    return Markup(f'<div style="{style}">{inner.html}</div>', textwrap.indent(inner.text, "  "))
+
+
 def bullets(items: Sequence[str]) -> Markup:
     entries = "".join(f"<li>{_inline(item)}</li>" for item in items)
     listed = f'<ul style="margin:2px 0;padding-left:20px;font-size:.9em">{entries}</ul>' if items else ""

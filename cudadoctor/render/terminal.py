@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
 from ..program import short_path
-from ..report import Finding, Report
-from .cards import bad_values
+from ..report import Finding, Report, Step
+from .cards import bad_values, with_new_lines
 from .markup import printable
 from .wording import caveats_of, what_was_checked
 
@@ -77,6 +78,9 @@ def _diagnosis(finding: Finding, style: _Style, all_rows: bool) -> list[str]:
     if finding.rank is not None:
         lines.append(style.remark("note", f"Rank {finding.rank} failed first, on `{finding.device}`."))
     lines += [style.remark("note", f"{note}.") for note in finding.notes]
+    for label, steps in (("the limit", finding.limit_trail), ("the value", finding.value_trail)):
+        lines += [style.remark(label, "\n".join(_trail(steps)))] if steps else []
+    lines += [style.remark("note", text) for text in finding.comparisons]
     if census := finding.census:
         more = " Add `--all` to list them all." if census.has_more else ""
         lines.append(style.remark("note", f"{census}{more}"))
@@ -89,6 +93,13 @@ def _diagnosis(finding: Finding, style: _Style, all_rows: bool) -> list[str]:
         label = "if so" if finding.guess else "fix"
         lines.append(style.remark(label, f"in {fix.where}, replace\n  {fix.line}\nwith\n" + _indented(fix.code)))
     return lines
+
+
+def _trail(steps: list[Step]) -> Iterator[str]:
+    for step, line in with_new_lines(steps):
+        yield step.text
+        if line:
+            yield f"  {step.where}:  {line}"
 
 
 def _quoted(place: str, code: str, style: _Style) -> list[str]:

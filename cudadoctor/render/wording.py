@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ..masking import masked
 from ..remarks import Remark, Topic
 from ..report import Finding, Report
 from ..words import counted, duration, listed
@@ -120,7 +121,7 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     Topic.PROCESS_SKIPPED: "The {subject} started another process, and what ran there was not checked.",
     Topic.RANKS_SKIPPED: "The {subject} starts {count} processes. Only the first one, rank 0, was checked.",
     Topic.OBJECT_DID_NOTHING: "{what}",
-    Topic.FOUND_BY_SCAN: "This value is in your real data. The fast scan skips the model's calculations, so it may "
+    Topic.FOUND_BY_SCAN: "The fast scan found this value. It skips the model's calculations, so it may "
     "have missed an earlier problem there. Add `--full` to compute everything.",
     Topic.ONLY_SCANNED: _only_scanned,
     Topic.GPU_FAILED_ALONE: "The GPU run failed and this one did not, so something differed between them.",
@@ -187,6 +188,7 @@ class Teller:
         self.report.add_caveats(*(self._add("caveat", remark) for remark in remarks))
 
     def _add(self, role: str, remark: Remark) -> str:
+        remark = {key: masked(fact) if isinstance(fact, str) else fact for key, fact in remark.items()}
         text = sentence({"subject": self._subject, **remark})
         entry = {**remark, "role": role, "text": text}
         if entry not in self.report.remarks:

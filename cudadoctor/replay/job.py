@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..places import Cell
 from .commands import Command
@@ -13,6 +13,13 @@ from .commands import Command
 SCAN, FULL, TRACE = "scan", "full", "trace"
 CELLS, SCRIPTS = "cells", "scripts"
 """What a worker runs. For scripts it does not import IPython, which libraries would take for a notebook."""
+
+
+class ExpectedCall(NamedTuple):
+    """The call at which the GPU failed: its line, and which of that line's calls it was."""
+
+    line: str
+    number: int
 
 
 @dataclass
@@ -29,6 +36,12 @@ class Job:
     archive: str | None = None
     history: list[str] = field(default_factory=list)
     """The cells whose effects are in the archive, each at its number. Advice reads them."""
+    typed_history: list[str] = field(default_factory=list)
+    kernel_names: list[str] = field(default_factory=list)
+    """All the notebook's variables."""
+    is_rerun: bool = False
+    """Whether the notebook has run this very cell, from the same variables."""
+    expected_call: ExpectedCall | None = None
     absent: list[str] = field(default_factory=list)
     """The notebook's variables that the archive does not hold."""
     modules: list[str] = field(default_factory=list)
@@ -53,6 +66,8 @@ class Job:
     opposite: bool = False
     """Read each placeholder as far as possible from how the first pass read it."""
     ends_at_nan_loss: bool = False
+    record_from: int | None = None
+    """The operation from which to record, since an earlier pass has found a fault soon after it."""
     census_seconds: float | None = None
     """None lets the census finish, and lifts the cap on its rows."""
     copied_databases: list[str] = field(default_factory=list)
@@ -61,4 +76,5 @@ class Job:
     def from_dict(cls, data: dict[str, Any]) -> Job:
         cells = [Cell(*cell) for cell in data["cells"]]
         script = data["script"] and Command(*data["script"])
-        return cls(**{**data, "cells": cells, "script": script})
+        expected_call = data["expected_call"] and ExpectedCall(*data["expected_call"])
+        return cls(**{**data, "cells": cells, "script": script, "expected_call": expected_call})

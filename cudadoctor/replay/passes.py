@@ -125,6 +125,7 @@ class Passes:
                 advised = Finding.from_dict(event["finding"])
                 finding.hint, finding.cause = advised.hint, advised.cause
                 finding.explanation, finding.guess, finding.fix = advised.explanation, advised.guess, advised.fix
+                finding.comparisons = advised.comparisons
             elif event["event"] == "progress":
                 self._listener.progress(self.progress)  # which is also when a listener can stop it
             if time.monotonic() > deadline:

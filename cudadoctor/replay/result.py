@@ -31,6 +31,8 @@ class Result:
     """The GPU's random ops on which this result may depend."""
     skipped_arithmetic: bool = False
     read_placeholders: bool = False
+    record_from: int | None = None
+    """Where another pass must begin to record, if the finding is to get its value's trail and its samples."""
 
     saw_every_batch: bool = False
     saw_nan_data: bool = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..archive import write_for_replay
 from ..machine import scratch
@@ -15,7 +15,7 @@ from ..places import name_places
 from ..program import is_users_module
 from ..remarks import Remark, Topic
 from ..report import Report
-from .job import FULL, SCAN, TRACE, Job
+from .job import FULL, SCAN, TRACE, ExpectedCall, Job
 from .passes import Passes, PassLimits, Stopped
 from .process import Workers, libraries
 from .progress import Listener, Progress
@@ -70,7 +70,7 @@ class Session:
         self._listener, self._passes = listener, Passes(self._workers, self._folder, limits, listener)
         try:
             listener.progress(self._passes.progress)
-            self._known = result = self._replay()
+            self._known = result = self._followed(self._replay())
             self._passes.follow_census(result, on_start=self._announce)
             self._passes.end()
             return self._report(result)
@@ -158,8 +158,9 @@ class Session:
         """The result, if its fault survives another reading of the placeholders that Python has read."""
         if not result.read_placeholders:
             return result
+        is_a_loss = result.findings[0].op == "backward"
         again = self._pass(
-            result.method, "Confirming", opposite=True, ends_at_nan_loss=result.findings[0].op == "backward"
+            result.method, "Confirming", opposite=True, ends_at_nan_loss=is_a_loss, record_from=result.record_from
         )
         first, second = result.findings[0], next(iter(again.findings), None)
         is_same = second and first.same_fault(second) and (first.line, first.call) == (second.line, second.call)
@@ -188,9 +189,18 @@ class Session:
             result.findings[result.findings.index(wanted[0])] = traced.findings[0]
         return result
 
-    def _pass(self, method: str, stage: str, **options: bool) -> Result:
+    def _followed(self, result: Result) -> Result:
+        """The result with its value's trail, which takes another pass if the fault came while the record was off."""
+        if result.record_from is None:
+            return result
+        self._known = result
+        self._announce()
+        again = self._pass(result.method, "Following the value back", record_from=result.record_from)
+        return again if again.findings and again.findings[0].same_fault(result.findings[0]) else result
+
+    def _pass(self, method: str, stage: str, **options: Any) -> Result:
         self._method = method
-        result = self._passes.run(dataclasses.replace(self._job, method=method, **options), stage)  # type: ignore[arg-type]
+        result = self._passes.run(dataclasses.replace(self._job, method=method, **options), stage)
         assert result
         return result
 
@@ -203,6 +213,9 @@ class Session:
         with path.open("wb") as file:
             records = write_for_replay(state, file)
         job.archive, job.modules = str(path), libraries(state.graph.modules)
+        job.kernel_names, job.is_rerun = state.program.variables(), self._circumstances.is_rerun
+        if (expected := self._circumstances.expected) and expected.line and expected.call:
+            job.expected_call = ExpectedCall(expected.line, expected.call)
         job.absent = sorted(set(state.program.variables()) - set(state.names))
         # With no GPU, `device` meant the CPU when the earlier cells ran, so their tensors are all there.
         job.checks_devices = bool(job.gpus) or not state.graph.spans

@@ -89,6 +89,7 @@ class _Restorer(Loader):
         return self.placing.storage(span)
 
     def note_dense(self, tensor: Tensor, parts: TensorParts) -> None:
+        super().note_dense(tensor, parts)
         self.placing.note_dense(tensor, parts)
 
     def note_sparse(self, tensor: Tensor, values: Tensor) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 from . import counted, number_text
 
 if TYPE_CHECKING:
-    from ..report import Census, Finding
+    from ..report import Census, Finding, Step
 
 
 def valid_text(finding: Finding) -> str:
@@ -31,16 +30,8 @@ def headline(finding: Finding) -> str:
 
 
 def main_notes(finding: Finding) -> list[str]:
-    """The notes that lead to the value."""
+    """The notes that say when the value came."""
     notes = []
-    if finding.count and finding.shape and finding.valid and (finding.variable or math.prod(finding.shape) > 1):
-        total = counted(math.prod(finding.shape), "value")
-        share = f"{finding.count:,} of {total} {'is' if finding.count == 1 else 'are'} out of range"
-        first = ": " if finding.count == 1 else "; the first is "
-        notes.append(share + (f"{first}`{finding.variable}`" if finding.variable else ""))
-    if len(finding.bad_values) > 1:
-        more = ", and others" if len(finding.bad_values) > 8 else ""
-        notes.append(f"The bad values are {', '.join(map(str, finding.bad_values[:8]))}{more}")
     about = finding.elements[0].get("about") if finding.elements else None
     sample = " ".join(filter(None, [finding.sample and f"`{finding.sample}`", about and f"(`{about}`)"]))
     if finding.batch:
@@ -61,9 +52,8 @@ def main_notes(finding: Finding) -> list[str]:
 def minor_notes(finding: Finding) -> list[str]:
     notes = []
     if inside := finding.library_variable:
-        made = "{library} made this value, in `{function}`, and calls it `{variable}`"
-        passed = "Inside {library}, in `{function}`, it is called `{variable}`. That is not a variable of yours"
-        notes.append((made if inside["is_made_there"] else passed).format(**inside))
+        text = "Inside {library}, in `{function}`, it is called `{variable}`. That is not a variable of yours"
+        notes.append(text.format(**inside))
     if finding.call and finding.call > 1:
         notes.append(f"This was call {finding.call:,} of that operation from this line")
     return notes
@@ -75,10 +65,17 @@ def finding_text(finding: Finding) -> str:
         lines.append(f"  {finding.where or 'at'}:  {finding.line}")
     if finding.innermost:
         lines.append("  {file}, line {lineno}:  {line}".format(**finding.innermost))
-    lines += [f"  note: {note}" for note in [*finding.notes, *filter(None, [finding.census])]]
+    lines += [f"  note: {note}" for note in finding.notes]
+    for label, steps in (("limit", finding.limit_trail), ("value", finding.value_trail)):
+        lines += [f"  {label}: {step_text(step)}" for step in steps]
+    lines += [f"  note: {note}" for note in [*finding.comparisons, *filter(None, [finding.census])]]
     if finding.hint:
         lines.append(f"  help: {finding.hint}")
     return "\n".join(lines)
+
+
+def step_text(step: Step) -> str:
+    return f"{step.text}  {step.where}:  {step.line}" if step.line else step.text
 
 
 def census_text(census: Census) -> str:
@@ -97,4 +94,6 @@ def census_text(census: Census) -> str:
         text += f": {', '.join(shown)}{more}." if shown else "."
     if census.unreadable:
         text += f" {census.unreadable:,} could not be loaded."
+    if census.unsteady:
+        text += f" {census.unsteady:,} more had one only by chance, and not when read again."
     return text if census.checked == census.samples else f"{text} The dataset has {census.samples:,}."

@@ -94,10 +94,6 @@ class Net(nn.Module):
     def forward(self, x): return self.places(torch.arange(x.shape[1]).cuda()).expand(len(x), -1, -1).mT
 X, Y = torch.zeros(4, 5), torch.arange(5).repeat(4, 1)
 """
-MESSAGES = """
-ids = torch.tensor([10, 20, 30, 40, 50]); edge_index = torch.stack([ids, ids.roll(1)]).cuda()
-model = nn.Linear(5, 5).cuda(); features = torch.eye(5).cuda(); loader = [(features, torch.arange(5).roll(-1))]
-"""
 FUSION = """
 text, slots = torch.zeros(6, 5).cuda(), (torch.arange(6) >= 0).cuda()[:, None].expand(6, 5)
 model = nn.Linear(5, 5).cuda(); loader = [(torch.eye(5), torch.arange(5))]
@@ -106,7 +102,8 @@ STORIES = {
     "too_few_outputs": Story(classes(outputs=3), CLASSES, "needs 5", look_alike=(FIVE, f"{FIVE} * 40")),
     "too_few_outputs: a constant": Story([*classes()[:2], NET, OPTIMIZER, LOOP], CLASSES, "NUM_CLASSES = 5"),
     "one_batch_cannot_tell": Story(
-        classes(f"{FIVE} + 10", outputs=3, last=loop("F.cross_entropy(model(x), y - 10)")),
+        classes(FIVE, "class Stream(torch.utils.data.IterableDataset):\n    def __iter__(self): return zip(X, Y)", outputs=3,
+                last=LOOP.replace("in loader", "in DataLoader(Stream(), 50)")),
         CLASSES, "too few outputs", {"16, 3": "16, 5"},
     ),
     "labels_counted_from_one": Story(classes(f"{FIVE} + 1"), CLASSES, "count from 1", look_alike=("% 5", "% 6 - 1")),
@@ -145,7 +142,7 @@ STORIES = {
     ),
     "sequence_too_long": Story(
         [POSITIONS, LOADER, "model = Net().cuda()", OPTIMIZER, LOOP], "model.places.weight.argmax(1).tolist() == [0, 1, 2, 3, 4]",
-        "nn.Embedding(4, 5)", {"Embedding(4": "Embedding(5"}, ("torch.arange(x.shape[1])", "torch.tensor([3, 9, 1, 8, 0])"),
+        "room for 4", {"Embedding(4": "Embedding(5"}, ("torch.arange(x.shape[1])", "torch.tensor([3, 9, 1, 8, 0])"),
     ),
     "table_one_row_short": Story(lookups(model="nn.Embedding(4, 5)"), rows_learned(0, 1, 2, 3, 4), "one more row", look_alike=("(4, 5)", "(3, 5)")),
     "table_one_row_short: by the largest id": Story(lookups(model="nn.Embedding(X.max(), 5)"), rows_learned(0, 1, 2, 3, 4), "X.max() + 1"),
@@ -153,13 +150,9 @@ STORIES = {
         lookups(f"{FIVE} * 300 + 7"), rows_learned(0, 1, 2, 3, 4), "new numbers",
         {"\nY =": "\nX = X.unique(return_inverse=True)[1]\nY ="}, ("(5, 5)", "(50, 5)"),
     ),
-    "table_sized_from_one_fold": Story(
-        lookups(FIVE, "nn.Embedding(count, 5)", "train, rest = X.split([3, 97])\ncount = len(train.unique())"),
-        rows_learned(0, 1, 2, 3, 4), "len(train.unique())", {"train.unique": "X.unique"}, ("len(train.unique())", "3"),
-    ),
     "unseen_category": Story(
-        lookups(FIVE, "nn.Embedding(3, 5)", "codes = {word: at for at, word in enumerate('abcde')}"),
-        rows_learned(0, 1, 2, 3, 4), "`codes` has 5", {"Embedding(3": "Embedding(len(codes)"}, ("abcde", "ab"),
+        lookups(FIVE, "nn.Embedding(3, 5).eval()"), rows_learned(0, 1, 2), "training never saw",
+        {"(3, 5)": "(4, 5)", "model(x)": "model(x.clamp(max=3))"}, (".eval()", ""),
     ),
     "missing_value_as_minus_one": Story(
         [FRAME, *lookups("torch.tensor(df.port.astype('category').cat.codes.values).long()", "nn.Embedding(4, 5)")],
@@ -185,10 +178,6 @@ STORIES = {
         CLASSES, "one more entry", {"(x, 4)": "(x, 5)", "Linear(4": "Linear(5"},
     ),
     "index_became_float": Story(lookups(f"{FIVE} * 2 / 2"), rows_learned(0, 1, 2, 3, 4), "x.long()", look_alike=("/ 2", "/ 3")),
-    "raw_ids_in_edges": Story(
-        [MESSAGES, OPTIMIZER, loop("F.cross_entropy(model(x.index_select(0, edge_index[0])), y)", 20)],
-        "model(features).argmax(1).tolist() == [1, 2, 3, 4, 0]", "map the ids to rows", {"torch.stack([ids, ids.roll(1)])": "torch.searchsorted(ids, torch.stack([ids, ids.roll(1)]))"},
-    ),
     "more_placeholders_than_features": Story(
         [FUSION, OPTIMIZER, loop("F.cross_entropy(text.masked_scatter(slots, model(x))[-5:], y)", 20)], CLASSES, "image", {">= 0": ">= 1"},
     ),
@@ -270,7 +259,7 @@ LIBRARY_STORIES = {
         {"import peft": "import peft; model.resize_token_embeddings(30524)", "'value']": "'value'], trainable_token_indices=[30522, 30523]"},
     ),
     "tokenizer_of_another_checkpoint": Story(
-        [BERT, TOKENIZER, ADD, "tokenizer.save_pretrained('chat')", "tokenizer = AutoTokenizer.from_pretrained('chat')", CLASSIFIER, ENCODE, FIT],
+        [BERT, TOKENIZER, ADD, "tokenizer.save_pretrained('chat')", "tokenizer = AutoTokenizer.from_pretrained('chat')", CLASSIFIER + "; model.name_or_path = 'base'", ENCODE, FIT],
         FITTED, "same checkpoint", {"from_pretrained('chat')": "from_pretrained('google-bert/bert-base-uncased')"},
     ),
     "resized_to_vocab_size": Story(

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 
 def test_every_cause_has_a_story():
-    assert {name.partition(":")[0] for name in STORIES | LIBRARY_STORIES} == {cause.__name__ for cause in CAUSES}
+    assert {name.partition(":")[0] for name in STORIES | LIBRARY_STORIES} == {cause.name for cause in CAUSES}
 
 
 def edited(cells, old, new):
@@ -107,5 +107,5 @@ def test_a_librarys_variable_is_not_shown_as_the_users(kernel):
     *setup, last = map(textwrap.dedent, LIBRARY_STORIES["static_cache_full"].cells)
     kernel.must(*setup)
     finding = kernel.finding(last)
-    assert finding["variable"] is None and "transformers made this value" in kernel.shown.text
+    assert finding["variable"] is None and "That is not a variable of yours" in kernel.shown.text
     assert "in `model.model.layers[0].self_attn`" in kernel.shown.text

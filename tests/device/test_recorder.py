@@ -183,7 +183,7 @@ def test_a_process_that_never_uses_cuda_has_no_hooks(new_kernel):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "broken", ["cudadoctor.device.recorder.finding_in_values", "cudadoctor.advice.causes.Advice.hint"]
+    "broken", ["cudadoctor.device.recorder.finding_in_values", "cudadoctor.advice.causes.cause.Advice.hint"]
 )
 def test_a_bug_in_the_diagnosis_stops_neither_the_card_nor_the_save(new_kernel, broken):
     patch = f"__import__('unittest.mock').mock.patch({broken!r}, None).start();"

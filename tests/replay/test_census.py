@@ -127,10 +127,11 @@ def test_no_epoch_is_named_where_the_dataset_is_made_anew(kernel):
     assert facts(finding, "batch epoch") == [3, None]
 
 
-def test_a_value_that_the_loop_makes_is_blamed_on_no_sample(kernel):
+def test_a_value_that_the_loop_makes_is_shown_as_the_loops(kernel):
     kernel.must(DATA)
-    kernel.finding("for x, y in DataLoader(dataset, 8):\n    y -= 1; F.cross_entropy(model(x.cuda()), y.cuda())")
-    assert not named(kernel)
+    cell = "for x, y in DataLoader(dataset, 8):\n    y -= 1; F.cross_entropy(model(x.cuda()), y.cuda())"
+    finding = kernel.finding(cell)
+    assert finding["value_trail"][0]["text"] == "-1 = 0 - 1." and finding["cause"] == "labels_shifted_below_zero"
 
 
 def test_samples_that_are_too_long(kernel):

@@ -202,3 +202,9 @@ def test_sft_trainer_with_peft(kernel):
     kernel.must("tokenizer.add_tokens(['<new>'])")
     finding = kernel.finding(cell)
     assert facts(finding, "value sample") == [50257, "trainer.train_dataset[5]"] and "story 5" in kernel.shown.text
+
+
+def test_a_default_tensor_type_on_the_gpu_is_no_error(kernel):
+    kernel.clean(
+        "torch.set_default_tensor_type('torch.cuda.FloatTensor')\nassert (torch.ones(2) + torch.Tensor([1, 2])).is_cuda"
+    )

@@ -29,6 +29,7 @@ from ...render import terminal
 from ...render.wording import Teller, short_news
 from ...report import Finding, Report
 from ...rules.sites import traceback_frames
+from ...trails import births
 from .mailbox import Mailbox, News, Posting
 
 _SECONDS_AT_EXIT = 2
@@ -38,6 +39,7 @@ _SECONDS_BETWEEN_PATROLS = 1
 def start() -> None:
     """Starts watching this process. Call it once torch is imported. Nothing happens until the process uses CUDA."""
     if mailbox := Mailbox.inherited():
+        births.switch(on=True)
         Reporter(mailbox)
 
 

@@ -18,6 +18,7 @@ from ...places import Cell
 from ...render import markup
 from ...replay.session import Options
 from ...report import publish
+from ...trails import births
 from ..incident import Incident
 from ..notebook import CellNow, Notebook
 from ..outlets import Outlet
@@ -83,6 +84,7 @@ class Watch:
         self._recorder.switch(on=is_watched and config.recorder)
         self._guard.switch(on=is_watched and config.guard)
         self._training.switch(on=is_watched)
+        births.switch(on=is_watched)
 
     @property
     def is_recording(self) -> bool:

@@ -36,7 +36,13 @@ def for_cell(notebook: Notebook, cell: Cell, incident: Incident | None, options:
     if incident:
         history = incident.without_its_cell(history)
         circumstances = _after(incident, notebook, cell, reach, caveats, has_new_code=bool(edited))
-    job = Job([cell], gpus=gpus, history=history, edited_modules=edited)
+    job = Job(
+        [cell],
+        gpus=gpus,
+        history=history,
+        typed_history=state.program.typed_cells[: len(history)],
+        edited_modules=edited,
+    )
     return Request(job, circumstances, options, notebook.config.worker_memory(), state)
 
 

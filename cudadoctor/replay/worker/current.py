@@ -85,11 +85,12 @@ class Pass:
         if self.job.ends_at_nan_loss:
             self.end()
 
-    def found(self, finding: Finding, drawn_by: str | None) -> None:
+    def found(self, finding: Finding, drawn_by: str | None, record_from: int | None = None) -> None:
         """The caller ends the pass, perhaps after a census. An assert comes before a NaN loss, and an error after."""
         findings = [finding, *filter(None, [self.nan_loss])]
         draws = self.steering_draws | ({drawn_by} if drawn_by else set())
-        self._tell("result", findings=findings if finding.value is not None else findings[::-1], draws=sorted(draws))
+        findings = findings if finding.value is not None else findings[::-1]
+        self._tell("result", findings=findings, draws=sorted(draws), record_from=record_from)
 
     def completed(self, **facts: Any) -> NoReturn:
         self.ran_to_its_end = True

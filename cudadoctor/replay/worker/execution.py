@@ -20,20 +20,22 @@ import torch._dynamo  # before CUDA is faked, since it looks for Triton as it is
 from ... import own_errors
 from ...program import Program
 from ...remarks import Topic
+from ...trails import births
 from ..job import Job
 from ..system import NO_GPUS
-from . import fresh, scripts, state
-from .census import batches
+from . import fresh, loaders, scripts, state
 from .channel import Channel, Output
 from .checking import elsewhere, nans, training
 from .checking.costs import COSTS
 from .checking.interpreter import Interpreter
 from .checking.placeholders import PLACEHOLDERS
 from .checking.shortcuts import SHORTCUTS
+from .checking.window import WINDOW
 from .cuda import api, distributed, extensions, higher_order, lightning, modules, placement
 from .cuda.cards import CARDS
 from .cuda.redirects import Redirects
 from .current import PASS
+from .loaders import epochs
 from .patching import around
 from .sandbox import confinement, databases, native, overlay, trackers
 
@@ -54,7 +56,7 @@ def prepare(channel: Channel) -> None:
         modules,
         distributed,
         lightning,
-        batches,
+        loaders,
         training,
         nans,
         elsewhere,
@@ -64,6 +66,7 @@ def prepare(channel: Channel) -> None:
         trackers,
     ):
         part.install()
+    births.switch(on=True)
     around(torch.autograd, "_engine_run_backward", _backward)
     around(threading.Thread, "_bootstrap_inner", _run_thread)
     builtins.input = getpass.getpass = _no_input
@@ -80,6 +83,7 @@ def run(job: Job, shell: Shell | None, channel: Channel) -> NoReturn:
                 fresh.start(job)
             PASS.operations = 0
             PASS.restart_clock()
+            WINDOW.begin()
             if shell:
                 shell.run_job(job)
             elif job.script:
@@ -88,7 +92,7 @@ def run(job: Job, shell: Shell | None, channel: Channel) -> NoReturn:
         elsewhere.wait_for_threads()
         full_seconds = COSTS.full_seconds(seconds, has_backward=bool(PASS.steps))
         PASS.completed(
-            saw_every_batch=batches.saw_every_batch(), saw_nan_data=PLACEHOLDERS.saw_nan_data, full_seconds=full_seconds
+            saw_every_batch=epochs.saw_every_batch(), saw_nan_data=PLACEHOLDERS.saw_nan_data, full_seconds=full_seconds
         )
     except BaseException as error:
         own_errors.hide(error)

@@ -102,6 +102,7 @@ class Shell(InteractiveShell):
             for cell in job.cells:
                 self._require_valid(cell)
         program, history = Program(self.user_ns), job.history or [""]  # cells count from 1
+        self.history_manager.input_hist_raw[:] = job.typed_history or [""]
         for cell in job.cells:
             program.set_cells(history := [*history, self.python_of(cell)])
             is_forgiven = job.went_on_after_errors and cell is not job.cells[-1]

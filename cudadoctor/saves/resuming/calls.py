@@ -6,6 +6,7 @@ import ast
 import linecache
 import warnings
 
+from ...masking import looks_secret
 from ...moment.process import environment
 from ...moment.training.trainers import Caller, Library
 
@@ -25,7 +26,7 @@ def resuming_call(library: Library, caller: Caller | None) -> str | None:
         for call in ast.walk(statement) if is_on_the_line else ():
             if isinstance(call, ast.Call) and getattr(call.func, "attr", None) == _METHODS[library]:
                 text = _add_argument(call, library) and ast.unparse(statement)
-                return text if text and not environment.has_secret(text) else None
+                return text if text and not (environment.has_secret(text) or looks_secret(text)) else None
     return None
 
 

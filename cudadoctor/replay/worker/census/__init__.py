@@ -1,7 +1,13 @@
-"""Finds the samples behind a fault: first in the batch that failed, and then in the whole dataset."""
+"""Finds the samples behind a fault: first in the batch that failed, and then in the whole dataset.
 
-from .attribution import Attribution
-from .onward import Onward
-from .survey import take_census
+It is told its deadline and where to send what it finds, and never ends the pass itself.
+"""
 
-__all__ = ["Attribution", "Onward", "take_census"]
+from .by_reading import by_reading
+from .by_scanning import Scanning
+from .counting import Counter, Terms
+from .sources import Trace
+from .suspects import Suspects
+from .telling import value_trail
+
+__all__ = ["Counter", "Scanning", "Suspects", "Terms", "Trace", "by_reading", "value_trail"]

@@ -6,39 +6,67 @@ import collections
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....report import MAX_ELEMENTS, Census, Number
 from ....rules import Requirement
 from ....rules.tally import Tally
-from ..current import PASS
-from .readers import Bad, Reading
 
 _MOST_VALUES, _UPDATE_SECONDS = 100, 0.5
+
+
+class Terms(NamedTuple):
+    """How long a census may take, and who hears of it."""
+
+    seconds: float | None
+    """None lets it finish, and lifts the cap on its rows."""
+    send: Callable[[Census | None], None]
+    """It is given only the rows that are new. None withdraws what was sent."""
+
+
+class Bad(NamedTuple):
+    """A sample that holds bad values."""
+
+    index: Any
+    values: list[Number]
+    about: str | None = None
+
+
+class Reading(NamedTuple):
+    """What was found in some samples."""
+
+    checked: int
+    bad: list[Bad]
+    counts: dict[int, int]
+    """How often each whole number occurs in them."""
+    unreadable: int = 0
+    unsteady: int = 0
+    """How many had a bad value that did not come again."""
 
 
 class Counter:
     """The census so far."""
 
-    def __init__(self, census: Census, row_of: Callable[[Bad], dict[str, Any]], shown: set[Any]) -> None:
+    def __init__(self, census: Census, row_of: Callable[[Bad], dict[str, Any]], shown: set[Any], terms: Terms) -> None:
         """`shown` are the indices of the samples that the finding has rows for already."""
-        self.census, self._row_of, self._shown = census, row_of, shown
+        self.census, self._row_of, self._shown, self._terms = census, row_of, shown, terms
         self.first_rows: list[dict[str, Any]] = []
         self._bad: set[Any] = set()
         self._samples_with: collections.Counter[Number] = collections.Counter()
         self._counts: collections.Counter[int] = collections.Counter()
         self._started = self._sent_at = time.monotonic()
-        self._room = None if PASS.job.census_seconds is None else MAX_ELEMENTS
+        self._room = None if terms.seconds is None else MAX_ELEMENTS
 
     @property
     def is_out_of_time(self) -> bool:
-        seconds = PASS.job.census_seconds
+        seconds = self._terms.seconds
         return seconds is not None and time.monotonic() - self._started > seconds
 
     def add(self, reading: Reading) -> None:
         census = self.census
         census.checked += reading.checked
         census.unreadable += reading.unreadable
+        census.unsteady += reading.unsteady
         self._counts.update(reading.counts)
         for bad in reading.bad:
             if bad.index not in self._bad:
@@ -63,7 +91,7 @@ class Counter:
             census.values = [{"value": value, "count": count} for value, count in sorted(self._counts.items())]
         else:
             census.values = []
-        PASS.send("census", census=vars(census))
+        self._terms.send(census)
         self.census = dataclasses.replace(census, rows=[])
 
     def tally(self, requirement: Requirement) -> Tally | None:

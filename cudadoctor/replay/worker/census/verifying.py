@@ -1,56 +1,73 @@
-"""Which samples of a batch really hold a bad value. A collate function may sort, drop or pad, so rows prove nothing."""
+"""Whether a sample holds a bad value, where no trail can say: when collate builds from numbers, lists or text."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ....report import Number, plain_number
 from ....rules import Requirement
-from .feeds import Feed, Path, Sample, leaf_at, leaves_of, numbers_of
-from .sources import Field, Length
+from ..loaders import Feed, Path, Sample, leaf_at, leaves_of, numbers_of
+from .sources import ALL, Columns, Field, Length
 
 _MOST_SPECIAL_TOKENS = 2  # a collate function may add a start and an end
+_READINGS, _READINGS_NEEDED = 4, 2
 
 Values = collections.Counter[Number]
 
 
 class Checker:
-    """Applies one op's requirement to one field."""
+    """Tells the bad values in the part of one field that an op is given."""
 
-    def __init__(self, requirement: Requirement, row_shape: Sequence[int], columns: np.ndarray | None) -> None:
-        self.requirement, self._width, self._columns = requirement, torch.Size(row_shape).numel(), columns
+    def __init__(self, is_bad: Callable[[np.ndarray], np.ndarray], columns: Columns = ALL, width: int = 0) -> None:
+        self.is_bad, self._columns, self._width = is_bad, columns, width
+
+    @classmethod
+    def of(cls, requirement: Requirement, columns: Columns, width: int) -> Checker:
+        def is_bad(values: np.ndarray) -> np.ndarray:
+            return ~requirement.allows(values if values.dtype.kind == "f" else values.astype(np.int64, copy=False))
+
+        return cls(is_bad, columns, width)
+
+    @classmethod
+    def like(cls, field: Field) -> Checker:
+        """A checker for the very values that became bad ones, whatever was done to them on the way."""
+        own = np.unique(_array(field.values))
+        return cls(lambda values: np.isin(values, own) | ((values != values) & (own != own).any()))
+
+    @property
+    def uses_all(self) -> bool:
+        return self._columns is ALL
 
     def used(self, values: np.ndarray) -> np.ndarray:
         """The part of these rows that the op would be given, with a row for each."""
         rows = values.reshape(len(values), -1) if values.ndim else values.reshape(1, 1)
-        if self._columns is None or (rows.shape[1] != self._width and len(self._columns) >= self._width - 1):
-            return rows
-        if rows.shape[1] != self._width:
+        if not isinstance(self._columns, slice) and rows.shape[1] != self._width:
             raise ValueError("the op is given some columns, and these rows have another shape")
         return rows[:, self._columns]
-
-    def is_bad(self, values: np.ndarray) -> np.ndarray:
-        return ~self.requirement.allows(values if values.dtype.kind == "f" else values.astype(np.int64, copy=False))
 
     def bad_values(self, values: np.ndarray) -> Values:
         distinct, counts = np.unique(values[self.is_bad(values)], return_counts=True)
         return Values(dict(zip(map(plain_number, distinct.tolist()), counts.tolist())))
 
 
+def flattened(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """All the values in one vector, and the row of each."""
+    return rows.reshape(-1), np.repeat(np.arange(len(rows), dtype=np.int32), rows.shape[1])
+
+
 def held_by(sample: Sample, feed: Feed, path: Path, checker: Checker) -> Values:
     """The bad values that a batch of this sample alone would have, less any that the collate function adds."""
     alone = feed.batch_of([sample])
     values = checker.used(_array(alone[path]))
-    if not (found := checker.bad_values(values)):
+    if not (found := checker.bad_values(values)) or feed.stacks:
         return found
     own = [numbers for _, leaf in leaves_of(sample.data) if (numbers := numbers_of(leaf)) is not None]
-    if held := {value: count for value, count in found.items() if any(_has(one, value) for one in own)}:
+    if held := {value: count for value, count in found.items() if any(has(one, value) for one in own)}:
         return Values(held)
     stored = _stored(sample, path)
     if stored is not None and stored.size < alone[path].numel():
@@ -60,21 +77,27 @@ def held_by(sample: Sample, feed: Feed, path: Path, checker: Checker) -> Values:
     return found & again
 
 
-def samples_behind(field: Field, samples: list[Sample], checker: Checker) -> list[Sample | None]:
-    """The sample behind each of the field's bad values."""
-    feed, tensor = field.batch.epoch.feed, field.tensor
-    assert feed
+def holds_it_again(index: Any, feed: Feed, path: Path, checker: Checker) -> bool:
+    """Whether a sample is bad when it is read again. It may have had a random partner's value, or a random crop."""
+    seen = 0
+    for _ in range(_READINGS):
+        seen += any(held_by(sample, feed, path, checker) for sample in feed.samples([index]))
+        if seen == _READINGS_NEEDED:
+            return True
+    return False
+
+
+def samples_behind(field: Field, samples: list[Sample]) -> list[Sample | None]:
+    """The sample behind each of the field's values. A collate function may sort, drop or pad, so rows prove nothing."""
+    feed, tensor, checker = field.feed, field.tensor, Checker.like(field)
     width, has_rows = tensor.shape[1:].numel(), tensor.shape[:1] == (len(field.batch.indices),)
-    if feed.stacks and has_rows and field.is_unaltered:
-        by_index = {sample.index: sample for sample in samples}
-        return [by_index.get(field.batch.indices[place // width]) for place in field.bad]
     if feed.batch_of(samples[:1]).keys() != field.batch.fields.keys():
         return []  # the batch is a list with an entry for each sample, so this path is not a field
     held = [(sample, values) for sample in samples if (values := held_by(sample, feed, field.path, checker))]
     alone = [feed.batch_of([sample]) for sample, _ in held] if has_rows and len(held) > 1 else []
     likeness: dict[tuple[int, int], int] = {}
     found: list[Sample | None] = []
-    for place, value in zip(field.bad, map(plain_number, _array(tensor).reshape(-1)[field.bad].tolist())):
+    for place, value in zip(field.places.tolist(), map(plain_number, _array(field.values).tolist())):
         holders, row = [at for at, (_, values) in enumerate(held) if values[value] > 0], place // width
         for at in holders if alone else ():
             if (at, row) not in likeness:
@@ -102,7 +125,7 @@ def _array(tensor: Tensor) -> np.ndarray:
     return array
 
 
-def _has(numbers: np.ndarray, value: Number) -> bool:
+def has(numbers: np.ndarray, value: Number) -> bool:
     return bool(np.isnan(numbers).any() if value == "nan" else (numbers == float(value)).any())
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from ..cuda import marks
-from .operators import Operator
+from ..operators import Operator
 
 _SECONDS_AN_ELEMENT, _SECONDS_A_WEIGHT = 1e-9, 1e-8
 _TRIAL = 256

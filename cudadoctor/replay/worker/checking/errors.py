@@ -12,11 +12,11 @@ from ....program import Program
 from ....remarks import Topic
 from ....rules.fault import finding_at
 from ....rules.sites import site_of_error, traceback_frames
+from ..cuda.marks import is_real
 from ..cuda.placement import DeviceMismatch
 from ..current import PASS
 from ..sandbox import databases
-from . import blame, faults, nans, training
-from .placeholders import is_real
+from . import blame, faults, nans, reporting, training
 
 # torch's own wordings. A loose word such as "shape" would also match the user's errors.
 _KINDS = {
@@ -35,7 +35,7 @@ def report_error(error: BaseException) -> NoReturn:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         raised = faults.behind(error)
         if raised.fault:
-            faults.report(raised.fault, can_go_on=False)
+            reporting.report(raised.fault, can_go_on=False)
         databases.begin_again_if_refused(error)
         site, frames = (
             site_of_error(error, Program.main()),
@@ -53,7 +53,7 @@ def report_error(error: BaseException) -> NoReturn:
             PASS.stop(Topic.DOUBTFUL_ERROR(line=site.line, error=message[:300], is_our_limit=is_our_limit))
         finding = finding_at(site, kind, op=raised.op, message=message[:500])
         finding.forward_line = training.forward_line_of(error)
-        evidence = Evidence(finding, site, frames, readable=is_real)
+        evidence = Evidence(finding, site, frames, readable=is_real, replayed=PASS.job.cells)
         if finding.kind == "dtype" and raised.float_index is not None:
             evidence.layout, evidence.values = Layout.of(raised.float_index), raised.float_index.detach()
         explain(evidence)

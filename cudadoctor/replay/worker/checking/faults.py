@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ....advice import Evidence, Layout, explain
+from ....advice import Evidence, Layout
 from ....program import OUR_FOLDER, Program, stack
 from ....remarks import Topic
 from ....rules import Requirement
@@ -16,34 +16,24 @@ from ....rules.calls import call_of
 from ....rules.fault import finding_in_values
 from ....rules.sites import TORCH_FOLDER, site_of
 from ...job import SCAN, TRACE
-from ..census import Attribution, Onward, take_census
+from ..census import Scanning, Trace
 from ..cuda import marks
+from ..cuda.marks import is_real
 from ..current import PASS
-from . import training
-from .operators import Operator
+from ..following import sizes
+from ..loaders import RECENT
+from ..operators import Operator
+from . import reporting, training
 from .origins import ORIGINS
-from .placeholders import ASSUMED_FINITE, is_real
+from .placeholders import ASSUMED_FINITE
+from .reporting import Fault
+from .window import WINDOW
 
 _INDEX_ARGUMENTS = ("index", "indices", "target")
 _calls: collections.Counter[Any] = collections.Counter()
 _ranges: dict[Any, Requirement | None] = {}
-_surveys: dict[Any, Onward] = {}  # by its route, the fault past which the scan is going on
+_surveys: dict[Any, Scanning] = {}  # by its route, the fault past which the scan is going on
 _raised: collections.deque[tuple[BaseException, Raised]] = collections.deque(maxlen=4)
-
-
-class Fault(NamedTuple):
-    """A bad value that an op was given."""
-
-    evidence: Evidence | None
-    """None for a fault that the census passes over, so that the op must not run."""
-    drawn_by: str | None = None
-    route: Any = None
-    has_fixed_range: bool = True
-    """Whether every call from that line has had the same range."""
-
-    @property
-    def is_passed_over(self) -> bool:
-        return self.evidence is None
 
 
 def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | None:
@@ -57,6 +47,7 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
     caller = next(one for one in stack(frame) if not one.f_code.co_filename.startswith((OUR_FOLDER, TORCH_FOLDER)))
     route = info.rule, site.route, caller.f_lasti
     _calls[route] += 1
+    WINDOW.note_call(_calls[route], site)
     checked = False
     for number, (tensor, requirement) in enumerate(checks):
         own = _marks_of(tensor, info, args, kwargs, requirement.argument)
@@ -69,39 +60,38 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
         if _ranges.setdefault((route, number), requirement) != requirement:
             _ranges[route, number] = None
         if requirement.holds(tensor):
+            if RECENT:
+                RECENT[-1].epoch.passed[info.rule, requirement] += 1
             continue
         if own.drawn_by == ASSUMED_FINITE:
             PASS.stop(Topic.VALUES_NEEDED(names=[]))
-        values = tensor.detach()
+        values, view = tensor.detach(), reporting.view_of(tensor)
         if _surveys:
-            if route in _surveys:
-                _surveys[route].note_fault(values, requirement)
+            if route in _surveys and view:
+                _surveys[route].note_fault(Trace(view, values, requirement, list(RECENT)))
             return Fault(None)
         finding = finding_in_values(
             call_of(info.op, info.rule, args, (tensor, requirement), frame), requirement, site, values
         )
         finding.call, finding.forward_line = _calls[route], training.forward_line()
-        if PASS.method == TRACE and finding.kind == "nonfinite":
-            finding.origin = ORIGINS.origin_of(tensor)
+        is_traced = PASS.method == TRACE and finding.kind == "nonfinite"
+        finding.origin = ORIGINS.origin_of(tensor) if is_traced else None
         evidence = Evidence(
             finding, site, list(stack(frame)), requirement, Layout.of(tensor), values, is_replay=True, readable=is_real
         )
-        fault = Fault(evidence, own.drawn_by, route, _ranges[route, number] is not None)
+        evidence.replayed = PASS.job.cells
+        if finding.kind == "index" and not evidence.is_about_lengths:
+            evidence.size_origin = sizes.limit_origin(info, args, tensor, evidence.size)
+        arrival = ORIGINS.arrival_of(tensor) if is_traced else None
+        fault = Fault(
+            evidence, own.drawn_by, (info.rule, requirement), _ranges[route, number] is not None, view, arrival
+        )
         if is_fatal or not info.rule.asserts or requirement.ascending:
-            report(fault, can_go_on=True)
+            _surveys[route] = reporting.report(fault, can_go_on=True)
             return Fault(None)
         return fault
     PASS.checked[info.rule.name] += 1 if checked else 0
     return None
-
-
-def report(fault: Fault, can_go_on: bool) -> None:
-    """Tells the caller, and takes the census. It returns only if that needs the cell to go on."""
-    assert fault.evidence
-    attribution = Attribution(fault.evidence)
-    explain(fault.evidence)
-    PASS.found(fault.evidence.finding, fault.drawn_by)
-    _surveys[fault.route] = take_census(attribution, fault.has_fixed_range, can_go_on)
 
 
 def _marks_of(tensor: Tensor, info: Operator, args: Any, kwargs: Any, argument: str) -> marks.Marks:

@@ -12,16 +12,17 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...job import SCAN, TRACE
-from ..census import lineage
 from ..cuda import kernels, marks, placement, randomness
 from ..cuda.autocast import HALVES
 from ..cuda.marks import PLAIN, Marks
 from ..cuda.placement import CALL, INHERIT
 from ..current import PASS
+from ..following import RECORD
+from ..operators import Operator, operator
 from . import faults, training
-from .operators import Operator, operator
 from .origins import ORIGINS
 from .placeholders import ASSUMED_FINITE, PLACEHOLDERS
+from .window import WINDOW
 
 _NO_STAND_INS: frozenset[str] = frozenset()
 _LACKS_A_DTYPE = re.compile(r"not implemented for|[Uu]nsupported dtype|\(CPU\)")
@@ -43,6 +44,8 @@ class Interpreter(TorchDispatchMode):
             if info.takes_a_tensor and not isinstance(args[0], Tensor) and not marks.tensors_in(args):
                 return op(*args, **kwargs)  # torch made a tensor of a number, as `vmap` does, and we get the number
             PASS.operations += 1
+            if PASS.operations >= WINDOW.next_look:
+                WINDOW.look()
             if PASS.method != SCAN:
                 training.note_line(sys._getframe(1))
             return _view(info, args, kwargs) if info.is_view else _compute(info, args, kwargs)
@@ -54,6 +57,8 @@ def _view(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         marks.home(source)["_weight"] = True
     if source.layout is not torch.strided:
         marks.put(result, marks.of(source))
+    elif RECORD.is_on:
+        RECORD.note_view(info, source, result)
     return result
 
 
@@ -80,14 +85,22 @@ def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     # Even on placeholders a host draw is made, since the next shuffle depends on it.
     if unknown is not None and not (info.is_random and gpu is None and info.rule is None):
         result = PLACEHOLDERS.run(info, args, kwargs, inputs)
+        if info.is_mutable:
+            RECORD.forget(info.written(args, kwargs))
+        elif RECORD.is_on:
+            RECORD.note_sizes(info, args, inputs, result)
     else:
+        record = RECORD.before(info, args, kwargs, inputs) if RECORD.is_on else None
         watch = PASS.method == TRACE and ORIGINS.watch(info, args, inputs)
         result, drew = _run(info, args, kwargs, inputs, gpu is not None, fault)
         if drew:
             PASS.draws.add(drawn_by := getattr(CALL.function, "__name__", info.name))
         if drawn_by and drawn_by != ASSUMED_FINITE and info.gives_python_value and not isinstance(result, float):
             PASS.steering_draws.add(drawn_by)
-        lineage.note(info, args, kwargs, result)
+        if record:
+            record(result)
+        elif info.is_mutable:
+            RECORD.forget(info.written(args, kwargs))
         if watch:
             watch([*marks.tensors_in((result,)), *info.written(args, kwargs)])
     _mark_results(info, args, kwargs, result, Marks(gpu, unknown, drawn_by))

@@ -20,10 +20,11 @@ from ....rules.sites import Site, site_of
 from ....words import number_text
 from ...job import TRACE
 from ..cuda import marks
+from ..cuda.marks import is_real
 from ..current import PASS
 from ..patching import around
 from .origins import ORIGINS
-from .placeholders import is_real
+from .reporting import follow_nan
 
 _VALIDATION = torch.distributions.distribution.__file__
 
@@ -81,7 +82,11 @@ def _explained(tensor: Tensor, site: Site, frames: list[FrameType], place: int, 
     finding = finding_at(site, "nonfinite", value=plain_number(values.reshape(-1)[place].item()), **facts)
     finding.position, finding.shape = unravel(place, values.shape), list(values.shape)
     finding.count = int((~values.isfinite() if values.numel() == 1 else values.isnan()).sum())
+    evidence = Evidence(finding, site, frames, layout=Layout.of(tensor), values=values, readable=is_real)
+    evidence.replayed = PASS.job.cells
     if PASS.method == TRACE:
         finding.origin = ORIGINS.origin_of(tensor, is_of_many=finding.op == "backward")
-    explain(Evidence(finding, site, frames, layout=Layout.of(tensor), values=values, readable=is_real))
+        if arrival := ORIGINS.arrival_of(tensor):
+            follow_nan(evidence, arrival)
+    explain(evidence)
     return finding

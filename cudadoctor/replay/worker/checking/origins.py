@@ -23,9 +23,10 @@ from ....rules.pieces import unravel
 from ....rules.sites import Site, site_of
 from ....words import number_text
 from ..cuda import marks
+from ..cuda.marks import is_real
 from ..current import PASS
-from .operators import Operator
-from .placeholders import is_real
+from ..loaders import RECENT, Batch, Path
+from ..operators import Operator
 
 _DIVERGED = 1e3  # times their first size
 _DIVISIONS = ("div", "reciprocal", "rsqrt", "remainder", "fmod", "addcdiv", "floor_divide")
@@ -47,6 +48,8 @@ class Origin:
     growth: float | None = None
     reached_weights: int | None = None
     variable: str | None = None
+    arrival: tuple[Batch, Path] | None = None
+    """The field of a batch in which it came."""
     order: int = dataclasses.field(default_factory=lambda: next(_order))
 
 
@@ -140,7 +143,16 @@ class Origins:
         home = marks.home(tensor)
         if "_origin" not in home:  # no op of this cell made it
             home["_origin"] = _already_there(tensor, *found)
+        if not home["_origin"].arrival:
+            fields = (
+                (batch, path) for batch in RECENT for path, one in batch.fields.items() if marks.home(one) is home
+            )
+            home["_origin"] = dataclasses.replace(home["_origin"], arrival=next(fields, None))
         return home["_origin"]
+
+    def arrival_of(self, tensor: Tensor) -> tuple[Batch, Path] | None:
+        origin = self._origin_of(tensor)
+        return origin.arrival if origin and origin.kind != "mask" else None
 
     def origin_of(self, tensor: Tensor, is_of_many: bool = False) -> dict[str, Any] | None:
         """A tensor's origin, as a report has it.
@@ -150,7 +162,7 @@ class Origins:
         origin = self._origin_of(tensor)
         if origin is None or origin.kind == "mask":
             return None
-        facts = {key: value for key, value in vars(origin).items() if key not in ("site", "order")}
+        facts = {key: value for key, value in vars(origin).items() if key not in ("site", "order", "arrival")}
         placement = origin.site and Evidence(Finding("nonfinite"), origin.site).placement
         module = (placement.path or placement.root_name) if placement else None
         facts["variable"] = (origin.variable if is_of_many else origin.element) or origin.element

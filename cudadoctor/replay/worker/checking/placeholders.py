@@ -16,19 +16,16 @@ from ....remarks import Topic
 from ....rules.indexing import MASK_TYPES
 from ....words import listed
 from ..cuda import marks
+from ..cuda.marks import is_real
 from ..current import PASS
+from ..operators import Operator
 from .costs import COSTS, Cost, cost_of
-from .operators import Operator
 
 ASSUMED_FINITE = "isfinite"
 _MOST_SIGNATURES = 20_000
 _MOST_READS_IN_OPEN_LOOPS = 5_000
 _LARGEST_FILL = 1 << 22
 _OPEN_LOOP = re.compile(r"\bwhile\b|\b(count|cycle)\(")
-
-
-def is_real(tensor: Tensor) -> bool:
-    return marks.of(tensor).unknown is None
 
 
 class _Shape(NamedTuple):

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cuda import marks, redirects
+from ..cuda.marks import is_real
 from ..cuda.redirects import Handler, redirect
 from ..current import PASS
-from .placeholders import ASSUMED_FINITE, PLACEHOLDERS, is_real
+from .placeholders import ASSUMED_FINITE, PLACEHOLDERS
 
 _SERIALIZED_SAMPLE = 1 << 16
 

@@ -16,12 +16,13 @@ from ....program import Program, stack
 from ....rules.sites import Line, line_of
 from ...job import TRACE
 from ..cuda import marks
+from ..cuda.marks import is_real
 from ..current import PASS
 from ..patching import around
 from . import nans
 from .costs import COSTS
 from .origins import ORIGINS
-from .placeholders import PLACEHOLDERS, is_real
+from .placeholders import PLACEHOLDERS
 
 # The number of the newest autograd node after each line, oldest first.
 _lines: collections.deque[tuple[int, Line | None]] = collections.deque([(0, None)], maxlen=100_000)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..patching import NOT_FOUND, around
-from . import autocast, marks, randomness
+from . import autocast, marks, placement, randomness
 from .cards import CARDS
 from .streams import Event, NullContext, Stream, giving
 
@@ -107,9 +107,18 @@ def install() -> None:
     torch.backends.cudnn.is_acceptable = giving(False)
     # Code may allow only CUDA's fused kernels for attention. The plain one computes the same.
     around(torch._C, "_set_sdp_use_math", lambda allow, _: allow(True))
+    around(torch, "set_default_tensor_type", _set_default_type)
     torch.Generator = randomness.Generator  # type: ignore[misc]
     torch.serialization.register_package(0, _saved_location, _load_to_gpu)
     autocast.install()
+
+
+def _set_default_type(set_type: Callable[[Any], None], wanted: Any) -> None:
+    name = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__}"
+    set_type(name.replace(".cuda", ""))
+    torch.set_default_device("cuda" if ".cuda" in name else None)
+    if ".cuda" in name:  # `torch.Tensor(...)` would be on the GPU too, but no mode sees that call
+        placement.checks_devices = False
 
 
 def _saved_location(storage: Any) -> str | None:

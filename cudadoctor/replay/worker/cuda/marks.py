@@ -37,6 +37,11 @@ def of(tensor: Tensor) -> Marks:
     return home(tensor).get("_marks", PLAIN)
 
 
+def is_real(tensor: Tensor) -> bool:
+    """Whether it has values, and is not a placeholder."""
+    return of(tensor).unknown is None
+
+
 def put(tensor: Tensor, marks: Marks) -> None:
     home(tensor)["_marks"] = marks
 

@@ -1,0 +1,48 @@
+"""What it costs to note where BERT-base's layers were made, and to follow one of those notes."""
+
+import time
+import tracemalloc
+
+import torch
+from transformers import BertConfig, BertModel
+
+from cudadoctor.program import Program
+from cudadoctor.trails import Codebase, births
+
+from .common import row, table
+
+
+def build():
+    with torch.device("meta"):  # drawing the weights would take a hundred times as long, and hide the difference
+        return BertModel(BertConfig())
+
+
+def seconds_of(task):
+    started = time.perf_counter()
+    task()
+    return time.perf_counter() - started
+
+
+def main():
+    times, sizes = {False: [], True: []}, {}
+    for is_noting in [False, True] * 30:
+        births.switch(on=is_noting)
+        times[is_noting].append(seconds_of(build))
+    for is_noting in (False, True):
+        births.switch(on=is_noting)
+        tracemalloc.start()
+        model = build()
+        sizes[is_noting] = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+    table_birth = births.of(model.embeddings.word_embeddings, "weight")
+    following = seconds_of(lambda: table_birth.trail(Codebase(Program.main()), 0, 30522))
+    births.switch(on=False)
+    plain, noted = min(times[False]), min(times[True])
+    table("BERT-base", "Measured", "Goal")
+    row("Building it, with no weights", f"{plain * 1000:.0f} ms", "")
+    row(
+        "Added by noting its layers",
+        f"{(noted - plain) * 1000:.0f} ms, {(sizes[True] - sizes[False]) / 1000:.0f} kB",
+        "30 ms",
+    )
+    row("The first trail, which parses the sources", f"{following * 1000:.0f} ms", "")

@@ -1,0 +1,54 @@
+"""What the trails and the comparisons have established, in a form that can rule a cause out."""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+
+from ..trails import Stack
+
+
+class Fact(enum.Enum):
+    """Something that the card says. Each value is its words in docs/checks.md."""
+
+    COMPUTED = "the value was computed after it left the data"
+    FILLED_IN = "the value is a constant that the code filled in"
+    SPLIT_PASSED = "another split passed"
+    SPLITS_DISAGREE = "two splits have different classes"
+    IS_A_TOKEN = "the label is a token"
+    ONE_CHECKPOINT = "the tokenizer and the model came from one checkpoint"
+
+
+class Comparison(NamedTuple):
+    """A sentence of fact."""
+
+    text: str
+    fact: Fact | None = None
+
+
+class Passed(NamedTuple):
+    """A dataset whose every batch went through the same check."""
+
+    dataset: Any
+    batches: int
+
+
+class MadeSize(NamedTuple):
+    """An axis that got its size in a call."""
+
+    stack: Stack
+    axis: int
+    rank: int
+    of: str | None = None
+    """Words for the tensor, if it is not simply that call's result."""
+
+
+class HeldSize(NamedTuple):
+    """An axis of a weight, or of another tensor that was there already."""
+
+    storage: weakref.ref[torch.UntypedStorage]
+    stride: int
+    is_weight: bool

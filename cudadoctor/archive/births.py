@@ -1,0 +1,67 @@
+"""Where each saved weight was made, as text. A stack cannot be pickled, and its cells are gone after a restart."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from ..libraries import MODEL
+from ..moment.graph import Graph
+from ..objects.entries.tensors import TensorParts
+from ..own_errors import harmless
+from ..report import Step
+from ..trails import Birth, Codebase, Link, Way, births
+from .manifest import StoredBirth
+
+_AXES = 2  # a layer's rows or outputs are along one of the first two
+BEFORE_THE_RESTART = " from before the restart"
+
+Place = tuple[int, int]
+"""A weight's span, and its offset in that."""
+
+
+def place_of(parts: TensorParts) -> Place:
+    return parts.span, parts.place[0]
+
+
+def stored_births(graph: Graph) -> list[StoredBirth]:
+    """One for all the weights that were made alike."""
+    codebase = Codebase(graph.program)
+    stored: dict[Any, StoredBirth] = {}
+    for link in graph.all_of(MODEL):
+        original = graph.nodes[link[0]].original
+        layer = original() if original else None
+        for name, weight in graph.dict_at(graph.attributes_at(link).get("_parameters")).items():
+            parts = graph.tensor_at(weight)
+            if layer is not None and parts and (birth := births.of(layer, name)):
+                with harmless():
+                    shape = tuple(parts.place[1]) if 0 in birth.shape else birth.shape
+                    key = shape, birth.stack or id(birth.trails)
+                    if key not in stored:
+                        stored[key] = _stored(birth, shape, codebase)
+                    stored[key]["weights"].append(place_of(parts))
+    return list(stored.values())
+
+
+def _stored(birth: Birth, shape: tuple[int, ...], codebase: Codebase) -> StoredBirth:
+    trails = [birth.trail(codebase, axis, size) for axis, size in enumerate(shape[:_AXES])]
+    links = [[{**link._asdict(), "step": dataclasses.asdict(link.step)} for link in trail] for trail in trails]
+    return {"weights": [], "shape": list(shape), "trails": links}
+
+
+def loaded_births(stored: list[StoredBirth], is_same_kernel: bool) -> dict[Place, Birth]:
+    found: dict[Place, Birth] = {}
+    for one in stored:
+        trails = [[_link(data, is_same_kernel) for data in trail] for trail in one["trails"]]
+        birth = Birth(tuple(one["shape"]), trails=trails)
+        found |= {(place[0], place[1]): birth for place in one["weights"]}
+    return found
+
+
+def _link(data: dict[str, Any], is_same_kernel: bool) -> Link:
+    step = Step(**data["step"])
+    if is_same_kernel:
+        return Link(step, Way(data["way"]), data["file"], data["cell"], data["span"] and tuple(data["span"]))
+    if data["cell"] is not None:
+        step.where = f"{step.where},{BEFORE_THE_RESTART}"
+    return Link(step, Way(data["way"]))

@@ -1,0 +1,170 @@
+"""One element's route in words: the arithmetic, the user's own lines, and where it ends. Other moves are left out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ....advice import Evidence
+from ....report import Step, plain_number
+from ....rules.pieces import unravel
+from ....trails import Link, Spot, Stack, argument_trail, constant_trail, first_outside_torch, line_at
+from ....words import number_text
+from .kinds import Kind
+from .record import is_followable
+from .regions import Region
+from .walk import Elements, Hop, How, routes_of
+
+_MOST_MOVES, _MOST_SUMS = 3, 4
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floor_divide": "//", "remainder": "%", "pow": "**"}
+_SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_PLAIN_NAMES = {"constant_pad_nd": "pad", "to_copy": "to"}
+
+
+def value_text(elements: Elements) -> str:
+    value = elements.values[0].item()
+    return number_text(plain_number(value) if isinstance(value, float) else value)
+
+
+def position_text(place: int, shape: Sequence[int]) -> str:
+    return str(unravel(int(place), shape)) if shape else ""
+
+
+class Story:
+    """The steps of a value's trail, from the op that refused it backwards."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.links: list[Link] = []
+        self._evidence = evidence
+        self._moves = self._sums = 0
+
+    def say(self, text: str, stack: Stack = ()) -> None:
+        spot = self._spot_in(stack)
+        self.links += (line_at(self._evidence.codebase, spot, text) if spot else []) or [Link(Step(text))]
+
+    def go_through(self, hops: Sequence[Hop], arrival: Elements) -> None:
+        """Tells of some hops, and of how the tensor that they start from was cut."""
+        for hop in hops:
+            self._cuts(hop.elements)
+            assert hop.write
+            if hop.how is How.COMPUTED:
+                self._arithmetic(hop)
+            elif hop.how is How.MOVED and hop.write.info.name != "_to_copy":
+                self._move(f"It is copied here, by `{_name_of(hop)}`.", hop.write.stack)
+        self._cuts(arrival)
+
+    def finish(self, hops: Sequence[Hop]) -> None:
+        """Tells of the rest of a route."""
+        *before, last = hops
+        self.go_through(before, last.elements)
+        self.links += self._ending(hops)
+
+    def has_name(self, elements: Elements) -> bool:
+        return self._name_of_element(elements) is not None
+
+    def _cuts(self, elements: Elements) -> None:
+        for stack in elements.view.cuts:
+            self._move("This line takes it out of a larger tensor.", stack)
+
+    def _move(self, text: str, stack: Stack) -> None:
+        spot = first_outside_torch(stack)
+        links = line_at(self._evidence.codebase, spot, text) if spot and spot.is_users else []
+        if links and self._moves < _MOST_MOVES and all(link.step.where != links[0].step.where for link in self.links):
+            self._moves += 1
+            self.links += links
+
+    def _arithmetic(self, hop: Hop) -> None:
+        assert hop.write and hop.operands and hop.source
+        self._sums += 1
+        if self._sums > _MOST_SUMS:
+            if self._sums == _MOST_SUMS + 1:
+                self.say("More calculations came before that.")
+            return
+        self.say(f"{value_text(hop.elements)} = {_formula(hop)}.", hop.write.stack)
+        for operand in hop.operands.values():
+            if isinstance(operand, Elements) and operand is not hop.source:
+                route = routes_of(operand)[0].hops
+                is_unchanged = all(one.how is not How.COMPUTED for one in route)
+                if is_unchanged and (route[-1].write or self._name_of_element(route[-1].elements)):
+                    self.links += self._ending(route)[:1]
+
+    def _ending(self, hops: Sequence[Hop]) -> list[Link]:
+        last, told = hops[-1], Story(self._evidence)
+        value, write = value_text(last.elements), last.write
+        if write is None:
+            if not (named := self._name_of_element(last.elements)):
+                return [Link(Step(f"{value} cannot be followed further back."))]
+            return [Link(Step(f"{value} is `{named[0]}{named[1]}`.")), *self._evidence.lines_that_made(named[0])]
+        if is_a_constant(hops):
+            opening = f"{value} is a constant that is filled in here."
+            return constant_trail(self._evidence.codebase, write.stack, last.elements.values[0].item(), opening)
+        if not self._spot_in(write.stack):  # torch's own collate made it, of the sample's numbers
+            return []
+        if last.how is How.CHANGED_UNSEEN:
+            text = f"{value} is not what this line gave, so it was changed later in a way that torch cannot see."
+        elif write.kind is Kind.FROM_PYTHON:
+            text = f"{value} came from Python or NumPy at this line."
+        elif write.kind is Kind.BY_THE_MODEL:
+            text = f"{value} is computed from the model's weights, last by `{_name_of(last)}`."
+        elif "empty" in write.info.name:
+            text = f"{value} is what happened to be in the memory of `{_name_of(last)}`. Nothing was written there."
+        else:
+            text = f"{value} is {'drawn at random by' if write.info.is_random else 'a result of'} `{_name_of(last)}`."
+        told.say(text, write.stack)
+        if write.kind is Kind.FROM_PYTHON and last.how is How.MADE:
+            told.links += argument_trail(self._evidence.codebase, write.stack, last.elements.values[0].item())
+        return told.links
+
+    def _name_of_element(self, elements: Elements) -> tuple[str, str] | None:
+        """A variable that holds it, and its position there."""
+        for name, tensor in self._evidence.tensors:
+            if is_followable(tensor) and tensor.untyped_storage() is elements.view.storage:
+                [place] = Region.of(tensor).places(elements.addresses[:1])
+                if place >= 0 and tensor.dtype is elements.view.dtype:
+                    return name, position_text(place, tensor.shape)
+        return None
+
+    def _spot_in(self, stack: Stack) -> Spot | None:
+        """The user's line, unless that is only the failing line again, and a library's says more."""
+        nearest = first_outside_torch(stack)
+        users = next((spot for spot in stack if spot.is_users), None)
+        failing = self._evidence.site.lines[:1]
+        is_failing = users and any((users.code, users.span.line) == (one.code, one.number) for one in failing)
+        return users if users and not is_failing else nearest
+
+
+def is_a_constant(hops: Sequence[Hop]) -> bool:
+    """Whether a route ends in a number that the code fills in. torch makes a tensor of the 7 in `x[mask] = 7`."""
+    last = hops[-1]
+    if last.how is How.FILLED_IN:
+        return True
+    user = hops[-2].write if len(hops) > 1 else None
+    if not (user and last.write and last.write.kind is Kind.FROM_PYTHON) or last.write.region.shape:
+        return False
+    is_one_call = first_outside_torch(user.stack) == first_outside_torch(last.write.stack)
+    return is_one_call and (user.info.is_mutable or user.kind is Kind.CHOOSE)
+
+
+def _name_of(hop: Hop) -> str:
+    assert hop.write
+    name = hop.write.info.name.strip("_")
+    return _PLAIN_NAMES.get(name, name)
+
+
+def _formula(hop: Hop) -> str:
+    assert hop.write and hop.operands and hop.source
+    if hop.write.kind is Kind.COPY:
+        return f"{value_text(hop.source)} as `{str(hop.write.dtype).removeprefix('torch.')}`"
+    name = _name_of(hop)
+    operands = {key: _operand_text(one) for key, one in hop.operands.items() if one is not None}
+    if name == "rsub":
+        name, operands = "sub", dict(reversed(operands.items()))
+    if operands.get("alpha") == "1":
+        del operands["alpha"]
+    if name in _SIGNS and len(operands) == 2:
+        return f" {_SIGNS[name]} ".join(operands.values())
+    return f"{name}({', '.join(operands.values())})"
+
+
+def _operand_text(operand: Any) -> str:
+    return value_text(operand) if isinstance(operand, Elements) else number_text(operand)

@@ -1,0 +1,94 @@
+"""How a loader makes a batch of its samples, so that any of them can be read again."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, default_collate
+
+from ..cuda.redirects import Redirects
+from ..sandbox.places import PLACES
+from .fields import Path, tensors_of
+
+
+class Sample(NamedTuple):
+    """One item of a dataset, and the files that loading it opened."""
+
+    index: Any
+    """In the loader's dataset."""
+    data: Any
+    files: tuple[str, ...] = ()
+    """Those that were opened to read it."""
+
+
+class Feed(NamedTuple):
+    """A dataset, and how its loader fetches and collates samples."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+    workers: int = 0
+    start_worker: Callable[[int], None] | None = None
+    fetch: Callable[[Any], Any] | None = None
+    """If that is not simply `dataset[index]`."""
+
+    @property
+    def stacks(self) -> bool:
+        """Whether row k of each field is sure to be sample k's."""
+        return self.collate is default_collate
+
+    def samples(self, indices: Sequence[Any]) -> list[Sample]:
+        """The samples at these indices, without those that the loader would skip."""
+        if not self.fetch and _reads_in_bulk(self.dataset):
+            return [Sample(index, data) for index, data in zip(indices, self.dataset.__getitems__(list(indices)))]
+        fetch, samples = self.fetch or self.dataset.__getitem__, []
+        with PLACES.noting_reads() as files:
+            for index in indices:
+                if (data := fetch(index)) is not None:
+                    samples.append(Sample(index, data, tuple(files)))
+                files.clear()
+        return samples
+
+    def batch_of(self, samples: Sequence[Sample]) -> dict[Path, Tensor]:
+        """The fields of these samples, collated. A collate function may sort its list, or take keys out of a sample."""
+        rows = [one.data for one in samples]
+        return tensors_of(self.collate(list(map(copy.copy, rows)) if isinstance(rows[0], (Mapping, list)) else rows))
+
+
+def _reads_in_bulk(dataset: Any) -> bool:
+    return (
+        _reads_in_bulk(dataset.dataset) if reads_as(dataset, Subset) else bool(getattr(dataset, "__getitems__", None))
+    )
+
+
+def reads_as(dataset: Any, cls: type[Any]) -> bool:
+    """Whether the dataset is of this class, and reads its items as that does."""
+    return getattr(type(dataset), "__getitem__", None) is cls.__getitem__
+
+
+def plain_index(index: Any) -> Any:
+    """An index as a Python number, if it is a tensor or an array with no axes."""
+    return index.item() if getattr(index, "shape", None) == () else index
+
+
+@contextlib.contextmanager
+def as_in_a_loader(uses_gpu: bool) -> Iterator[None]:
+    """Runs a dataset's code unchecked and at full speed, from inside a checked op. The random state is put back."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        redirects = Redirects({}) if uses_gpu else contextlib.nullcontext()
+        with torch._C._EnableTorchFunction(), torch._C._DisableTorchDispatch(), redirects:
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)

@@ -1,0 +1,58 @@
+"""What the interpreter needs to know about an aten op, worked out once."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...rules import RULES
+from ...rules.table import is_composite
+from .cuda.kernels import SPECIAL
+from .cuda.marks import tensors_in
+from .cuda.placement import MIXING_OPS
+
+_HEAVY = re.compile(r"(add|b|badd)?mm|(add)?mv|convolution|_?embedding(_bag.*)?|mkldnn_rnn_layer|native_\w+_norm")
+_READS_ONLY_SHAPE = re.compile(r"(zeros|ones|full|rand|randn|randint)_like|new_(zeros|ones|full|empty\w*)")
+
+
+class Operator:
+    """One aten op, with the facts about it."""
+
+    def __init__(self, op: Any) -> None:
+        schema = op._schema
+        self.op, self.name = op, op._opname
+        self.rule = RULES.get(op)
+        self.is_composite = op.namespace == "aten" and is_composite(op)
+        self.run = functools.partial(SPECIAL[self.name], op) if self.name in SPECIAL else op
+        self.is_view = op.is_view or torch.Tag.inplace_view in op.tags
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.has_dynamic_shape = torch.Tag.dynamic_output_shape in op.tags
+        self.gives_python_value = torch.Tag.data_dependent_output in op.tags
+        self.is_heavy = bool(_HEAVY.fullmatch(self.name))
+        self.reads_only_shape = bool(_READS_ONLY_SHAPE.fullmatch(self.name))
+        self.mixes_devices = bool(MIXING_OPS.match(self.name))
+        self.is_advanced_index = self.rule is not None and self.rule.name == "index"
+        self.takes_a_tensor = bool(schema.arguments) and isinstance(schema.arguments[0].type, torch.TensorType)
+        self.arguments = [argument.name for argument in schema.arguments]
+        self._written = [
+            (at, argument.name)
+            for at, argument in enumerate(schema.arguments)
+            # Batch norm updates its running statistics without declaring it.
+            if (argument.alias_info and argument.alias_info.is_write)
+            or (argument.name.startswith("running_") and "backward" not in self.name)
+        ]
+        self.is_mutable = schema.is_mutable
+        self.returns = len(schema.returns)
+
+    def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        if not self._written:
+            return []
+        return tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in self._written)
+
+
+operator = functools.cache(Operator)

@@ -1,0 +1,106 @@
+"""Which expression a caller gave for a parameter."""
+
+from __future__ import annotations
+
+import ast
+from typing import NamedTuple
+
+from . import syntax
+from .codebase import Code, Codebase
+from .stacks import Stack
+
+
+class Given(NamedTuple):
+    """An expression, and the place in the stack of the frame that ran it."""
+
+    code: Code
+    node: ast.expr
+    depth: int
+    left_out_by: Given | None = None
+    """For a default, the call that gives nothing in its place."""
+    is_unpacked: bool = False
+    """Whether the argument is one item of it, as in `**options`."""
+
+
+class _Callee(NamedTuple):
+    function: syntax.Function
+    owner: str | None
+    """The class of which it is a method."""
+
+
+def parameters_of(function: syntax.Function) -> list[str]:
+    arguments = function.args
+    return [one.arg for one in (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)]
+
+
+def function_at(codebase: Codebase, stack: Stack, depth: int) -> syntax.Function | None:
+    callee = _callee(codebase, stack, depth)
+    return callee and callee.function
+
+
+def given_for(name: str, codebase: Codebase, stack: Stack, depth: int) -> Given | None:
+    """What the function at this depth was given. It looks through wrappers that pass on `*args` and `**kwargs`."""
+    first = callee = _callee(codebase, stack, depth)
+    own = codebase.at(stack[depth])
+    if not (first and own):
+        return None
+    positional = [one.arg for one in (*first.function.args.posonlyargs, *first.function.args.args)]
+    place = positional.index(name) if name in positional else None
+    for outer in range(depth + 1, len(stack)):
+        code = codebase.at(stack[outer])
+        call = code and callee and code.call_at(stack[outer].span, callee.function.name, callee.owner or "")
+        if not (code and callee and call):
+            return None
+        caller = _callee(codebase, stack, outer)
+        if node := syntax.keyword_of(call, name):
+            return Given(code, node, outer)
+        if place is not None and callee.owner and not _passes_self(call, callee, caller):
+            place -= 1
+        plain = next((at for at, one in enumerate(call.args) if isinstance(one, ast.Starred)), len(call.args))
+        if place is not None and 0 <= place < plain:
+            return Given(code, call.args[place], outer)
+        stars = [one.value for one in call.args[plain:] if isinstance(one, ast.Starred)] if place is not None else []
+        stars += [word.value for word in call.keywords if word.arg is None]
+        if not stars:
+            default = _default_of(first.function, name)
+            return Given(own, default, depth, left_out_by=Given(code, call, outer)) if default else None
+        if unpacked := [star for star in stars if not (caller and _is_passed_on(star, caller.function))]:
+            return Given(code, unpacked[0], outer, is_unpacked=True)
+        assert caller
+        has_place = place is not None and plain < len(call.args)
+        named = len(caller.function.args.posonlyargs) + len(caller.function.args.args)
+        place = named + place - plain if place is not None and has_place else None
+        callee = caller
+    return None
+
+
+def _callee(codebase: Codebase, stack: Stack, depth: int) -> _Callee | None:
+    spot = stack[depth]
+    code = codebase.at(spot)
+    path = syntax.around(code.tree, spot.span.line, spot.span.column) if code else []
+    for at in reversed(range(1, len(path))):
+        if isinstance(function := path[at], syntax.Function) and function.name == spot.code.co_name:
+            is_static = any(ast.unparse(one) == "staticmethod" for one in function.decorator_list)
+            is_method = isinstance(path[at - 1], ast.ClassDef) and not is_static
+            return _Callee(function, path[at - 1].name if is_method else None)
+    return None
+
+
+def _passes_self(call: ast.Call, callee: _Callee, caller: _Callee | None) -> bool:
+    """Whether a method's object is among the arguments, as in `Base.__init__(self)` or in a decorator's wrapper."""
+    first = ast.unparse(call.args[0]) if call.args else ""
+    if first == "self" and syntax.called_name(call) == callee.function.name:
+        return not ast.unparse(call.func).startswith("super(")
+    is_wrapper = caller is not None and caller.owner is None and isinstance(call.func, ast.Name)
+    return is_wrapper and syntax.called_name(call) != callee.owner and (first in ("self", "cls") or first[:1] == "*")
+
+
+def _is_passed_on(star: ast.expr, function: syntax.Function) -> bool:
+    return any(one and one.arg == ast.unparse(star) for one in (function.args.vararg, function.args.kwarg))
+
+
+def _default_of(function: syntax.Function, name: str) -> ast.expr | None:
+    arguments = function.args
+    defaults: dict[ast.arg, ast.expr | None] = dict(zip(arguments.kwonlyargs, arguments.kw_defaults))
+    defaults.update(zip(reversed([*arguments.posonlyargs, *arguments.args]), reversed(arguments.defaults)))
+    return next((default for one, default in defaults.items() if one.arg == name), None)

@@ -1,0 +1,74 @@
+"""A stack that is cheap to note and keeps no variable alive."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from ..program import OUR_FOLDER, is_users_code
+
+
+class Span(NamedTuple):
+    """Where an instruction's source is. Python 3.10 knows only the first line."""
+
+    line: int
+    last_line: int | None = None
+    column: int | None = None
+    last_column: int | None = None
+
+
+class Spot(NamedTuple):
+    """The instruction that one frame was running."""
+
+    code: CodeType
+    instruction: int = 0
+    line: int | None = None
+    """In place of the instruction, where only its line was noted."""
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def is_users(self) -> bool:
+        return is_users_code(self.file)
+
+    @property
+    def span(self) -> Span:
+        if self.line:
+            return Span(self.line)
+        if hasattr(self.code, "co_positions"):
+            line, *rest = next(itertools.islice(self.code.co_positions(), self.instruction // 2, None))
+            return Span(line or 0, *rest)
+        lines = (line for start, end, line in self.code.co_lines() if start <= self.instruction < end)
+        return Span(next(lines, None) or 0)
+
+
+Stack = tuple[Spot, ...]
+"""Innermost first."""
+
+
+def stack_at(frame: FrameType | None, floor: FrameType | None = None) -> Stack:
+    """A frame and its callers, as far as the top level of their cell or file, or up to `floor`."""
+    spots = []
+    while frame is not None and frame is not floor:
+        spots.append(Spot(frame.f_code, frame.f_lasti))
+        if frame.f_code.co_name.startswith(("<module>", "<cell line")):
+            break
+        frame = frame.f_back
+    return tuple(spots)
+
+
+def is_torchs(file: str) -> bool:
+    return f"{os.sep}torch{os.sep}" in file and not is_users_code(file)
+
+
+def first_outside_torch(stack: Stack) -> Spot | None:
+    """The line that called torch: the user's, or another library's."""
+    for spot in stack:
+        is_plumbing = spot.file.startswith((OUR_FOLDER, "<")) or os.path.basename(spot.file) == "contextlib.py"
+        if spot.is_users or not (is_plumbing or is_torchs(spot.file)):
+            return spot
+    return None

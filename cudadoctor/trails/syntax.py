@@ -1,0 +1,175 @@
+"""Questions about parsed Python."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SAY_NOTHING = {"shape", "size", "values", "data", "T", "weight"}  # in `x.shape[1]`, it is `x` that matters
+_MODULES = {"torch", "nn", "F", "np", "numpy", "pd", "math", "os"}
+
+
+class Variable(NamedTuple):
+    """A name, with the attributes and keys that follow it, such as `config.model["width"]`."""
+
+    node: ast.expr
+    root: ast.Name
+    field: str | None
+    """The last attribute or key."""
+
+
+class Assignment(NamedTuple):
+    """A statement that gives a variable its value."""
+
+    statement: ast.stmt
+    value: ast.expr
+    is_whole: bool
+    """Whether the variable gets that very value, and not one of its items or a sum with it."""
+    is_certain: bool = True
+
+
+@functools.lru_cache(maxsize=1024)
+def parsed(source: str) -> ast.Module:
+    """The tree of some code. It is empty if that is not valid Python."""
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the code has given its warnings already
+        return ast.parse(source)
+    return ast.Module([], [])
+
+
+def blocks_of(statement: ast.AST) -> Iterator[list[ast.stmt]]:
+    for part in (statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
+        for name in ("body", "orelse", "finalbody"):
+            if isinstance(block := getattr(part, name, None), list):
+                yield block
+
+
+def around(tree: ast.Module, line: int, column: int | None = None) -> list[Any]:
+    """The module and the statements that hold a place, the outermost first."""
+
+    def holds(statement: Any) -> bool:
+        if column is None:
+            return statement.lineno <= line <= statement.end_lineno
+        start = statement.lineno, statement.col_offset
+        return start <= (line, column) < (statement.end_lineno, statement.end_col_offset)
+
+    path: list[Any] = [tree]
+    while inner := next((one for block in blocks_of(path[-1]) for one in block if holds(one)), None):
+        path.append(inner)
+    return path
+
+
+def first_line_of(function: Function) -> int:
+    """The line that its code object has as its first."""
+    return min(node.lineno for node in [function, *function.decorator_list])
+
+
+def called_name(node: ast.expr) -> str:
+    """The last word before a call's brackets. Any other expression has none."""
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "attr", None) or getattr(function, "id", "")
+
+
+def keyword_of(call: ast.Call, *names: str) -> ast.expr | None:
+    return next((word.value for word in call.keywords if word.arg in names), None)
+
+
+def literal_number(node: ast.expr) -> float | None:
+    with contextlib.suppress(ValueError, TypeError):
+        value = ast.literal_eval(node)
+        return value if type(value) in (int, float) else None
+    return None
+
+
+def without_casts(node: ast.expr) -> ast.expr:
+    while isinstance(node, ast.Call) and called_name(node) == "int" and len(node.args) == 1:
+        node = node.args[0]
+    return node
+
+
+def variables_in(node: ast.AST) -> Iterator[Variable]:
+    """The variables that an expression reads, from left to right."""
+    if isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
+        yield from variables_in(node.generators[0].iter)
+    elif isinstance(node, ast.Call):
+        if isinstance(node.func, ast.Attribute):
+            yield from variables_in(node.func.value)
+        for argument in (*node.args, *node.keywords):
+            yield from variables_in(argument)
+    elif isinstance(node, ast.Attribute) and node.attr in _SAY_NOTHING:
+        yield from variables_in(node.value)
+    elif isinstance(node, ast.expr) and (variable := _as_variable(node)):
+        if variable.root.id not in _MODULES and (variable.field or not hasattr(builtins, variable.root.id)):
+            yield variable
+    else:
+        for part in ast.iter_child_nodes(node):
+            yield from variables_in(part)
+
+
+def _as_variable(node: ast.expr) -> Variable | None:
+    root = node
+    while field_of(root) is not None:
+        root = root.value  # type: ignore[attr-defined]
+    return Variable(node, root, field_of(node)) if isinstance(root, ast.Name) else None
+
+
+def field_of(node: ast.AST) -> str | None:
+    """The name in `x.name` or `x["name"]`."""
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and type(node.slice.value) is str:
+        return node.slice.value
+    return node.attr if isinstance(node, ast.Attribute) else None
+
+
+def stores_in(statement: ast.AST) -> Iterator[tuple[ast.expr, Assignment]]:
+    """Each target of one statement, with what it is given."""
+    if isinstance(statement, ast.Assign):
+        for target in statement.targets:
+            yield from _unpacked(target, Assignment(statement, statement.value, is_whole=True))
+    elif isinstance(statement, (ast.AnnAssign, ast.AugAssign)) and statement.value:
+        yield statement.target, Assignment(statement, statement.value, isinstance(statement, ast.AnnAssign))
+    elif isinstance(statement, ast.For):
+        yield from _unpacked(statement.target, Assignment(statement, statement.iter, is_whole=False))
+
+
+def _unpacked(target: ast.expr, given: Assignment) -> Iterator[tuple[ast.expr, Assignment]]:
+    if not isinstance(target, (ast.Tuple, ast.List)):
+        yield target, given
+        return
+    values = given.value.elts if given.is_whole and isinstance(given.value, (ast.Tuple, ast.List)) else []
+    for at, part in enumerate(target.elts):
+        is_paired = len(values) == len(target.elts)
+        yield from _unpacked(part, given._replace(value=values[at]) if is_paired else given._replace(is_whole=False))
+
+
+def assignments_before(path: Sequence[Any], target: str) -> Iterator[Assignment]:
+    """What may have set a target ahead of the last statement of a path, within its function. The newest comes first."""
+    for outer, inner in zip(path[-2::-1], path[:0:-1]):
+        block = next(block for block in blocks_of(outer) if any(one is inner for one in block))
+        yield from assignments_in(block[: block.index(inner)], target)
+        yield from (given for own, given in stores_in(outer) if ast.unparse(own) == target)
+        if isinstance(outer, DEFINITIONS):
+            return
+
+
+def assignments_in(block: Sequence[ast.stmt], target: str, is_certain: bool = True) -> Iterator[Assignment]:
+    """What may have set a target in a block that has run to its end. The newest comes first."""
+    for statement in reversed(block):
+        if not isinstance(statement, DEFINITIONS):
+            for inner in reversed(list(blocks_of(statement))):
+                yield from assignments_in(inner, target, is_certain and runs_once(statement))
+            for own, given in stores_in(statement):
+                if ast.unparse(own) == target:
+                    yield given._replace(is_certain=is_certain)
+
+
+def runs_once(block: ast.stmt) -> bool:
+    """Whether the body of a compound statement is sure to run, and only once."""
+    is_main = isinstance(block, ast.If) and ast.unparse(block.test) == "__name__ == '__main__'" and not block.orelse
+    return is_main or isinstance(block, ast.With)

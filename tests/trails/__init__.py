@@ -1,0 +1,1 @@
+"""Tests of the two trails, and of the comparisons."""

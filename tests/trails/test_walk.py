@@ -1,0 +1,125 @@
+"""The record and the walk, on real ops in this process."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset, default_collate
+
+from cudadoctor.advice import Evidence
+from cudadoctor.program import Program
+from cudadoctor.replay.worker.census import Suspects, Terms, Trace, by_reading
+from cudadoctor.replay.worker.census.rereading import recording
+from cudadoctor.replay.worker.census.sources import ALL
+from cudadoctor.replay.worker.following import Elements, How, View, record, routes_of
+from cudadoctor.replay.worker.loaders import Batch, Epoch, Feed
+from cudadoctor.report import Finding
+from cudadoctor.rules import Requirement
+from cudadoctor.rules.sites import Site
+
+pytestmark = pytest.mark.versions
+
+
+def written(target, where, values):
+    target = target.clone()
+    target[where] = values
+    return target
+
+
+MOVES = [
+    lambda x: x.T.contiguous(),
+    lambda x: x.flip(0),
+    lambda x: x.roll(1, 1),
+    lambda x: x.repeat(1, 2)[:, 1:],
+    lambda x: torch.cat([x, x.flip(1)])[::2],
+    lambda x: torch.stack(x.unbind(1), 1),
+    lambda x: x[torch.randperm(len(x))],
+    lambda x: x.index_select(1, torch.randperm(x.shape[1])),
+    lambda x: x.gather(1, x.argsort(1)),
+    lambda x: x.double().long(),
+    lambda x: F.pad(x, (1, 0), value=-1),
+    lambda x: x.masked_fill(x % 3 == 0, -1),
+    lambda x: torch.where(x % 2 == 0, x, x.flip(0)),
+    lambda x: nn.utils.rnn.pad_sequence([row[: at + 2] for at, row in enumerate(x)], True, -1),
+    lambda x: written(x, 0, x[-1]),
+    lambda x: written(x, x % 4 == 0, x.flip(0)[x % 4 == 0]),
+    lambda x: x.clone().scatter_(0, torch.zeros_like(x[:1]), x[-1:]),
+    lambda x: F.interpolate(x[None, None].float(), scale_factor=1.5)[0, 0].long(),
+]
+
+
+def routes(tensor):
+    return routes_of(Elements.at(View.of(tensor), np.arange(tensor.numel())))
+
+
+def hows(tensor):
+    return [hop.how for hop in routes(tensor.reshape(-1)[:1])[0].hops]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_element_leads_back_to_its_own_place(seed):
+    torch.manual_seed(seed)
+    result = start = torch.arange(20).reshape(4, 5)  # so each value is its own address
+    with recording():
+        for move in random.Random(seed).choices(MOVES, k=6):
+            result = move(result)
+    found = np.full(result.numel(), -9)
+    for route in routes(result):
+        end = route.hops[-1]
+        is_in_start = end.how is How.WERE_THERE and end.elements.view.storage is start.untyped_storage()
+        found[route.ids] = end.elements.addresses if is_in_start else -1 if end.how is How.FILLED_IN else -8
+    assert found.tolist() == result.reshape(-1).tolist()
+
+
+def test_arithmetic_has_its_operands_as_they_were():
+    x, offsets = torch.tensor([[3, 90]]), torch.tensor([0, 60])
+    with recording():
+        result = offsets + x
+        x *= 2
+        offsets.zero_()
+    [hop, _] = routes(result[0, 1:])[0].hops
+    assert [hop.operands[name].values.item() for name in ("self", "other")] == [60, 90]
+
+
+def test_a_write_that_torch_did_not_see_ends_the_route():
+    with recording():
+        result = torch.ones(3).long() + 1
+        result.numpy()[0] = 500
+    assert hows(result) == [How.CHANGED_UNSEEN]
+
+
+def test_a_route_ends_at_the_model_and_at_any_other_op():
+    layer = nn.Linear(2, 3)
+    with recording():
+        scores = layer(torch.ones(1, 2))
+        rounded, best = scores.long(), scores.argmax(1)
+    assert hows(rounded)[-1:] == hows(best) == [How.MADE]
+    assert routes(rounded)[0].hops[-1].write.arguments is None
+
+
+def test_the_record_lets_go_of_its_oldest_writes(monkeypatch):
+    monkeypatch.setattr(record, "_MOST_BYTES", 10 << 20)
+    with recording():
+        result = torch.zeros(1 << 19, dtype=torch.int64)
+        for _ in range(9):
+            result = result + 1
+    assert hows(result) == [How.COMPUTED, How.COMPUTED, How.MADE]
+
+
+def test_the_census_needs_no_worker():
+    labels = torch.arange(100) % 3
+    labels[[5, 70]] = 9
+    dataset, rule, sent = TensorDataset(labels), Requirement("target", 0, 2), []
+    epoch = Epoch(dataset, Feed(dataset, default_collate), 1, 10, [list(range(10))])
+    field = labels[:10].clone()
+    batch = Batch(1, epoch, epoch.indices[0], {(0,): field}, {(0,): View.of(field)}, (), 0)
+    with recording():
+        given = field.flip(0)
+    evidence = Evidence(Finding("index"), Site([], None, Program({"dataset": dataset})))
+    suspects = Suspects(evidence, Trace(View.of(given), given, rule, [batch]), lambda *_: True)
+    assert suspects.trace.columns_of(suspects.source, lambda cut: True) is ALL
+    by_reading(suspects, ALL, set(suspects.found), Terms(None, sent.append))
+    assert (list(suspects.found), sent[-1].bad, sent[-1].rows[0]["sample"]) == ([5], 2, "dataset[70]")
