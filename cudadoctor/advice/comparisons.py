@@ -16,7 +16,7 @@ from ..words import counted, number_text
 from . import pretrained, splits
 from .evidence import Evidence
 from .facts import Comparison, Fact
-from .limits import TABLES
+from .limits import TABLES, rows_of
 from .meanings import vocabulary
 from .names import attributes_of, module_expression
 
@@ -102,9 +102,9 @@ def sibling_tables(evidence: Evidence) -> Comparisons:
         return
     root, parent = placement.root_name, placement.path.rpartition(".")[0]
     others = [
-        f"`{module_expression(root, path) if root else path}` has {len(table.weight):,}"
+        f"`{module_expression(root, path) if root else path}` has {rows_of(table):,}"
         for path, table in placement.root.named_modules()
-        if isinstance(table, TABLES) and len(table.weight) != evidence.size and path.rpartition(".")[0] == parent
+        if isinstance(table, TABLES) and rows_of(table) != evidence.size and path.rpartition(".")[0] == parent
     ]
     if 0 < len(others) <= _MOST_NAMES:
         yield Comparison(f"This table has {counted(evidence.size, 'row')}. Beside it, {' and '.join(others)}.")

@@ -72,6 +72,8 @@ class Evidence:
     column_made_at: Spot | None = None
     """The user's instruction that last wrote that field of the whole dataset."""
     passed: Sequence[Passed] = ()
+    has_census: bool = False
+    """Whether the other samples will be looked at too."""
 
     @cached_property
     def codebase(self) -> Codebase:

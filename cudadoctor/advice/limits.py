@@ -78,6 +78,12 @@ def heads_in(evidence: Evidence) -> list[Weight]:
     return [head for head in heads if re.split(r"\W", head.expression)[0] in used] or heads
 
 
+def rows_of(table: nn.Embedding | nn.EmbeddingBag) -> int:
+    """Its weight may have been replaced since it was made. A `weight` that is computed is not asked for."""
+    weight = table._parameters.get("weight")
+    return table.num_embeddings if weight is None else weight.shape[0]
+
+
 def _output_axis(layer: nn.Module) -> int:
     return 1 if is_instance(layer, *_OUTPUTS_SECOND) else 0
 

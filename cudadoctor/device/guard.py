@@ -19,6 +19,7 @@ from ..rules import Check, Rule
 from ..rules.calls import call_of
 from ..rules.fault import finding_in_values
 from ..rules.pieces import compact, to_host
+from ..trails import births
 from . import hooks, uncompiled
 from .probe import sticky_in
 from .ranks import own_rank
@@ -123,7 +124,10 @@ def _finding(
 def guarding() -> Iterator[None]:
     guard = Guard(Program.main())
     guard.switch(on=True)
+    was_noting = births.is_on
+    births.switch(on=True)
     try:
         yield
     finally:
+        births.switch(on=was_noting)
         guard.switch(on=False)

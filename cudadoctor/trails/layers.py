@@ -62,6 +62,10 @@ class Births:
         self._adopted = _ByIdentity[Birth]()
         self._hook: Any = None
 
+    @property
+    def is_on(self) -> bool:
+        return self._hook is not None
+
     def switch(self, on: bool) -> None:
         import torch
 

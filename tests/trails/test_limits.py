@@ -131,6 +131,25 @@ def test_a_secret_on_the_line_is_masked(trail):
     assert link.step.line.endswith("dict(token='***')")
 
 
+def test_a_layer_that_gets_a_weight_in_compiled_code_still_compiles():
+    layer, weight = nn.Linear(2, 2), nn.Parameter(torch.ones(2, 2))
+
+    def tie(x):
+        layer.register_parameter("weight", weight)
+        return layer(x)
+
+    def compiles():
+        torch.compiler.reset()
+        try:
+            return torch.compile(tie, backend="eager", fullgraph=True)(torch.ones(2)) is not None
+        except torch._dynamo.exc.Unsupported:  # an older torch cannot, with us or without
+            return False
+
+    with_us = compiles()
+    births.switch(on=False)
+    assert with_us == compiles()
+
+
 def test_noting_keeps_nothing_alive_and_runs_none_of_the_users_code():
     class Touchy(nn.Linear):
         def __hash__(self):

@@ -80,7 +80,7 @@ def too_few_outputs(evidence: Evidence) -> Advice | None:
 @cause_unless(*Fact)
 def one_batch_cannot_tell(evidence: Evidence) -> Advice | None:
     """Labels that only the whole dataset can explain"""
-    if not evidence.is_label or evidence.is_whole or evidence.finding.sample:  # with a sample, a census follows
+    if not evidence.is_label or evidence.is_whole or evidence.has_census:
         return None
     options = []
     if evidence.bad[0] > 0:

@@ -48,7 +48,7 @@ def static_cache_full(evidence: Evidence) -> Advice | None:
 @cause
 def past_the_last_position(evidence: Evidence) -> Advice | None:
     """A sequence or generation longer than a transformers model's position table"""
-    if not (is_in_model(evidence) and evidence.bad[:1] == [evidence.size]):
+    if not (evidence.bad and evidence.bad[0] == evidence.size and is_in_model(evidence)):
         return None
     # RoBERTa gathers its token types by position, ahead of the position table itself.
     if not is_running(evidence, *_POSITION_TABLES) and not (

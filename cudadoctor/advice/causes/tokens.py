@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from pathlib import Path
 
 from ...report import Fix
 from ..evidence import Evidence
@@ -33,6 +34,12 @@ def another_models_tokenizer(evidence: Evidence) -> Advice | None:
         return Advice(
             f"{sizes}, so it is probably another model's tokenizer. Use the one made for this model; or, for a "
             f"model trained from scratch, put `vocab_size=len({name})` in its config."
+        )
+    folder = Path(checkpoint_of_model(evidence))
+    if folder.is_dir() and not any(folder.glob("tokenizer*")):
+        return Advice(
+            f"{sizes}, so it is probably another model's tokenizer. `{folder}` has none, so use the one that the model "
+            "was trained with. Or, to train it for this tokenizer, resize its embeddings after you load it."
         )
     text = f"{sizes}, so it is probably another model's tokenizer. Load the model's own, and encode the text again."
     loaded = evidence.history.binding(name)

@@ -11,7 +11,7 @@ from ...report import Fix
 from ...trails import Way
 from ..evidence import Evidence
 from ..history import Statement
-from ..limits import TABLES, heads_in
+from ..limits import TABLES, heads_in, rows_of
 from . import edits
 
 
@@ -50,7 +50,7 @@ def _can_grow_alone(evidence: Evidence) -> bool:
         return False
     if isinstance(weight.layer, TABLES):
         tables = (one for one in weight.model.modules() if isinstance(one, TABLES))
-        return sum(len(one.weight) == evidence.size for one in tables) == 1
+        return sum(rows_of(one) == evidence.size for one in tables) == 1
     last = [one for one in weight.model.modules() if one._parameters][-1]
     is_written_again = evidence.mentions(rf"(view|reshape|one_hot)\([^\n]*?\b{evidence.size}\)")
     return weight.layer is last and len(heads_in(evidence)) == 1 and not is_written_again

@@ -75,7 +75,8 @@ class _Recording(TorchDispatchMode):
                 return result
             after = RECORD.before(info, args, kwargs, marks.tensors_in((*args, *kwargs.values())))
             result = info.run(*args, **kwargs)
-            after(result)
+            if after:
+                after(result)
             return result
 
 

@@ -95,6 +95,7 @@ def _follow(evidence: Evidence, trace: Trace) -> Suspects:
     finding = evidence.finding
     suspects = Suspects(evidence, trace, is_true_name)
     evidence.value_links, evidence.facts, evidence.made_in = value_trail(suspects)
+    evidence.has_census = bool(suspects.found)
     if batch := suspects.batch:
         finding.batch, finding.epoch = batch.number, batch.epoch.number
     if first := suspects.owners.get(0):

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ....advice.names import is_dense
+from ....own_errors import harmless
 from ....trails import Stack, stack_at
 from ..cuda import marks
 from ..operators import Operator
@@ -157,6 +158,7 @@ class Record:
             if past := marks.home(tensor).pop("_past", None):
                 past.is_lost = True
 
+    @harmless()
     def note_view(self, info: Operator, source: Tensor, result: Any) -> None:
         if not is_followable(source) or sizes.is_weight(source):
             return
@@ -166,7 +168,7 @@ class Record:
             past.writes.append(Write(info, Kind.FROM_PYTHON, stack(), whole, source.dtype))
             sizes.note_result(info, (), [], source, stack())
         earlier = past.cuts.get(whole, ())
-        for view in marks.tensors_in([result])[:_MOST_CUTS]:
+        for view in filter(is_followable, marks.tensors_in([result])[:_MOST_CUTS]):
             sizes.note_view(source, view, stack)
             is_cut = info.name in _CUTS and view.numel() < source.numel()
             if is_cut or earlier:
@@ -174,14 +176,18 @@ class Record:
                     past.cuts.clear()
                 past.cuts[Region.of(view)] = (stack(), *earlier)[:_CUTS_IN_A_ROW] if is_cut else earlier
 
+    @harmless()
     def note_sizes(self, info: Operator, args: Any, inputs: list[Tensor], result: Any) -> None:
         """Takes note of an op on placeholders, whose results have nothing but their sizes."""
         stack = self._stack()
         for tensor in filter(is_followable, marks.tensors_in([result])):
             sizes.note_result(info, args, inputs, tensor, stack)
 
-    def before(self, info: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Callable[[Any], None]:
-        """Takes note of an op that is about to run. Call what this returns on its result."""
+    @harmless()
+    def before(
+        self, info: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]
+    ) -> Callable[[Any], None] | None:
+        """Takes note of an op that is about to run. Call what this returns on its result. None is for an error."""
         written = info.written(args, kwargs)
         is_by_the_model = torch._C._current_autograd_node() is not None or any(map(_is_by_the_model, inputs))
         is_by_the_model &= not info.reads_only_shape
@@ -195,6 +201,7 @@ class Record:
         else:
             self.forget(written)
 
+        @harmless()
         def after(result: Any) -> None:
             stack = self._stack()
             homes = {id(marks.home(one)) for one in inputs}
