@@ -63,6 +63,7 @@ class Census:
     longest_allowed: int | None = None
     rows: list[dict[str, Any]] = field(default_factory=list)
     unsteady: int = 0
+    is_random: bool = False
 
     @property
     def has_more(self) -> bool:

@@ -153,7 +153,11 @@ class Follower:
             yield from self._assigned(target, found, use.at_most(Way.SHARES_THE_NUMBER))
         elif named := list(self._by_name(variable.field, use)):
             yield from named
-        elif variable.root.id != "self" and use.code.is_users:
+        elif variable.root.id == "self":  # such as `self.hparams.width`, which a library has set from the parameter
+            function = _scope_of(use.code, use.node)
+            if isinstance(function, syntax.Function) and variable.field in calls.parameters_of(function):
+                yield from self._passed(variable.field, function, use.at_most(Way.MAY_LEAD_TO_IT))
+        elif use.code.is_users:
             yield from self._name(variable.root, use.as_a_part()._replace(removed=_MOST_REMOVED))
 
     def _assigned(self, target: str, found: list[tuple[Code, Assignment]], use: Use) -> Iterator[tuple[str, Use]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from types import CodeType, FrameType
@@ -36,6 +37,11 @@ class Spot(NamedTuple):
         return is_users_code(self.file)
 
     @property
+    def is_plumbing(self) -> bool:
+        """Whether it is our own code, or a wrapper of Python's."""
+        return not self.is_users and (self.file.startswith((OUR_FOLDER, "<")) or self.file == contextlib.__file__)
+
+    @property
     def span(self) -> Span:
         if self.line:
             return Span(self.line)
@@ -68,7 +74,6 @@ def is_torchs(file: str) -> bool:
 def first_outside_torch(stack: Stack) -> Spot | None:
     """The line that called torch: the user's, or another library's."""
     for spot in stack:
-        is_plumbing = spot.file.startswith((OUR_FOLDER, "<")) or os.path.basename(spot.file) == "contextlib.py"
-        if spot.is_users or not (is_plumbing or is_torchs(spot.file)):
+        if not (spot.is_plumbing or is_torchs(spot.file)):
             return spot
     return None

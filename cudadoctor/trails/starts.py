@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import Any
 
-from ..program import OUR_FOLDER, is_users_code
+from ..program import is_users_code
 from . import calls, syntax
 from .codebase import Code, Codebase
 from .following import Follower, Link, Use, Way, link_to, quoted
@@ -132,7 +132,7 @@ def _first_caller(stack: Stack) -> int | None:
     """The depth of the frame that asked for the tensor, past our own and those that only hand a call on."""
     for depth, spot in enumerate(stack):
         is_passing = spot.code.co_name in (*_MODULES_OWN, "__torch_function__", "handle_torch_function")
-        if not (is_passing or spot.file.startswith(OUR_FOLDER)):
+        if not (is_passing or spot.is_plumbing):
             return depth
     return None
 
@@ -146,6 +146,8 @@ def _size_in(code: Code, span: Span, axis: int, rank: int, depth: int, is_layer:
     for call in made:
         name = syntax.called_name(call)
         if name == "one_hot" and (node := syntax.keyword_of(call, "num_classes") or next(iter(call.args[1:]), None)):
+            return Use(code, node, depth)
+        if name == "linspace" and (node := syntax.keyword_of(call, "steps") or next(iter(call.args[2:]), None)):
             return Use(code, node, depth)
         if name in ("arange", "eye") and len(call.args) == 1:
             return Use(code, call.args[0], depth)

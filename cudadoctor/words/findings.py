@@ -96,4 +96,6 @@ def census_text(census: Census) -> str:
         text += f" {census.unreadable:,} could not be loaded."
     if census.unsteady:
         text += f" {census.unsteady:,} more had one only by chance, and not when read again."
+    if census.is_random:
+        text += " The samples change each time that they are read, so others may have one too."
     return text if census.checked == census.samples else f"{text} The dataset has {census.samples:,}."

@@ -152,6 +152,20 @@ def test_a_sample_is_named_only_as_the_kernel_has_it(kernel, change, names):
     assert samples_of(finding) == names and finding["census"]["bad"] == 1
 
 
+def test_a_sample_that_is_bad_only_by_chance_is_counted_apart(kernel):
+    kernel.must(
+        LABELS,
+        """
+        class Mixed(Dataset):
+            def __len__(self): return 60
+            def __getitem__(self, at): return Y[partners.pop() if at == 7 and partners else at]
+        partners, mixed = [41], Mixed()
+    """,
+    )
+    finding = kernel.finding("for y in DataLoader(mixed, 20, sampler=range(40, 60)): torch.ones(3).cuda()[y.cuda()]")
+    assert samples_of(finding) == {"mixed[41]"} and facts(finding["census"], "bad unsteady is_random") == [1, 1, True]
+
+
 def test_a_column_that_changes_with_each_call_is_counted_in_full(kernel):
     kernel.must("ids = torch.zeros(12, 4).long(); ids[[0, 9], [0, 3]] = 7; data = TensorDataset(ids)")
     loop = "for (x,) in DataLoader(data, 4):\n    for step in range(4): table(x.cuda()[:, step])"

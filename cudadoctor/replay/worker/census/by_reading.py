@@ -53,6 +53,8 @@ def by_reading(suspects: Suspects, columns: Columns, shown: set[Any], terms: Ter
     except RangeVaries:
         return None
     counter.census.is_complete = counter.census.checked + counter.census.unreadable == total
+    if counter.census.is_complete:
+        counter.note_chance()
     counter.send()
     return counter
 

@@ -80,6 +80,10 @@ class Counter:
         if time.monotonic() - self._sent_at > _UPDATE_SECONDS:
             self.send()
 
+    def note_chance(self) -> None:
+        """Notes whether a bad value has come in one reading and not in another. Call it once all has been read."""
+        self.census.is_random = bool(self.census.unsteady or self._shown - self._bad)
+
     def send(self) -> None:
         """Sends the census to the caller, with only the rows that are new."""
         census, self._sent_at = self.census, time.monotonic()

@@ -56,7 +56,8 @@ class Story:
     def finish(self, hops: Sequence[Hop]) -> None:
         """Tells of the rest of a route."""
         *before, last = hops
-        self.go_through(before, last.elements)
+        is_stored_number = is_a_constant(hops) and last.how is How.MADE  # its store and its making are one line
+        self.go_through(before[:-1] if is_stored_number else before, last.elements)
         self.links += self._ending(hops)
 
     def has_name(self, elements: Elements) -> bool:
