@@ -60,9 +60,9 @@ def limit_of(evidence: Evidence) -> Limit:
         line = evidence.site.lines[0]
         return Limit(_of_call(evidence, MadeSize((Spot(line.code, line=line.number),), 0, 1)))
     if finding.op in _LOSSES and (heads := heads_in(evidence)):
-        outputs = counted(evidence.size, "output")
-        which = "the only layer" if len(heads) == 1 else f"the last of {len(heads)} layers"
-        return _of_weight(evidence, heads[-1], f"`{heads[-1].expression}` is {which} with {outputs}.")
+        others = f", like {counted(len(heads) - 1, 'other layer')} before it" if len(heads) > 1 else ""
+        text = f"`{heads[-1].expression}` has {counted(evidence.size, 'output')}{others}."
+        return _of_weight(evidence, heads[-1], text)
     return Limit([])
 
 

@@ -166,7 +166,7 @@ class Record:
         past, whole = past_of(source), Region.of(source)
         if info.name == "lift_fresh" and not past.writes:
             past.writes.append(Write(info, Kind.FROM_PYTHON, stack(), whole, source.dtype))
-            sizes.note_result(info, (), [], source, stack())
+            sizes.note_result(info, (), [], source, stack)
         earlier = past.cuts.get(whole, ())
         for view in filter(is_followable, marks.tensors_in([result])[:_MOST_CUTS]):
             sizes.note_view(source, view, stack)
@@ -179,9 +179,8 @@ class Record:
     @harmless()
     def note_sizes(self, info: Operator, args: Any, inputs: list[Tensor], result: Any) -> None:
         """Takes note of an op on placeholders, whose results have nothing but their sizes."""
-        stack = self._stack()
         for tensor in filter(is_followable, marks.tensors_in([result])):
-            sizes.note_result(info, args, inputs, tensor, stack)
+            sizes.note_result(info, args, inputs, tensor, self._stack)
 
     @harmless()
     def before(
@@ -207,7 +206,7 @@ class Record:
             homes = {id(marks.home(one)) for one in inputs}
             new = [one for one in marks.tensors_in([result]) if id(marks.home(one)) not in homes]
             for tensor in filter(is_followable, new):
-                sizes.note_result(info, args, inputs, tensor, stack)
+                sizes.note_result(info, args, inputs, tensor, lambda: stack)
             for tensor in filter(is_followable, [*new, *written]):
                 write = Write(info, kind, stack, Region.of(tensor), tensor.dtype)
                 if kind is Kind.FILL:

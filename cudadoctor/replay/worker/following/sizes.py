@@ -56,14 +56,14 @@ def note_view(source: Tensor, view: Tensor, stack: Callable[[], Stack]) -> None:
             _noted(source)[key] = MadeSize(stack(), axis, view.dim())
 
 
-def note_result(info: Operator, args: Any, inputs: list[Tensor], result: Tensor, stack: Stack) -> None:
+def note_result(info: Operator, args: Any, inputs: list[Tensor], result: Tensor, stack: Callable[[], Stack]) -> None:
     inputs = [] if info.name.startswith("new_") else list(filter(is_dense, inputs))
     noted = _noted(result)
     for axis, size in enumerate(result.shape):
         sources = (
             origin_of(one, at) for one, at in _sources(info, args, inputs, result, axis) if one.shape[at] == size
         )
-        origin = max(sources, key=_is_explained, default=None) or MadeSize(stack, axis, result.dim())
+        origin = max(sources, key=_is_explained, default=None) or MadeSize(stack(), axis, result.dim())
         if size != 1 or (isinstance(origin, HeldSize) and origin.is_weight):  # axes of size 1 cannot be told apart
             noted[_key(result, axis)] = origin
 
