@@ -74,7 +74,7 @@ def test_doing_only_what_the_screen_says_keeps_the_fix_and_the_training(lab):
         expect(steps := failed.locator(".cudadoctor ol > li")).to_have_count(4)
         edit, restart, commands, run = steps.all()
         expect(edit).to_contain_text("Fix the error")
-        expect(failed).to_contain_text("it needs one more row. Its size comes from model = nn.Sequential(nn.Embedding(")
+        expect(failed).to_contain_text(re.compile(r"Where the limit came from.*nn\.Embedding\(.*it needs one more row"))
         tab.replace(3, model.replace("len(words)", "len(words) + 1"))
         expect(restart).to_contain_text("Kernel > Restart Kernel")
         expect(run).to_contain_text("from the first one that you edited to the cell that failed (it was cell 6)")

@@ -64,6 +64,8 @@ def test_a_late_value_is_followed_through_its_offset_to_its_sample(kernel, worke
         ("torch.zeros(len(y), classes).cuda().scatter_(1, y.cuda()[:, None], 1)", "classes = 3"),
         ("model(x.cuda())[torch.arange(len(y)), y.cuda()]", "nn.Linear(4, 3)"),
         ("model(x.cuda().expand(2, -1, -1).contiguous())[0].gather(1, y.cuda()[:, None])", "nn.Linear(4, 3)"),
+        ("x.cuda()[:, :3].gather(1, y.cuda()[:, None])", "[:, :3]"),
+        ("x.cuda().gather(1, y.cuda()[:, None])", "the batch's first field"),
         ("prices[y.cuda()]", "prices = torch.ones(3)"),
     ],
 )

@@ -15,7 +15,6 @@ from torch import Tensor
 from ....advice import Evidence, HeldSize, MadeSize, Passed, explain
 from ....advice.names import instances
 from ....own_errors import harmless
-from ....report import Census
 from ....rules import Requirement
 from ....trails import Codebase, Stack, first_outside_torch
 from ..census import Counter, Scanning, Suspects, Terms, Trace, by_reading, value_trail
@@ -73,7 +72,8 @@ def report(fault: Fault, can_go_on: bool) -> Scanning:
         evidence.passed = [
             Passed(one.dataset, len(one.indices)) for one in epochs.that_passed(fault.check, suspects.batch.epoch)
         ]
-    evidence.size_origin = _in_a_batch(evidence.size_origin, evidence)
+    if isinstance(evidence.size_origin, HeldSize):
+        evidence.size_origin = _as_a_fields(evidence.size_origin, evidence.size)
     explain(evidence)
     PASS.found(finding, fault.drawn_by, record_from)
     if not (suspects and suspects.found):
@@ -103,18 +103,14 @@ def _follow(evidence: Evidence, trace: Trace) -> Suspects:
     return suspects
 
 
-def _in_a_batch(origin: MadeSize | HeldSize | None, evidence: Evidence) -> MadeSize | HeldSize | None:
+def _as_a_fields(origin: HeldSize, size: int) -> MadeSize | HeldSize:
     """The origin of a size, told as the batch's if it is a field's."""
-    for batch in RECENT if isinstance(origin, HeldSize) else ():
+    for batch in RECENT:
         for path, view in batch.views.items():
             axes = list(zip(view.region.shape, view.region.strides))
-            if (
-                isinstance(origin, HeldSize)
-                and view.storage is origin.storage()
-                and (evidence.size, origin.stride) in axes
-            ):
+            if view.storage is origin.storage() and (size, origin.stride) in axes:
                 users = tuple(spot for spot in batch.stack if spot.is_users)
-                return MadeSize(users, axes.index((evidence.size, origin.stride)), len(axes), field_text(path))
+                return MadeSize(users, axes.index((size, origin.stride)), len(axes), field_text(path))
     return origin
 
 
@@ -145,13 +141,11 @@ def _take_census(suspects: Suspects, shown: set[Any], has_fixed_range: bool, can
 
 def _with_column(evidence: Evidence, suspects: Suspects) -> Evidence:
     """Adds the variable that is this field of all the data, and the instruction that made it."""
-    column = suspects.column
-    evidence.column = next(
-        (name for name, one in instances(evidence.namespace, object, depth=0) if one is column), None
-    )
-    if column is None:
-        evidence.column = None
-    elif isinstance(column, Tensor) and (view := view_of(column)) and view.past.writes:
+    if (column := suspects.column) is None:
+        return evidence
+    variables = instances(evidence.namespace, object, depth=0)
+    evidence.column = next((name for name, one in variables if one is column), None)
+    if isinstance(column, Tensor) and (view := view_of(column)) and view.past.writes:
         evidence.column_made_at = first_outside_torch(view.past.writes[-1].stack)
     return evidence
 
@@ -159,7 +153,7 @@ def _with_column(evidence: Evidence, suspects: Suspects) -> Evidence:
 def _explain_again(evidence: Evidence, counter: Counter) -> None:
     """Gives the caller the comparisons and the cause that follow from all the data."""
     if evidence.population:
-        census: Census = dataclasses.replace(counter.census, rows=counter.first_rows)
+        census = dataclasses.replace(counter.census, rows=counter.first_rows)
         evidence.finding = dataclasses.replace(evidence.finding, census=census)
         with torch._C.DisableTorchFunction():
             explain(evidence)
