@@ -1,6 +1,7 @@
 """The product as a newcomer meets it."""
 
 import os
+import re
 
 import pytest
 

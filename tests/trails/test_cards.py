@@ -69,6 +69,7 @@ def test_a_late_value_is_followed_through_its_offset_to_its_sample(kernel, worke
         ("prices[y.cuda()]", "prices = torch.ones(3)"),
     ],
 )
+@pytest.mark.long
 def test_a_label_is_followed_from_any_op(kernel, use, limit):
     kernel.must(LABELS, "classes = 3\nprices = torch.ones(3).cuda()")
     finding = kernel.finding(f"for x, y in DataLoader(data, 50):\n    {use}")
@@ -99,6 +100,7 @@ def test_padding_is_a_constant_with_a_name_and_no_sample(kernel):
     assert not samples_of(finding)
 
 
+@pytest.mark.long
 def test_an_offset_that_collate_adds_is_no_fault_of_the_sample(kernel):
     kernel.must("""
         rows, table = [torch.tensor([0, 1, 2])] * 8, nn.Embedding(5, 2).cuda()
@@ -109,6 +111,7 @@ def test_an_offset_that_collate_adds_is_no_fault_of_the_sample(kernel):
     assert in_order(told(finding, "value_trail"), "5 = 2 + 3", "2 is from `rows[1]`") and not samples_of(finding)
 
 
+@pytest.mark.long
 def test_a_number_that_no_op_made_is_followed_in_the_source(kernel):
     kernel.must("""
         class Digits(Dataset):
@@ -146,6 +149,7 @@ def test_splits_that_number_their_classes_differently_rule_out_a_larger_layer(ke
         ("data = TensorDataset(data.tensors[0], Y.flip(0))", set()),
     ],
 )
+@pytest.mark.long
 def test_a_sample_is_named_only_as_the_kernel_has_it(kernel, change, names):
     kernel.must(LABELS)
     finding = kernel.finding(
@@ -154,6 +158,7 @@ def test_a_sample_is_named_only_as_the_kernel_has_it(kernel, change, names):
     assert samples_of(finding) == names and finding["census"]["bad"] == 1
 
 
+@pytest.mark.long
 def test_a_sample_that_is_bad_only_by_chance_is_counted_apart(kernel):
     kernel.must(
         LABELS,
@@ -168,6 +173,7 @@ def test_a_sample_that_is_bad_only_by_chance_is_counted_apart(kernel):
     assert samples_of(finding) == {"mixed[41]"} and facts(finding["census"], "bad unsteady is_random") == [1, 1, True]
 
 
+@pytest.mark.long
 def test_a_column_that_changes_with_each_call_is_counted_in_full(kernel):
     kernel.must("ids = torch.zeros(12, 4).long(); ids[[0, 9], [0, 3]] = 7; data = TensorDataset(ids)")
     loop = "for (x,) in DataLoader(data, 4):\n    for step in range(4): table(x.cuda()[:, step])"
@@ -175,12 +181,14 @@ def test_a_column_that_changes_with_each_call_is_counted_in_full(kernel):
 
 
 @pytest.mark.parametrize("loss", ["F.binary_cross_entropy(scores.sigmoid(), scores.detach() * 0)", "scores.mean()"])
+@pytest.mark.long
 def test_a_nan_that_came_in_a_batch_names_its_sample(kernel, loss):
     kernel.must("X = torch.ones(40, 4); X[27, 2] = torch.nan; data, model = TensorDataset(X), nn.Linear(4, 1).cuda()")
     finding = kernel.finding(f"for (x,) in DataLoader(data, 8):\n    scores = model(x.cuda())\n    {loss}.backward()")
     assert facts(finding, "sample batch") == ["data[27]", 4] and "NaN is `[3, 2]`" in told(finding, "value_trail")
 
 
+@pytest.mark.long
 def test_a_copy_and_a_resized_table_quote_no_line(kernel):
     kernel.must(
         "import copy; table = nn.Embedding(5, 2).cuda(); twin, ids = copy.deepcopy(table), torch.tensor([7]).cuda()"
@@ -191,6 +199,7 @@ def test_a_copy_and_a_resized_table_quote_no_line(kernel):
     assert step["line"] is None and "`[5, 2]`" in step["text"]
 
 
+@pytest.mark.long
 def test_a_tied_table_has_the_tying_and_the_other_tables_line(kernel):
     kernel.must("""
         source, target = nn.Embedding(5, 2).cuda(), nn.Embedding(9, 2).cuda()
@@ -203,6 +212,7 @@ def test_a_tied_table_has_the_tying_and_the_other_tables_line(kernel):
     assert "It shares its weight with `source`" in told(kernel.finding(lookup), "limit_trail")
 
 
+@pytest.mark.long
 def test_a_fix_is_offered_in_a_helper(kernel):
     cell = """
         def load():
@@ -216,6 +226,7 @@ def test_a_fix_is_offered_in_a_helper(kernel):
     kernel.clean(cell.replace(fix["line"], fix["code"]))
 
 
+@pytest.mark.long
 def test_the_first_card_has_the_limit_and_so_has_a_restored_model(new_kernel):
     secret = "hf_AbCdEfGh12345678"
     kernel = new_kernel(f"words = 'abc'\ntable = nn.Embedding(len(words), 4).cuda(); len('{secret}')")
