@@ -41,6 +41,7 @@ def test_one_list_goes_from_the_card_to_the_training(story):
     assert "`at = 5`" in said and "--drop" in said and "(it was cell 9)" in said
 
 
+@pytest.mark.long
 def test_earlier_cells_see_what_they_first_saw(story):
     split = "split = torch.randperm(50).tolist()"
     earlier = [MODEL, "teacher = copy.deepcopy(model)", OPTIMIZER, "train(model, optimizer, range(3))"]
@@ -52,6 +53,7 @@ def test_earlier_cells_see_what_they_first_saw(story):
     assert story["[same(teacher, make()), same(model, by_hand(3, 5, 8))]"] == [True, True]
 
 
+@pytest.mark.long
 def test_random_numbers_go_on_from_the_checkpoint(story):
     model = "model = make(); model.insert(1, nn.Dropout())"
     story.fail(BAD, model, OPTIMIZER, TRAIN)
@@ -75,6 +77,7 @@ def test_it_can_stay_in_the_first_cell(story):
     assert story[WENT_ON] == [13, True]
 
 
+@pytest.mark.long
 def test_one_cell_can_have_it_all(story):
     def whole(data):
         return "\n".join([LOAD, EVERY_STEP, RESUME, IMPORTS, TOOLS, data, MODEL, "model(x.cuda())", OPTIMIZER, TRAIN])
@@ -84,6 +87,7 @@ def test_one_cell_can_have_it_all(story):
     assert story[WENT_ON] == [13, True]
 
 
+@pytest.mark.long
 def test_without_a_checkpoint_the_state_goes_in_as_the_cell_starts(story):
     evaluation = "with torch.no_grad(): loss = F.cross_entropy(model(x[5].cuda()), y[5].cuda()).item()"
     story.fail(BAD, MODEL, OPTIMIZER, "train(model, optimizer, range(4))", evaluation)
@@ -94,6 +98,7 @@ def test_without_a_checkpoint_the_state_goes_in_as_the_cell_starts(story):
 
 
 @pytest.mark.parametrize("data", [BAD, FIXED + "; y[0, 0] = 3"], ids=["after more steps", "before any step"])
+@pytest.mark.long
 def test_a_second_failure_keeps_the_training(story, data):
     story.fail(BAD, MODEL, OPTIMIZER, TRAIN)
     story.fail(EVERY_STEP if data == BAD else "pass", RESUME, data, MODEL, OPTIMIZER, TRAIN)
@@ -101,6 +106,7 @@ def test_a_second_failure_keeps_the_training(story, data):
     assert story[f"same(model, by_hand(5, {5 * (data == BAD)}, 8))"]
 
 
+@pytest.mark.long
 def test_a_cell_is_known_by_its_id_and_not_taken_for_its_twin(story):
     story.fail(FIXED, MODEL, OPTIMIZER, ("warm-up", TRAIN), BAD, ("main", TRAIN))
     story.run(RESUME, FIXED, MODEL, OPTIMIZER, ("warm-up", TRAIN))
@@ -109,6 +115,7 @@ def test_a_cell_is_known_by_its_id_and_not_taken_for_its_twin(story):
     assert story["same(model, by_hand(8, 5, 2))"]
 
 
+@pytest.mark.long
 def test_here_marks_another_cell_as_the_failed_one(story):
     story.fail(BAD, MODEL, OPTIMIZER, TRAIN)
     story.run(RESUME, FIXED, MODEL, OPTIMIZER)
@@ -117,6 +124,7 @@ def test_here_marks_another_cell_as_the_failed_one(story):
     assert story["same(model, by_hand(5, 2))"]
 
 
+@pytest.mark.long
 def test_waiting_training_can_be_dropped(story):
     story.fail(BAD, MODEL, OPTIMIZER, TRAIN)
     assert "Waiting to go in" in story.run(RESUME, "%cudadoctor")
@@ -124,12 +132,14 @@ def test_waiting_training_can_be_dropped(story):
     assert story["same(model, by_hand(8))"] and "No training is waiting" in story.run(f"{RESUME} --drop")
 
 
+@pytest.mark.long
 def test_nothing_goes_in_from_a_file_that_has_gone(story):
     story.fail(BAD, MODEL, OPTIMIZER, TRAIN)
     story.run(RESUME, FIXED, MODEL, OPTIMIZER, "%cudadoctor delete")
     assert "None of the saved training went in" in story.run(TRAIN) and story["same(model, by_hand(8))"]
 
 
+@pytest.mark.long
 def test_waiting_training_holds_no_gpu_memory(story):
     large = "model = make(); model.register_buffer('large', torch.zeros(5_000_000).cuda())"
     story.fail(BAD, large, OPTIMIZER, TRAIN)
@@ -137,6 +147,7 @@ def test_waiting_training_holds_no_gpu_memory(story):
     assert story["torch.cuda.memory_allocated() - before"] < 1e6
 
 
+@pytest.mark.long
 def test_a_value_from_after_the_failure_wins_but_a_model_does_not(story):
     loss = "criterion = nn.CrossEntropyLoss({})"
     later = ["y = y % 3", "device = 'cpu'", loss.format("ignore_index=3"), "model = nn.Linear(1, 1)"]
@@ -149,11 +160,13 @@ def test_a_value_from_after_the_failure_wins_but_a_model_does_not(story):
     assert story["same(model, by_hand(5))"]
 
 
+@pytest.mark.long
 def test_data_that_is_derived_from_the_fix_is_named(story):
     story.fail("rows = [1, 9]", "table = {'rows': rows}", KILL)
     assert "The old `rows` is still inside `table`" in story.run("rows = [1, 2]", RESUME)
 
 
+@pytest.mark.long
 def test_it_needs_a_restart(story):
     story.fail(KILL, restart=False)
     assert "Restart the kernel first" in story.kernel.run(RESUME).error

@@ -44,6 +44,7 @@ def test_all_of_a_model_goes_in_or_none(story, model, why):
     assert story["[steps(optimizer), same(model, twin)]"] == [8, True]
 
 
+@pytest.mark.long
 def test_tables_stay_the_users(story):
     def model(ids, size):
         return f"""{MODEL}; model.register_buffer('ids', torch.tensor({ids}).cuda())
@@ -70,6 +71,7 @@ def test_an_ema_and_a_best_copy_go_in_but_a_new_teacher_stays(story):
 
 
 @pytest.mark.parametrize(("folds", "taken"), [("[range(8), range(4)]", [13, 4]), ("[range(4), range(8)]", [4, 8])])
+@pytest.mark.long
 def test_a_local_model_gets_its_own_training_and_no_other_folds(story, folds, taken):
     loop = f"results = []\nfor batches in {folds}: results.append(fit(batches))"
     story.fail(BAD, FIT, loop)
@@ -77,6 +79,7 @@ def test_a_local_model_gets_its_own_training_and_no_other_folds(story, folds, ta
     assert story["results"] == taken and ("as folds do" in said) == (taken == [4, 8])
 
 
+@pytest.mark.long
 def test_folds_that_reset_one_model_get_no_training(story):
     loop = """
         for batches in (range(4), range(8)):
@@ -88,12 +91,14 @@ def test_folds_that_reset_one_model_get_no_training(story):
     assert story["torch.equal(results[0]['1.bias'], by_hand(4)[1].bias)"]
 
 
+@pytest.mark.long
 def test_a_new_optimizer_for_each_epoch_is_no_fold(story):
     loop = "for batches in (range(4), range(8)): train(model, torch.optim.SGD(model.parameters(), 0.1), batches)"
     story.fail(BAD, MODEL, loop)
     assert "went into `model` (from step 9)" in story.run(RESUME, FIXED, MODEL, loop)
 
 
+@pytest.mark.long
 def test_a_loop_variable_does_not_mix_up_models(story):
     build = "models = {}\nfor seed in (1, 2): model = models[seed] = make(seed=seed)"
     story.fail(BAD, build, "for model in models.values(): train(model, adam(model), range(8))")
@@ -104,18 +109,21 @@ def test_a_loop_variable_does_not_mix_up_models(story):
 @pytest.mark.parametrize(
     "alias", ["for last in ({}).parameters(): pass", "for last in [{}]: pass"], ids=["a weight", "a model"]
 )
+@pytest.mark.long
 def test_a_loop_variable_does_not_lead_training_into_a_new_model(story, alias):
     story.fail(BAD, MODEL, alias.format("model"), OPTIMIZER, TRAIN)
     story.run(RESUME, FIXED, MODEL, "teacher = make(seed=2)", alias.format("teacher"), OPTIMIZER, TRAIN)
     assert story["[same(teacher, make(seed=2)), same(model, by_hand(5, 8))]"] == [True, True]
 
 
+@pytest.mark.long
 def test_a_model_with_a_new_name_is_told_so(story):
     story.fail(BAD, MODEL, OPTIMIZER, ("main", TRAIN))
     said = story.run(RESUME, FIXED, "net = make(); opt = adam(net)", ("main", "train(net, opt, range(8))"))
     assert "`net` trains without any saved training" in said and story["same(net, by_hand(8))"]
 
 
+@pytest.mark.long
 def test_a_baseline_that_was_trained_again_stays(story):
     baseline = "baseline = make(); train(baseline, adam(baseline), range({}))"
     story.fail(BAD, baseline.format(4), MODEL, OPTIMIZER, TRAIN)
@@ -123,6 +131,7 @@ def test_a_baseline_that_was_trained_again_stays(story):
     assert story["[same(baseline, by_hand(2)), steps(optimizer)]"] == [True, 13]
 
 
+@pytest.mark.long
 def test_a_tensor_that_is_trained_by_itself(story):
     build = "scale = torch.ones(3, device='cuda', requires_grad=True); optimizer = torch.optim.Adam([scale], 0.1)"
     cell = "train(lambda ids: scale * ids[:, None], optimizer, batches)"
@@ -132,6 +141,7 @@ def test_a_tensor_that_is_trained_by_itself(story):
     assert story["[scale.tolist() == trained, steps(optimizer)]"] == [True, 5]  # the untrained gradient was dropped
 
 
+@pytest.mark.long
 def test_state_follows_a_model_that_moves_to_the_gpu_later(story):
     on_cpu, cell = "model = make().cpu(); optimizer = adam(model)", f"model.cuda(); {TRAIN}"
     story.fail("%config CudaDoctor.checkpoint_seconds = 30", FIXED, on_cpu, cell, BAD, cell)
@@ -139,6 +149,7 @@ def test_state_follows_a_model_that_moves_to_the_gpu_later(story):
     assert story["same(model, by_hand(8, 8))"]
 
 
+@pytest.mark.long
 def test_another_kind_of_optimizer_starts_anew(story):
     story.fail(BAD, MODEL, OPTIMIZER, TRAIN)
     said = story.run(RESUME, FIXED, MODEL, "optimizer = torch.optim.Adagrad(model.parameters())", TRAIN)
@@ -165,6 +176,7 @@ def test_a_lower_rate_wins_and_the_schedule_goes_on(story, scheduler):
     assert story["resumed"] == pytest.approx(story["rates[5:13]"])
 
 
+@pytest.mark.long
 def test_a_new_scheduler_does_not_lower_a_restored_rate_twice(story):
     cells = SCHEDULERS, "scheduler = StepLR(optimizer, 2, 0.5)", SCHEDULED.format("scheduler.step()")
     story.fail(BAD, MODEL, OPTIMIZER, *cells)
@@ -173,6 +185,7 @@ def test_a_new_scheduler_does_not_lower_a_restored_rate_twice(story):
 
 
 @pytest.mark.parametrize(("rate", "first"), [(0.1, 0.1 / 2**4), (0.02, 0.02)])
+@pytest.mark.long
 def test_a_plateau_keeps_its_rate_unless_the_user_chose_another(story, rate, first):
     cells = SCHEDULERS, "scheduler = ReduceLROnPlateau(optimizer, 'min', 0.5, 0)", SCHEDULED.format("scheduler.step(1)")
     story.fail(BAD, MODEL, OPTIMIZER, *cells)
@@ -181,6 +194,7 @@ def test_a_plateau_keeps_its_rate_unless_the_user_chose_another(story, rate, fir
 
 
 @pytest.mark.parametrize("is_rebuilt", [True, False])
+@pytest.mark.long
 def test_one_cycle_is_held_at_its_last_step(story, is_rebuilt):
     build = MODEL, OPTIMIZER, SCHEDULERS, "scheduler = OneCycleLR(optimizer, 0.1, total_steps=8)"
     story.fail(BAD, *build, SCHEDULED.format("scheduler.step()"))
@@ -189,6 +203,7 @@ def test_one_cycle_is_held_at_its_last_step(story, is_rebuilt):
     assert story["[scheduler.last_epoch, rates[-1] == rates[-2] < 1e-5]"] == [7, True]
 
 
+@pytest.mark.long
 def test_a_scaler_in_a_function(story):
     main = """
         def main():
