@@ -140,9 +140,9 @@ def _of_weight(evidence: Evidence, weight: Weight, opening: str) -> Limit:
     """A tied weight has the size that its table was given. Where it was tied is shown only if the user did that."""
     others = (one for one in _weights(evidence) if one.tensor is weight.tensor and one.layer is not weight.layer)
     table = next((one._replace(axis=weight.axis) for one in others if isinstance(one.layer, TABLES)), None)
-    if not table:
-        return Limit(_trail_of(weight, evidence, opening), weight)
     own = _trail_of(weight, evidence, opening)
+    if not table:
+        return Limit(own, weight)
     if isinstance(weight.layer, TABLES) and own[0].way is not Way.LEADS_TO_IT:
         return Limit([*own, Link(Step(f"It shares its weight with `{table.expression}`."))])
     is_tied_by_the_user = own[0].way is Way.LEADS_TO_IT and (own[0].file or own[0].cell is not None)

@@ -53,7 +53,7 @@ def disagreement(evidence: Evidence) -> str | None:
     return None
 
 
-def _difference(small: Numbering, large: Numbering) -> str | None:
+def _difference(small: Numbering, large: Numbering) -> str:
     shared = [name for name in small.numbers if name in large.numbers]
     sizes = counted(len(small.numbers), "class" if small.is_of_classes else "name")
     text = f"`{small.expression}` has {sizes}, and `{large.expression}` has {len(large.numbers):,}."

@@ -37,7 +37,7 @@ class Assignment(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def parsed(source: str) -> ast.Module:
-    """The tree of some code. It is empty if that is not valid Python."""
+    """The tree of some code. It is empty if that is not valid Python. Callers share it, and must not change it."""
     with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the code has given its warnings already
         return ast.parse(source)

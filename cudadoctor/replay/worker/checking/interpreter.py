@@ -126,10 +126,7 @@ def _merge(info: Operator, inputs: list[Tensor], args: tuple[Any, ...]) -> Marks
 def _is_arithmetic_on_weights(info: Operator, inputs: list[Tensor]) -> bool:
     """Whether the op uses a weight, which is what the scan skips. Initializing or moving one does not count."""
     heavy = info.is_heavy or (info.name == "_to_copy" and torch.is_autocast_enabled("cpu"))
-    return heavy and any(
-        one.is_floating_point() and (isinstance(one, torch.nn.Parameter) or "_weight" in marks.home(one))
-        for one in inputs
-    )
+    return heavy and any(one.is_floating_point() and marks.is_weight(one) for one in inputs)
 
 
 def _run(info: Operator, args: Any, kwargs: Any, inputs: list[Tensor], on_gpu: bool, fault: Any) -> tuple[Any, bool]:

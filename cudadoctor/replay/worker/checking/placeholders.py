@@ -103,7 +103,7 @@ class Placeholders:
     def look_for_nan(self, inputs: list[Tensor]) -> None:
         """Notes a NaN in the real data that is about to meet the weights, where a scan loses sight of it."""
         for tensor in inputs:
-            is_data = not (isinstance(tensor, torch.nn.Parameter) or "_weight" in marks.home(tensor))
+            is_data = not marks.is_weight(tensor)
             if is_data and not self.saw_nan_data and tensor.is_floating_point() and tensor.layout is torch.strided:
                 self.saw_nan_data = tensor.itemsize > 1 and not tensor.sum(dtype=torch.float32).isfinite().item()
 

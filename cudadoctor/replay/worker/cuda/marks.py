@@ -33,6 +33,11 @@ def home(tensor: Tensor) -> dict[str, Any]:
         return tensor.__dict__  # a sparse or lazy tensor
 
 
+def is_weight(tensor: Tensor) -> bool:
+    """Whether a tensor is a parameter, or shares the memory of one."""
+    return isinstance(tensor, torch.nn.Parameter) or "_weight" in home(tensor)
+
+
 def of(tensor: Tensor) -> Marks:
     return home(tensor).get("_marks", PLAIN)
 

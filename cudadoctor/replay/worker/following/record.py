@@ -160,7 +160,7 @@ class Record:
 
     @harmless()
     def note_view(self, info: Operator, source: Tensor, result: Any) -> None:
-        if not is_followable(source) or sizes.is_weight(source):
+        if not is_followable(source) or marks.is_weight(source):
             return
         stack = functools.cache(self._stack)
         past, whole = past_of(source), Region.of(source)
@@ -231,7 +231,7 @@ def _is_by_the_model(tensor: Tensor) -> bool:
     if not tensor.is_floating_point():
         return False
     past = marks.home(tensor).get("_past")
-    return sizes.is_weight(tensor) or tensor.requires_grad or bool(past and past.is_by_the_model)
+    return marks.is_weight(tensor) or tensor.requires_grad or bool(past and past.is_by_the_model)
 
 
 def _is_worth_undoing(target: Tensor, is_by_the_model: bool) -> bool:

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ....advice import HeldSize, MadeSize
@@ -20,12 +19,8 @@ Origin = MadeSize | HeldSize
 _MULTIPLIES = re.compile(r"(add|b|badd)?mm")
 
 
-def is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or "_weight" in marks.home(tensor)
-
-
 def origin_of(tensor: Tensor, axis: int) -> Origin:
-    is_a_weight = is_weight(tensor)
+    is_a_weight = marks.is_weight(tensor)
     noted = None if is_a_weight else _noted(tensor).get(_key(tensor, axis))
     return noted or HeldSize(weakref.ref(tensor.untyped_storage()), tensor.stride(axis), is_a_weight)
 
