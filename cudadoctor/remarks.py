@@ -42,6 +42,8 @@ class Topic(enum.Enum):
     CLEAN_SCAN = enum.auto()
     CLEAN_IN_PART = enum.auto()
     NOT_REPRODUCED = enum.auto()
+    DATA_IN_RANGE = enum.auto()
+    NO_DATA_CHECKED = enum.auto()
 
     # Why a replay has no verdict.
     INTERRUPTED = enum.auto()
@@ -59,6 +61,7 @@ class Topic(enum.Enum):
     VALUES_NEEDED = enum.auto()
     NOTHING_CHECKED = enum.auto()
     DATABASE_WRITTEN = enum.auto()
+    DATA_LEFT_UNREAD = enum.auto()
 
     # What a replay left out.
     COMMAND_SKIPPED = enum.auto()
@@ -68,7 +71,10 @@ class Topic(enum.Enum):
 
     # How a replay differs from the GPU run.
     FOUND_BY_SCAN = enum.auto()
+    FOUND_IN_THE_DATA = enum.auto()
     ONLY_SCANNED = enum.auto()
+    MODULES_SKIPPED = enum.auto()
+    ONLY_THE_DATA = enum.auto()
     GPU_FAILED_ALONE = enum.auto()
     OTHER_FAULT_ON_GPU = enum.auto()
     GPU_RANDOMNESS = enum.auto()
@@ -85,6 +91,18 @@ class Topic(enum.Enum):
     NO_LOADER_WORKERS = enum.auto()
     STARTED_AFRESH = enum.auto()
     EARLIER_CELL_RAISED = enum.auto()
+
+    # What a replay has read of the data.
+    MORE_TO_READ = enum.auto()
+    SPLITS_NOT_READ = enum.auto()
+    ROW_NOT_REACHED = enum.auto()
+    LATER_CODE_NOT_REACHED = enum.auto()
+    EPOCHS_CUT_SHORT = enum.auto()
+    NO_LOADER = enum.auto()
+    NOT_FOLLOWED = enum.auto()
+    STREAM_CUT_OFF = enum.auto()
+    SAMPLES_UNREADABLE = enum.auto()
+    BATCHES_UNEXPLAINED = enum.auto()
 
     # Notes on a replay.
     ROWS_MAY_DIFFER = enum.auto()

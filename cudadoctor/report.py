@@ -64,14 +64,41 @@ class Census:
     rows: list[dict[str, Any]] = field(default_factory=list)
     unsteady: int = 0
     is_random: bool = False
+    dataset: str | None = None
 
     @property
     def has_more(self) -> bool:
-        """Whether `--all` would show more."""
+        """Whether some of its samples were not read, or are not listed."""
         return not self.is_complete or len(self.rows) < self.further
 
     def __str__(self) -> str:
         return words.census_text(self)
+
+
+@dataclass
+class Coverage:
+    """How much of one dataset a replay has checked. `samples` is None for a stream that has not ended."""
+
+    dataset: str
+    samples: int | None
+    checked: int
+    bad: int
+
+    def __str__(self) -> str:
+        return words.coverage_text(self)
+
+
+@dataclass
+class BadSample:
+    """A sample that holds bad values. `Report.samples()` describes each field."""
+
+    sample: str | None
+    dataset: str
+    index: int | str | None
+    values: list[Number]
+    count: int
+    about: str | None
+    split: str
 
 
 @dataclass
@@ -123,6 +150,8 @@ class Finding:
     limit_trail: list[Step] = field(default_factory=list)
     value_trail: list[Step] = field(default_factory=list)
     comparisons: list[str] = field(default_factory=list)
+    dataset: str | None = None
+    index: int | str | None = None
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Finding:
@@ -198,6 +227,9 @@ class Report:
     matches_recorder: bool | None = None
     error_code: int | None = None
     remarks: list[dict[str, Any]] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
+    covers_all: bool = False
+    bad_samples: list[BadSample] = field(default_factory=list)
 
     def add_caveats(self, *caveats: str) -> None:
         for caveat in caveats:
@@ -211,7 +243,27 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Report:
-        return cls(**{**data, "findings": list(map(Finding.from_dict, data["findings"]))})
+        parts: dict[str, Any] = {
+            "findings": list(map(Finding.from_dict, data["findings"])),
+            "coverage": [Coverage(**one) for one in data.get("coverage", ())],
+            "bad_samples": [BadSample(**one) for one in data.get("bad_samples", ())],
+        }
+        return cls(**{**data, **parts})
+
+    def samples(self) -> pandas.DataFrame:
+        """A frame with one row for each bad sample of every dataset that was read.
+
+        `dataset` names your own dataset, through `Subset` and `random_split`, and `index` is the sample's position in
+        it. `sample` is the code for the sample, where there is any. `values` are its different bad values, `count` is
+        the number of its bad elements, and `about` is its file or the start of its text. `split` is the `dataset` of
+        its line in `coverage`.
+        """
+        import pandas
+
+        rows: dict[object, dict[str, Any]] = {}
+        for at, one in enumerate(self.bad_samples):  # several folds may share a sample
+            rows.setdefault(at if one.index is None else (one.dataset, one.index), vars(one))
+        return pandas.DataFrame(rows.values(), columns=[one.name for one in dataclasses.fields(BadSample)])
 
     def to_frame(self) -> pandas.DataFrame:
         """A row per bad element, up to 10,000, and one per further bad sample. `attrs["count"]` has the true count."""

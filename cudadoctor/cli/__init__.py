@@ -81,12 +81,12 @@ def _add_check(commands: Any) -> None:
         words = _words(options, parser)
         if check.is_notebook(words[0]):  # it has no arguments, so what follows can only be ours
             words = [words[0], *parser.parse_args(words[1:], options).words]
-        return check.main(words, Options(options.timeout, options.full, options.all), options.report)
+        return check.main(words, Options(options.timeout, options.full, options.all, options.data_only), options.report)
 
     parser = commands.add_parser(
         "check",
         help="look for a bad value in a script or a notebook, with no GPU",
-        usage="cudadoctor check [-h] [--all] [--full] [--timeout SECONDS] [--report FILE] COMMAND ...",
+        usage="cudadoctor check [-h] [--all] [--data-only] [--full] [--timeout SECONDS] [--report FILE] COMMAND ...",
         description="Runs a script or a notebook from the top on the CPU, and looks for a value that a GPU would fail "
         "on. It skips the model's calculations where it can. Your files are not changed, but network requests are "
         "really sent. Put options before COMMAND: what follows goes to the script. Example: cudadoctor check --all "
@@ -95,7 +95,12 @@ def _add_check(commands: Any) -> None:
         "syntax error, and 3 if the check could not tell.",
         allow_abbrev=False,
     )
-    parser.add_argument("--all", action="store_true", help="read the whole dataset, and list every bad sample")
+    parser.add_argument(
+        "--all", action="store_true", help="read every dataset that the code uses, and list every bad sample"
+    )
+    parser.add_argument(
+        "--data-only", action="store_true", help="read all the data once, without running the job to its end"
+    )
     parser.add_argument("--full", action="store_true", help="skip the fast scan, and compute everything")
     parser.add_argument(
         "--timeout", type=seconds, metavar="SECONDS", help="stop after this long, and say how far it got"

@@ -15,7 +15,7 @@ from ..places import Cell
 from ..remarks import Topic
 from ..render import terminal
 from ..replay.commands import Command, command_of, is_python, starts_python
-from ..replay.job import CELLS, SCRIPTS, Job
+from ..replay.job import CELLS, SCRIPTS, Job, Reads
 from ..replay.process import Workers
 from ..replay.progress import Progress
 from ..replay.session import Options, Request, Session
@@ -25,7 +25,7 @@ from ..torch_version import UnsupportedTorch, check_installed_torch
 from .usage import BadUsage, require_a_place_for_the_report, write_report
 
 _EXIT_CODES = {"clean": 0, "found": 1, "inconclusive": 3}
-_OUR_OPTIONS = {"--all", "--full", "--timeout", "--report"}
+_OUR_OPTIONS = {"--all", "--data-only", "--full", "--timeout", "--report"}
 _FORMS = "`python train.py`, `python -m package`, `torchrun train.py` or `accelerate launch train.py`"
 
 
@@ -42,7 +42,13 @@ def main(words: list[str], options: Options, report_file: str | None) -> int:
     except UnsupportedTorch as error:
         raise BadUsage(str(error)) from None
     subject = "notebook" if job.cells else "script"
-    circumstances = Circumstances("absent", f"the top of {name}", subject=subject, makes_its_own_data=True)
+    circumstances = Circumstances(
+        "absent",
+        f"the top of {name}",
+        subject=subject,
+        makes_its_own_data=True,
+        command_for_all=f"cudadoctor check --all {shlex.join(words)}",
+    )
     workers, console = Workers(CELLS if job.cells else SCRIPTS), _Console()
     try:
         report = Session(workers, Request(job, circumstances, options, memory_for_a_replay())).run(console)
@@ -50,7 +56,7 @@ def main(words: list[str], options: Options, report_file: str | None) -> int:
         workers.stop()
         console.clear()
     write_report(report, report_file)
-    terminal.show(report, sys.stderr, all_rows=options.all)
+    terminal.show(report, sys.stderr, all_rows=options.reads != Reads.ONE)
     has_syntax_error = any(Topic.of(remark) is Topic.SYNTAX_ERROR for remark in report.remarks)
     return 2 if has_syntax_error else _EXIT_CODES[report.verdict]
 

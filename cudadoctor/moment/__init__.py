@@ -9,8 +9,8 @@ from .process import environment, modules, settings
 from .reach import ALL, Reach, edited_by, reach_of
 from .roots import Root, own_name
 from .state import State
-from .training.frames import local_models
-from .training.loops import position_in
+from .training.frames import local_models, locals_of
+from .training.loops import is_assigned_in_a_loop, position_in
 from .training.pace import Pace
 from .training.progress import InsideCell
 from .training.steps import Steps, parameters_of
@@ -39,10 +39,12 @@ __all__ = [
     "Weights",
     "edited_by",
     "environment",
+    "is_assigned_in_a_loop",
     "is_training_in_a_thread",
     "keep_alive",
     "library_of",
     "local_models",
+    "locals_of",
     "modules",
     "own_name",
     "parameters_of",

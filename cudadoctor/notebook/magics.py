@@ -23,7 +23,7 @@ from .saves import save_list
 from .saves.commands import SaveCommands
 from .saves.resume_command import ResumeCommand
 
-_CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full] [--all] [--from-top]"
+_CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full] [--all] [--data-only] [--from-top]"
 _CUDADOCTOR_USAGE = (
     "%cudadoctor [status | save | restart [--discard] | resume [N|PATH] [--here] | resume --drop "
     "| restore [N|PATH] [--latest] [--overwrite] [--only NAME...] "
@@ -60,7 +60,8 @@ class DoctorMagics(Magics):
     @magic_arguments()
     @argument("--timeout", type=seconds, metavar="SECONDS", help="Stop after this long, and say how far it got.")
     @argument("--full", action="store_true", help="Skip the fast scan, and compute everything.")
-    @argument("--all", action="store_true", help="Read the whole dataset, and list every bad sample.")
+    @argument("--all", action="store_true", help="Read every dataset that the code uses, and list every bad sample.")
+    @argument("--data-only", action="store_true", help="Read all the data once, without running the job to its end.")
     @argument("--from-top", action="store_true", help="Replay the cells that have run, from the first one.")
     @no_var_expand
     @line_cell_magic
@@ -86,7 +87,8 @@ class DoctorMagics(Magics):
         watch = self.doctor.with_torch()
         from ..replay.session import Options
 
-        watch.replay_in_cell(cell, Options(options.timeout, options.full, options.all), from_top=options.from_top)
+        chosen = Options(options.timeout, options.full, options.all, options.data_only)
+        watch.replay_in_cell(cell, chosen, from_top=options.from_top)
 
     @line_magic
     def cudadoctor(self, line: str) -> None:

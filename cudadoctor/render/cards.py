@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..program import short_path
-from ..report import EXTRA_COLUMNS, Census, Finding, Report, Step
+from ..report import EXTRA_COLUMNS, BadSample, Census, Finding, Report, Step
 from ..words import counted, number_text
 from . import markup
 from .markup import NOTHING, Markup
-from .wording import caveats_of, what_was_checked
+from .wording import caveats_of, coverage_lines, what_was_checked
 
 PAGE_ROWS = 10
+_MOST_VALUES = 4
 _RUN_AGAIN = markup.sentence("Then run that cell again, and the cells after it.")
 _RESTART = markup.sentence("Then run `%cudadoctor restart`, which says how to go on.")
 
 
-def diagnosis(finding: Finding, *more_details: Markup, then: Markup = _RUN_AGAIN) -> Markup:
-    """`then` says what to do once a cell has been edited."""
+def diagnosis(finding: Finding, *more_details: Markup, then: Markup = _RUN_AGAIN, read: Markup = NOTHING) -> Markup:
+    """`then` says what to do once a cell has been edited, and `read` what was found in the rest of the data."""
     parts = [markup.heading(finding.headline)]
     if finding.line:
         parts += [markup.aside(f"In {finding.where or 'your code'}:"), markup.code(finding.line)]
@@ -30,7 +31,7 @@ def diagnosis(finding: Finding, *more_details: Markup, then: Markup = _RUN_AGAIN
         _trail("Where the limit came from:", finding.limit_trail),
         _trail("Where the value came from:", finding.value_trail),
         markup.sentence(" ".join(finding.comparisons), lead="To compare:") if finding.comparisons else NOTHING,
-        _census(finding.census),
+        read,
         _advice(finding, then),
     ]
     details = markup.join(
@@ -59,11 +60,8 @@ def with_new_lines(steps: list[Step]) -> Iterator[tuple[Step, str | None]]:
         yield step, None if is_shown else step.line
 
 
-def _census(census: Census | None) -> Markup:
-    if not census:
-        return NOTHING
-    more = " Add `--all` to `%%cudacheck` to find them all." if census.has_more else ""
-    return markup.sentence(f"{census}{more}", lead="In the whole dataset:" if census.is_complete else "So far:")
+def _coverage(report: Report) -> Markup:
+    return markup.join(*(markup.sentence(text, lead) for lead, text in coverage_lines(report)))
 
 
 def _value_counts(census: Census | None) -> Markup:
@@ -106,6 +104,25 @@ def bad_values(finding: Finding, rows: list[dict[str, Any]]) -> Markup:
     return markup.grid(["position", "value", "valid range", *extra], cells)
 
 
+def bad_samples(samples: list[BadSample]) -> Markup:
+    """A table with a row for each sample."""
+    columns = {
+        "sample": [
+            one.sample or " ".join(filter(None, [one.dataset, _text(one.index) and f"[{one.index}]"]))
+            for one in samples
+        ],
+        "about": [one.about or "" for one in samples],
+        "values": [
+            ", ".join(map(number_text, one.values[:_MOST_VALUES])) + ", …" * (len(one.values) > _MOST_VALUES)
+            for one in samples
+        ],
+        "count": [f"{one.count:,}" for one in samples],
+        "split": [one.split for one in samples] if len({one.split for one in samples}) > 1 else [],
+    }
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    return markup.grid(list(columns), zip(*columns.values()))
+
+
 def _text(value: Any) -> str:
     return "" if value is None else str(value)
 
@@ -122,7 +139,8 @@ def replay_card(report: Report) -> Markup:
         others = (
             markup.folded(f"Also: {one.headline}", diagnosis(one, then=_then(report))) for one in report.findings[1:]
         )
-        tone, answer = markup.BAD, markup.join(diagnosis(report.findings[0], then=_then(report)), *others)
+        first = diagnosis(report.findings[0], then=_then(report), read=_coverage(report))
+        tone, answer = markup.BAD, markup.join(first, *others)
     elif report.verdict == "clean":
         tone, answer = markup.GOOD if report.exact else markup.UNSURE, markup.heading(report.summary or "")
     else:
@@ -130,7 +148,8 @@ def replay_card(report: Report) -> Markup:
         tone, answer = markup.UNSURE, markup.join(heading, markup.sentence(report.summary or ""))
     checked = "" if report.findings else what_was_checked(report)
     sentences = map(markup.sentence, filter(None, [checked, *report.notes]))
-    return markup.box(tone, answer, *sentences, markup.divider(), _about_the_replay(report))
+    read = NOTHING if report.findings else _coverage(report)
+    return markup.box(tone, answer, read, *sentences, markup.divider(), _about_the_replay(report))
 
 
 def _then(report: Report) -> Markup:

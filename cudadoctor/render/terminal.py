@@ -10,9 +10,9 @@ from typing import NamedTuple, TextIO
 
 from ..program import short_path
 from ..report import Finding, Report, Step
-from .cards import bad_values, with_new_lines
+from .cards import bad_samples, with_new_lines
 from .markup import printable
-from .wording import caveats_of, what_was_checked
+from .wording import caveats_of, coverage_lines, what_was_checked
 
 _RED, _GREEN, _YELLOW, _BLUE, _BOLD = "1;31", "1;32", "1;33", "1;34", "1"
 _MOST_ROWS = 10
@@ -49,7 +49,7 @@ def notice(text: str) -> None:
 def text_of(report: Report, has_colour: bool = False, all_rows: bool = False) -> str:
     style, lines = _Style(has_colour), []
     for finding in report.findings:
-        lines += _diagnosis(finding, style, all_rows)
+        lines += _diagnosis(finding, style, _read(report, style, all_rows) if finding is report.findings[0] else [])
     if not report.findings:
         lines += _without_a_finding(report, style)
     lines += [style.remark("note", text) for text in [*report.notes, *caveats_of(report)]]
@@ -64,10 +64,24 @@ def _without_a_finding(report: Report, style: _Style) -> list[str]:
     else:
         colour, label = _YELLOW, "no result"
     checked = what_was_checked(report) if report.source == "replay" else ""
-    return [style.title(colour, label, report.summary or ""), *([style.remark("note", checked)] if checked else [])]
+    return [
+        style.title(colour, label, report.summary or ""),
+        *_read(report, style),
+        *([style.remark("note", checked)] if checked else []),
+    ]
 
 
-def _diagnosis(finding: Finding, style: _Style, all_rows: bool) -> list[str]:
+def _read(report: Report, style: _Style, all_rows: bool = False) -> list[str]:
+    """What was found in each dataset."""
+    lines = [style.remark("data", f"{lead} {text}") for lead, text in coverage_lines(report)]
+    samples = report.bad_samples
+    if len(samples) > 1:
+        table = bad_samples(samples if all_rows else samples[:_MOST_ROWS])
+        lines.append(style.remark("bad samples", f"\n{table.text}"))
+    return lines
+
+
+def _diagnosis(finding: Finding, style: _Style, read: list[str]) -> list[str]:
     lines = [style.title(_RED, "error", finding.headline)]
     if finding.line and finding.file:
         is_a_file = os.path.isfile(finding.file)
@@ -81,12 +95,7 @@ def _diagnosis(finding: Finding, style: _Style, all_rows: bool) -> list[str]:
     for label, steps in (("the limit", finding.limit_trail), ("the value", finding.value_trail)):
         lines += [style.remark(label, "\n".join(_trail(steps)))] if steps else []
     lines += [style.remark("note", text) for text in finding.comparisons]
-    if census := finding.census:
-        more = " Add `--all` to list them all." if census.has_more else ""
-        lines.append(style.remark("note", f"{census}{more}"))
-        if census.rows:
-            table = bad_values(finding, finding.rows if all_rows else finding.rows[:_MOST_ROWS])
-            lines.append(style.remark("bad values", f"\n{table.text}"))
+    lines += read
     if finding.explanation:
         lines.append(style.remark("a guess at why" if finding.guess else "why", finding.explanation))
     if fix := finding.fix:

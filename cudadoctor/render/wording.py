@@ -7,7 +7,8 @@ from collections.abc import Callable
 from ..masking import masked
 from ..remarks import Remark, Topic
 from ..report import Finding, Report
-from ..words import counted, duration, listed
+from ..words import counted, dataset_text, duration, listed
+from ..words.findings import samples_text
 
 UNCOMPILED = (
     "Code under `torch.compile` runs uncompiled while the guard is on, so that it can be checked. "
@@ -59,6 +60,20 @@ def _doubtful_error(remark: Remark) -> str:
     return f"The replay stopped{place}. {cause} {remark['error']}"
 
 
+def _splits_not_read(remark: Remark) -> str:
+    it = "it" if len(remark["names"]) == 1 else "them"
+    how = f"To read {it}, use `{remark['command']}`."
+    if not remark["command"]:
+        how = f"To read {it}, use `--data-only` on the code that goes through {it}."
+    return f"Not read: {listed(remark['names'])}. {how}"
+
+
+def _not_followed(remark: Remark) -> str:
+    place = f"`{remark['line']}`" if remark["line"] else "the GPU"
+    then = "so your own loop read it" if remark["is_read"] else "so only the rows that your loop took were checked"
+    return f"cudadoctor could not follow how {dataset_text(remark['dataset'])} gets to {place}, {then}."
+
+
 def _cut_short(reason: str) -> str:
     return reason + " It had got this far: {progress}."
 
@@ -98,6 +113,8 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     ),
     Topic.CLEAN_IN_PART: "No bad value in the part that ran",
     Topic.NOT_REPRODUCED: "The GPU's failure was not reproduced",
+    Topic.DATA_IN_RANGE: lambda remark: f"The data {'' if remark['is_all'] else 'that was read '}is in range",
+    Topic.NO_DATA_CHECKED: "No data went into an operation that CUDA checks",
     Topic.INTERRUPTED: _cut_short("You interrupted the replay."),
     Topic.TIMED_OUT: _cut_short("The replay reached its timeout of {seconds:g} seconds."),
     Topic.OUT_OF_MEMORY: _cut_short(
@@ -117,13 +134,21 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     Topic.VALUES_NEEDED: _values_needed,
     Topic.NOTHING_CHECKED: lambda remark: f"Nothing was checked. {sentence(remark | remark['because'])}",
     Topic.DATABASE_WRITTEN: "The {subject} writes to a database.",
+    Topic.DATA_LEFT_UNREAD: lambda remark: (
+        f"No bad value was found, but not all of {' and '.join(map(dataset_text, remark['datasets']))} was read."
+    ),
     Topic.COMMAND_SKIPPED: "The command `{command}` was not run.",
     Topic.PROCESS_SKIPPED: "The {subject} started another process, and what ran there was not checked.",
     Topic.RANKS_SKIPPED: "The {subject} starts {count} processes. Only the first one, rank 0, was checked.",
     Topic.OBJECT_DID_NOTHING: "{what}",
     Topic.FOUND_BY_SCAN: "The fast scan found this value. It skips the model's calculations, so it may "
     "have missed an earlier problem there. Add `--full` to compute everything.",
+    Topic.FOUND_IN_THE_DATA: "`--data-only` reads every row, even one that a step limit or `drop_last` leaves out. So "
+    "your run may fail at another row first, or not reach this one.",
     Topic.ONLY_SCANNED: _only_scanned,
+    Topic.MODULES_SKIPPED: "After the first steps, the scan skipped the modules in which it had seen nothing to check.",
+    Topic.ONLY_THE_DATA: "Only the data was checked, as the first steps of each loop use it. The job can still fail, "
+    "from a NaN or from something that your code does later.",
     Topic.GPU_FAILED_ALONE: "The GPU run failed and this one did not, so something differed between them.",
     Topic.OTHER_FAULT_ON_GPU: _other_fault,
     Topic.GPU_RANDOMNESS: "{names} drew random numbers on the GPU. The CPU draws different ones.",
@@ -144,6 +169,24 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     Topic.STARTED_AFRESH: "The replay ran your cells again, and read your files as they are now. Unless the cells set "
     "a seed, random numbers differ from those in your notebook.",
     Topic.EARLIER_CELL_RAISED: "In the replay, {cell} raised an error, and the next cell went on from there. {error}",
+    Topic.MORE_TO_READ: "To read all the data and list every bad sample, use `{command}`.",
+    Topic.SPLITS_NOT_READ: _splits_not_read,
+    Topic.ROW_NOT_REACHED: "This run would not reach that row: it ended without it. A longer run, or one with another "
+    "order, would fail there.",
+    Topic.LATER_CODE_NOT_REACHED: "The check stopped before the end of the {subject}, so later code was not reached.",
+    Topic.EPOCHS_CUT_SHORT: "Long epochs were cut short, so a dataset that only a late step uses was not read.",
+    Topic.NO_LOADER: "No `DataLoader` gave the data, so only the rows that the {subject} took were checked.",
+    Topic.NOT_FOLLOWED: _not_followed,
+    Topic.STREAM_CUT_OFF: lambda remark: (
+        f"Of the stream {dataset_text(remark['dataset'])}, only the first {remark['count']:,} records were read."
+    ),
+    Topic.SAMPLES_UNREADABLE: lambda remark: (
+        f"{counted(remark['count'], 'sample')} of {dataset_text(remark['dataset'])} could not be loaded."
+    ),
+    Topic.BATCHES_UNEXPLAINED: lambda remark: (
+        f"In {counted(remark['count'], 'batch')} of {dataset_text(remark['dataset'])}, a bad value could not be "
+        "traced to a sample. Those samples do not count as checked."
+    ),
     Topic.ROWS_MAY_DIFFER: "These row numbers are from the replay. If your code shuffles or splits the data with no "
     "seed, yours are different. So look at a row's value before you delete it.",
     Topic.NAN_IN_DATA: "Some data that went into the model has NaN or infinity in it.",
@@ -204,9 +247,28 @@ def caveats_of(report: Report) -> list[str]:
 def what_was_checked(report: Report) -> str:
     """A sentence on the calls that a replay has checked, or nothing."""
     calls = ", ".join(f"`{name}` ({counted(count, 'call')})" for name, count in report.checked.items() if count)
+    if any(Topic.of(remark) in (Topic.ONLY_THE_DATA, Topic.DATA_LEFT_UNREAD) for remark in report.remarks):
+        return ""  # most batches have had no call
     if report.verdict != "clean":
         return f"Checked until then: {calls}." if calls else ""
     return f"It ran to its end. Checked: {calls}." if calls else "It ran to its end, and did nothing that CUDA checks."
+
+
+def coverage_lines(report: Report) -> list[tuple[str, str]]:
+    """A lead and a sentence for each dataset that was read. The one that failed comes first, with its census."""
+    lines, census = [], next((finding.census for finding in report.findings if finding.census), None)
+    others = [one for one in report.coverage if not (census and census.dataset == one.dataset)]
+    if census:
+        place = "the whole dataset" if report.covers_all and not others else dataset_text(census.dataset or "the data")
+        lines.append((f"In {place}{'' if census.is_complete else ', so far'}:", str(census)))
+        # A census is of one field, and `--all` may have found bad values in another.
+        others = [one for one in report.coverage if one in others or one.bad > census.bad]
+    elif report.findings and not any(finding.has_table for finding in report.findings):
+        return []
+    for one in others:
+        own = [sample for sample in report.bad_samples if sample.split == one.dataset]
+        lines.append((f"In {dataset_text(one.dataset)}:", f"{one}{samples_text(own)}."))
+    return lines
 
 
 def short_news(finding: Finding) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import secrets
 from dataclasses import dataclass, field
@@ -13,6 +14,16 @@ from .commands import Command
 SCAN, FULL, TRACE = "scan", "full", "trace"
 CELLS, SCRIPTS = "cells", "scripts"
 """What a worker runs. For scripts it does not import IPython, which libraries would take for a notebook."""
+
+
+class Reads(str, enum.Enum):
+    """How much of the data a replay reads."""
+
+    ONE = "one"
+    """The batches that the code takes, and after a fault the dataset that it came from."""
+    ALL = "all"
+    DATA_ONLY = "data only"
+    """All of it, with as few of the code's steps as that takes."""
 
 
 class ExpectedCall(NamedTuple):
@@ -63,18 +74,35 @@ class Job:
     # For one pass.
     scratch: str = ""
     method: str = FULL
+    skips_modules: bool = True
+    """Whether a scan may skip the calls that it has traced."""
     opposite: bool = False
     """Read each placeholder as far as possible from how the first pass read it."""
     ends_at_nan_loss: bool = False
     record_from: int | None = None
     """The operation from which to record, since an earlier pass has found a fault soon after it."""
+    can_scan: bool = True
+    """False once a scan has needed the model's values."""
+    copied_databases: list[str] = field(default_factory=list)
+
+    # For reading the data.
+    reads: Reads = Reads.ONE
     census_seconds: float | None = None
     """None lets the census finish, and lifts the cap on its rows."""
-    copied_databases: list[str] = field(default_factory=list)
+    is_rereading: bool = False
+    """Whether an earlier pass has given the result, and this one is for the data that it left."""
+    knows_a_fault: bool = False
+    """Whether that result is a fault, so that this pass goes on past every one."""
+    detours: dict[str, list[list[int]]] = field(default_factory=dict)
+    """For a loop that ends too soon, the indices of the batches that it is to get first."""
+    whole_loops: list[str] = field(default_factory=list)
+    """The places of the loops that must get every batch."""
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Job:
         cells = [Cell(*cell) for cell in data["cells"]]
         script = data["script"] and Command(*data["script"])
         expected_call = data["expected_call"] and ExpectedCall(*data["expected_call"])
-        return cls(**{**data, "cells": cells, "script": script, "expected_call": expected_call})
+        return cls(
+            **{**data, "cells": cells, "script": script, "expected_call": expected_call, "reads": Reads(data["reads"])}
+        )

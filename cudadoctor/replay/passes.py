@@ -18,9 +18,11 @@ from ..machine.memory import size_text
 from ..own_errors import OwnError
 from ..remarks import Remark, Topic
 from ..report import Census, Finding
-from .job import Job
+from ..words import dataset_text
+from .job import Job, Reads
 from .process import Workers
 from .progress import Listener, Progress
+from .readout import Readout, Underway
 from .result import Result
 
 _POLL_SECONDS = 0.1
@@ -53,6 +55,8 @@ class Passes:
         self._fork: int | None = None
         self._newest: Result | None = None
         self.progress = Progress()
+        self.readout = Readout()
+        """That of the newest pass."""
 
     def run(
         self,
@@ -69,21 +73,22 @@ class Passes:
         folder = self._folder / str(next(self._numbers))
         self._running = job = dataclasses.replace(job, scratch=str(folder), copied_databases=self._databases)
         self._workers.get().send(job=dataclasses.asdict(job))
-        result = None
+        result, self.readout = None, Readout()
         for event in self._events():
             match event["event"]:
                 case "progress":
-                    self.progress = Progress(
+                    progress = Progress(
                         stage, event["batches"], event["operations"], event["seconds"], event["checked"]
                     )
-                    self.progress.seconds_left = seconds_left(self.progress)
-                    self._listener.progress(self.progress)
-                    if self.progress.seconds > patience:
+                    progress.seconds_left = seconds_left(progress)
+                    self._show(progress)
+                    if progress.seconds > patience:
                         return None
                 case "so_far":
                     on_so_far(Result.from_dict(event["result"]))
                 case "result":
                     self._newest = result = Result.from_dict(event["result"])
+                    result.readout = self.readout
                     if result.wants_to_write:
                         self._databases.append(result.wants_to_write)
                         return self.run(
@@ -94,11 +99,14 @@ class Passes:
                             seconds_left=seconds_left,
                             patience=patience,
                         )
-                    if not result.ran_to_its_end:  # otherwise some native output may still come
+                    if not result.ran_to_its_end or job.reads != Reads.ONE:  # otherwise native output may still come
                         return result
                 case "ended":
                     return result or Result(
-                        job.method, why_stopped=_crash(event["status"]), checked=self.progress.checked
+                        job.method,
+                        why_stopped=_crash(event["status"]),
+                        checked=self.progress.checked,
+                        readout=self.readout,
                     )
                 case "nothing":
                     self._listener.progress(self.progress)  # which is when a listener can stop it
@@ -106,30 +114,30 @@ class Passes:
                     self._listener.output(event)
         raise AssertionError("every pass has an end")
 
-    def follow_census(self, result: Result, on_start: Callable[[], None]) -> None:
-        """Fills in the first finding as the census goes, so an interrupt loses nothing."""
-        if not (self._running and result is self._newest and result.findings):
+    def read_on(self, result: Result) -> None:
+        """Lets the pass of a result go on with the data. That fills in the result, so an interrupt loses nothing."""
+        if not (self._running and result is self._newest):
             return
-        finding, seconds = result.findings[0], self._running.census_seconds
-        deadline = time.monotonic() + (math.inf if seconds is None else seconds + _CENSUS_GRACE)
-        on_start()
+        seconds, began = self._running.census_seconds, time.monotonic()
         for event in self._events():
             if event["event"] == "census":
-                earlier = finding.census.rows if finding.census else []
-                finding.census = census = event["census"] and Census(**event["census"])
-                if census:
-                    census.rows = earlier + census.rows
-                self.progress = Progress("Looking for more bad samples", census=census)
-                self._listener.progress(self.progress)
+                if census := _add_census(result.findings[0], event["census"]):
+                    reading = Underway("", census.checked, census.samples, census.bad, time.monotonic() - began)
+                    self._show(Progress.of_reading("Looking for more bad samples", reading))
             elif event["event"] == "advice":
-                advised = Finding.from_dict(event["finding"])
-                finding.hint, finding.cause = advised.hint, advised.cause
-                finding.explanation, finding.guess, finding.fix = advised.explanation, advised.guess, advised.fix
-                finding.comparisons = advised.comparisons
+                _take_advice(result.findings[0], Finding.from_dict(event["finding"]))
             elif event["event"] == "progress":
-                self._listener.progress(self.progress)  # which is also when a listener can stop it
-            if time.monotonic() > deadline:
+                self._show(self.progress)  # which is also when a listener can stop it
+            if seconds is not None and time.monotonic() > began + seconds + _CENSUS_GRACE:
                 break
+
+    def _show(self, progress: Progress) -> None:
+        """Shows the dataset that is being read, if there is one, and otherwise this."""
+        self.progress = progress
+        if reading := self.readout.underway:
+            self.progress = Progress.of_reading(f"Reading {dataset_text(reading.dataset)}", reading)
+            self.progress.checked = progress.checked
+        self._listener.progress(self.progress)
 
     def end(self) -> None:
         """Ends whichever pass is still running."""
@@ -157,6 +165,8 @@ class Passes:
                 raise OwnError(event["traceback"])
             if event["event"] == "began":
                 self._fork = event["fork"]
+            elif event["event"] == "readout" and has_limits:
+                self.readout.update(event["readout"])
             elif event["event"] == "ended":
                 if event.get("worker_too"):
                     self._workers.stop()
@@ -169,6 +179,20 @@ class Passes:
             raise Stopped(Topic.TIMED_OUT(seconds=self._limits.timeout))
         if memory > self._limits.memory:
             raise Stopped(Topic.OUT_OF_MEMORY(limit=size_text(self._limits.memory)))
+
+
+def _add_census(finding: Finding, update: dict[str, Any] | None) -> Census | None:
+    earlier = finding.census.rows if finding.census else []
+    finding.census = Census(**update) if update else None
+    if finding.census:
+        earlier += finding.census.rows
+        finding.census.rows = earlier
+    return finding.census
+
+
+def _take_advice(finding: Finding, advised: Finding) -> None:
+    for name in ("hint", "cause", "explanation", "guess", "fix", "comparisons"):
+        setattr(finding, name, getattr(advised, name))
 
 
 def _crash(status: int) -> Remark:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Protocol
 
-from ..report import Census, Report
+from ..report import Report
 from ..words import counted, duration
+from .readout import Underway
 
 
 @dataclasses.dataclass
@@ -19,15 +20,21 @@ class Progress:
     seconds: float = 0.0
     checked: dict[str, int] = dataclasses.field(default_factory=dict)
     seconds_left: float | None = None
-    census: Census | None = None
+    reading: Underway | None = None
+
+    @classmethod
+    def of_reading(cls, stage: str, reading: Underway) -> Progress:
+        rest = max((reading.samples or 0) - reading.checked, 0)
+        return cls(stage, reading=reading, seconds_left=reading.seconds * rest / max(reading.checked, 1))
 
     def __str__(self) -> str:
-        if self.census:
-            return f"{self.stage}: {self.census.checked:,} of {self.census.samples:,} read, {self.census.bad:,} bad"
+        left = f", about {duration(self.seconds_left)} left" if self.seconds_left else ""
+        if reading := self.reading:
+            total = "" if reading.samples is None else f" of {reading.samples:,}"
+            return f"{self.stage}: {reading.checked:,}{total} read, {reading.bad:,} bad{left}"
         if not self.operations and not self.batches:
             return self.stage
         count, noun = (self.batches, "batch") if self.batches else (self.operations, "operation")
-        left = f", about {duration(self.seconds_left)} left" if self.seconds_left else ""
         return f"{self.stage}: {counted(count, noun)}, {count / max(self.seconds, 1e-3):,.1f} a second{left}"
 
 

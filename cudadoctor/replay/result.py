@@ -7,6 +7,7 @@ from typing import Any
 
 from ..remarks import Remark
 from ..report import Finding
+from .readout import Readout
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Result:
     draws: list[str] = field(default_factory=list)
     """The GPU's random ops on which this result may depend."""
     skipped_arithmetic: bool = False
+    skipped_modules: bool = False
     read_placeholders: bool = False
     record_from: int | None = None
     """Where another pass must begin to record, if the finding is to get its value's trail and its samples."""
@@ -41,6 +43,10 @@ class Result:
     """How long a full replay should take, after a scan to the end."""
     wants_to_write: str | None = None
     """A database that was opened only for reading. The pass must begin again with a copy."""
+    is_out_of_reach: bool = False
+    """Whether the code, run as it is, ends without coming to the fault."""
+    readout: Readout = field(default_factory=Readout)
+    """The caller fills this in, for as long as the pass goes on."""
 
     @property
     def ran_to_its_end(self) -> bool:
@@ -48,4 +54,4 @@ class Result:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Result:
-        return cls(**{**data, "findings": list(map(Finding.from_dict, data["findings"]))})
+        return cls(**{**data, "findings": list(map(Finding.from_dict, data["findings"])), "readout": Readout()})

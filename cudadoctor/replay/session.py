@@ -14,15 +14,17 @@ from ..objects import Status
 from ..places import name_places
 from ..program import is_users_module
 from ..remarks import Remark, Topic
-from ..report import Report
-from .job import FULL, SCAN, TRACE, ExpectedCall, Job
+from ..report import Finding, Report
+from .job import FULL, SCAN, TRACE, ExpectedCall, Job, Reads
 from .passes import Passes, PassLimits, Stopped
 from .process import Workers, libraries
 from .progress import Listener, Progress
+from .rereading import job_for_the_rest, joined
 from .result import Result
 from .verdict import Circumstances, decide
 
 CENSUS_SECONDS = 10
+_MOST_REREADINGS = 4
 _QUICK_SECONDS, _OVERRUN = 60, 1.25
 _SIGNS_OF_WEIGHTS = re.compile(r"\bnn\b|import|pretrained|[Mm]odel|Trainer|load\(|\.py\b")
 
@@ -34,7 +36,13 @@ class Options(NamedTuple):
     full: bool = False
     """Skip the scan."""
     all: bool = False
-    """Let the census finish."""
+    """Read every dataset that the code uses."""
+    data_only: bool = False
+    """The same, with as few of the code's steps as that takes."""
+
+    @property
+    def reads(self) -> Reads:
+        return Reads.DATA_ONLY if self.data_only else Reads.ALL if self.all else Reads.ONE
 
 
 class Request(NamedTuple):
@@ -53,8 +61,10 @@ class Session:
 
     def __init__(self, workers: Workers, request: Request) -> None:
         self._workers, self._request, self._folder = workers, request, scratch.new_folder()
-        self._job = dataclasses.replace(request.job, census_seconds=None if request.options.all else CENSUS_SECONDS)
-        self._circumstances, self._method = request.circumstances, FULL
+        reads = request.options.reads
+        seconds = CENSUS_SECONDS if reads == Reads.ONE else None
+        self._job = dataclasses.replace(request.job, reads=reads, census_seconds=seconds)
+        self._circumstances, self._method = request.circumstances._replace(reads=reads), FULL
         self._known: Result | None = None
         """The best result so far, in case the replay is cut short."""
         try:
@@ -70,8 +80,7 @@ class Session:
         self._listener, self._passes = listener, Passes(self._workers, self._folder, limits, listener)
         try:
             listener.progress(self._passes.progress)
-            self._known = result = self._followed(self._replay())
-            self._passes.follow_census(result, on_start=self._announce)
+            result = self._with_the_rest_read(self._explained(self._replay()))
             self._passes.end()
             return self._report(result)
         except KeyboardInterrupt:
@@ -87,9 +96,12 @@ class Session:
         self._workers.stop()
         progress = self._passes.progress
         why |= {"progress": str(progress)}
-        if self._known:
-            return self._report(self._known, why_cut_short=why)
-        return self._report(Result(self._method, why_stopped=why, checked=progress.checked))
+        known, readout = self._known, self._passes.readout
+        if not known:
+            return self._report(Result(self._method, why_stopped=why, checked=progress.checked, readout=readout))
+        if readout is not known.readout:
+            known.readout = readout.after(known.readout)
+        return self._report(known, why_cut_short=why)
 
     def _report(self, result: Result, why_cut_short: Remark | None = None) -> Report:
         report, state = decide(result, self._circumstances, why_cut_short), self._request.state
@@ -97,10 +109,14 @@ class Session:
         return report
 
     def _replay(self) -> Result:
-        expected, scan = self._circumstances.expected, None
+        expected, scan = self._expected, None
         expects_nan = expected is not None and expected.kind == "nonfinite"
         if not (self._request.options.full or expects_nan) and self._may_have_weights() and (scan := self._scan()):
-            if scan.findings or not (self._must_go_on(scan) or scan.full_seconds <= _QUICK_SECONDS):
+            if (
+                scan.findings
+                or self._is_for_the_data
+                or not (self._must_go_on(scan) or scan.full_seconds <= _QUICK_SECONDS)
+            ):
                 return scan
             self._known = scan
             self._announce()
@@ -108,8 +124,45 @@ class Session:
         if not result.findings:
             return result
         if confirmed := self._confirmed(result):
-            return self._traced(confirmed)
+            return confirmed
         return dataclasses.replace(result, findings=[], why_stopped=Topic.VALUES_NEEDED(names=result.stand_ins))
+
+    @property
+    def _is_for_the_data(self) -> bool:
+        """Whether the passes skip batches, and so are not the run that the GPU made."""
+        return self._job.reads == Reads.DATA_ONLY or self._job.is_rereading
+
+    @property
+    def _expected(self) -> Finding | None:
+        return None if self._is_for_the_data else self._circumstances.expected
+
+    def _explained(self, result: Result) -> Result:
+        """The result with its trails and its census. Each pass ends the one before it, so their order matters."""
+        result = self._followed(result)
+        if any(finding.kind == "nonfinite" and finding.op != "backward" for finding in result.findings[:1]):
+            return self._read_on(self._traced(result))
+        return self._traced(self._read_on(result))
+
+    def _read_on(self, result: Result) -> Result:
+        if not self._job.is_rereading:
+            self._known = result
+        if result.findings and not self._job.is_rereading:
+            self._announce()
+        self._passes.read_on(result)
+        return result
+
+    def _with_the_rest_read(self, result: Result) -> Result:
+        """The result after further passes, for the data that the code's own course did not let it read."""
+        for _ in range(_MOST_REREADINGS):
+            if not (job := job_for_the_rest(self._job, result)):
+                break
+            self._known, self._job = result, job
+            if job.knows_a_fault:
+                again = self._read_on(self._pass(SCAN if job.can_scan else FULL, "Reading the rest"))
+            else:
+                again = self._explained(self._replay())
+            result = joined(result, again, job.reads)
+        return result
 
     def _may_have_weights(self) -> bool:
         """Whether the code may use a model. Without any, a scan would only do the full replay's work twice."""
@@ -122,14 +175,24 @@ class Session:
 
     def _scan(self) -> Result | None:
         """The result of the fast scan, or None if it has met something that only the full replay can judge."""
-        result, expected = self._pass(SCAN, "Fast scan"), self._circumstances.expected
-        if result.ran_to_its_end:
-            return self._confirmed_clean(result)
-        if not result.findings or result.findings[0].kind not in ("index", "range"):
+        result = self._pass(SCAN, "Fast scan")
+        if result.why_stopped and Topic.of(result.why_stopped) is Topic.VALUES_NEEDED:
+            self._job = dataclasses.replace(self._job, can_scan=False)
+        trusted = self._trusted(result)
+        is_missing = self._expected and not (trusted and trusted.findings)
+        if result.skipped_modules and self._job.can_scan and (is_missing or not trusted):
+            self._job = dataclasses.replace(self._job, skips_modules=False)
+            return self._scan()
+        return trusted
+
+    def _trusted(self, scan: Result) -> Result | None:
+        if scan.ran_to_its_end:
+            return self._confirmed_clean(scan)
+        if not scan.findings or scan.findings[0].kind not in ("index", "range"):
             return None
-        if expected:
-            return result if result.findings[0].same_fault(expected) else None
-        return self._confirmed(result)
+        if expected := self._expected:
+            return scan if scan.findings[0].same_fault(expected) else None
+        return self._confirmed(scan)
 
     def _must_go_on(self, scan: Result) -> bool:
         return self._circumstances.is_rerun or scan.saw_nan_data
@@ -171,7 +234,7 @@ class Session:
 
         A made-up loss can end a loop early. Unless every batch was seen, the other reading may get further.
         """
-        if not scan.read_placeholders or scan.saw_every_batch or self._must_go_on(scan):
+        if not scan.read_placeholders or scan.saw_every_batch or self._is_for_the_data or self._must_go_on(scan):
             return scan
         again = self._pass(SCAN, "Confirming", opposite=True)
         return max(scan, again, key=lambda one: sum(one.checked.values())) if again.ran_to_its_end else None
@@ -179,7 +242,7 @@ class Session:
     def _traced(self, result: Result) -> Result:
         """The result with the origin of each NaN."""
         wanted = [finding for finding in result.findings if finding.kind == "nonfinite"]
-        if result.method == TRACE or not wanted:
+        if result.method != FULL or not wanted:
             return result
         self._known, is_only_the_loss = result, wanted[0].op == "backward"
         traced = self._pass(TRACE, "Tracing where it began", ends_at_nan_loss=is_only_the_loss)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from ..remarks import Remark, Topic
 from ..render.wording import Teller
 from ..report import Finding, Report
-from .job import FULL, SCAN
+from .coverage import tell_coverage, why_unfinished
+from .job import FULL, SCAN, Reads
 from .result import Result
 
 
@@ -38,15 +39,18 @@ class Circumstances(NamedTuple):
     """What the user calls the code that is replayed."""
     makes_its_own_data: bool = False
     """Whether it runs from the top, and so does not have the user's very own variables."""
+    reads: Reads = Reads.ONE
+    command_for_all: str = "%%cudacheck --all"
 
     @property
     def is_rerun(self) -> bool:
-        return bool(self.failure and self.failure.is_rerun)
+        """Whether the replay takes the very steps that the GPU took."""
+        return bool(self.failure and self.failure.is_rerun) and self.reads != Reads.DATA_ONLY
 
     @property
     def expected(self) -> Finding | None:
         """What the replay should find."""
-        return self.failure.recorded if self.failure and self.failure.is_rerun else None
+        return self.failure.recorded if self.failure and self.is_rerun else None
 
 
 def decide(result: Result, circumstances: Circumstances, why_cut_short: Remark | None = None) -> Report:
@@ -59,8 +63,11 @@ def decide(result: Result, circumstances: Circumstances, why_cut_short: Remark |
         tell.why_no_verdict(reason)
     elif result.findings:
         _found(tell, result, circumstances)
+    elif circumstances.reads == Reads.DATA_ONLY:
+        _in_range(tell, result)
     else:
         _clean(tell, result, failure)
+    tell_coverage(tell, result.readout, circumstances.reads, circumstances.command_for_all)
     tell.caveat(*result.skipped, *result.caveats, *_differences(result), *circumstances.caveats)
     _compare_with_the_recorder(tell, circumstances)
     if failure and failure.is_late and not report.findings and (failure.is_rerun or report.verdict != "clean"):
@@ -80,18 +87,33 @@ def _why_no_verdict(result: Result, circumstances: Circumstances) -> Remark | No
         return Topic.VALUES_NEEDED(names=result.unchecked or result.stand_ins)
     if result.skipped and not any(result.checked.values()):
         return Topic.NOTHING_CHECKED(because=result.skipped[0])
-    return None
+    return why_unfinished(result.readout, circumstances.reads)
 
 
 def _found(tell: Teller, result: Result, circumstances: Circumstances) -> None:
     tell.report.verdict, tell.report.findings, expected = "found", result.findings, circumstances.expected
     is_confirmed = expected and result.findings[0].same_fault(expected)
+    if result.is_out_of_reach:
+        tell.note(Topic.ROW_NOT_REACHED())
+    elif result.readout.skipped_batches and circumstances.reads == Reads.DATA_ONLY and not is_confirmed:
+        tell.caveat(Topic.FOUND_IN_THE_DATA())
     if result.method == SCAN and result.skipped_arithmetic and not is_confirmed:
         tell.caveat(Topic.FOUND_BY_SCAN())
     first = result.findings[0]
-    names_a_row = first.sample or (first.variable and not first.batch)
+    names_a_row = (
+        first.sample or (first.variable and not first.batch) or any(one.bad for one in result.readout.splits.values())
+    )
     if circumstances.makes_its_own_data and names_a_row:
         tell.note(Topic.ROWS_MAY_DIFFER())
+
+
+def _in_range(tell: Teller, result: Result) -> None:
+    tell.report.verdict = "clean"
+    is_all = not (result.readout.unread or result.skipped)
+    tell.summary(Topic.DATA_IN_RANGE(is_all=is_all) if any(result.checked.values()) else Topic.NO_DATA_CHECKED())
+    tell.caveat(Topic.ONLY_THE_DATA())
+    if result.saw_nan_data:
+        tell.note(Topic.NAN_IN_DATA())
 
 
 def _clean(tell: Teller, result: Result, failure: Failure | None) -> None:
@@ -106,6 +128,8 @@ def _clean(tell: Teller, result: Result, failure: Failure | None) -> None:
         tell.summary(Topic.NOT_REPRODUCED() if is_mystery else Topic.CLEAN())
     if result.method == SCAN:
         tell.caveat(Topic.ONLY_SCANNED(seconds=result.full_seconds))
+        if result.skipped_modules:
+            tell.caveat(Topic.MODULES_SKIPPED())
         if result.saw_nan_data:
             tell.note(Topic.NAN_IN_DATA())
     if not failure:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 
 
@@ -30,6 +31,11 @@ def seconds(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise ValueError(text)
     return float(text)
+
+
+def dataset_text(name: str) -> str:
+    """A dataset's name, which is code unless it is a description."""
+    return name if name.startswith("the ") else re.sub(r"^[^ ,]+", lambda code: f"`{code[0]}`", name)
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from . import counted, number_text
+from . import counted, dataset_text, number_text
 
 if TYPE_CHECKING:
-    from ..report import Census, Finding, Step
+    from ..report import BadSample, Census, Coverage, Finding, Step
+
+_MOST_NAMED = 3
 
 
 def valid_text(finding: Finding) -> str:
@@ -33,7 +36,9 @@ def main_notes(finding: Finding) -> list[str]:
     """The notes that say when the value came."""
     notes = []
     about = finding.elements[0].get("about") if finding.elements else None
-    sample = " ".join(filter(None, [finding.sample and f"`{finding.sample}`", about and f"(`{about}`)"]))
+    item = None if finding.index is None else f"item {finding.index} of {dataset_text(finding.dataset or '')}"
+    name = f"`{finding.sample}`" if finding.sample else item
+    sample = " ".join(filter(None, [name, about and f"(`{about}`)"]))
     if finding.batch:
         epoch = f" of epoch {finding.epoch:,}" if finding.epoch else ""
         notes.append(
@@ -99,3 +104,33 @@ def census_text(census: Census) -> str:
     if census.is_random:
         text += " The samples change each time that they are read, so others may have one too."
     return text if census.checked == census.samples else f"{text} The dataset has {census.samples:,}."
+
+
+def coverage_text(coverage: Coverage) -> str:
+    if coverage.samples is None:
+        read = f"the first {counted(coverage.checked, 'sample')}"
+    elif coverage.checked == coverage.samples:
+        read = f"all {coverage.checked:,} samples" if coverage.checked != 1 else "its 1 sample"
+    else:
+        read = f"only {coverage.checked:,} of {counted(coverage.samples, 'sample')}"
+    bad = f"{coverage.bad:,} have" if coverage.bad > 1 else f"{coverage.bad or 'none'} has"
+    return f"{read} {'was' if coverage.checked == 1 else 'were'} checked, and {bad} a bad value"
+
+
+def samples_text(samples: Sequence[BadSample]) -> str:
+    """The first few bad samples, to follow their count."""
+    named = [_sample_text(one) for one in samples[:_MOST_NAMED]]
+    more = f", and {len(samples) - len(named):,} more" if len(samples) > len(named) else ""
+    return f" ({'; '.join(named)}{more})" if named else ""
+
+
+def _sample_text(sample: BadSample) -> str:
+    if sample.sample:
+        name = f"`{sample.sample}`"
+    elif sample.index is not None:
+        name = f"item {sample.index}" + (
+            "" if sample.dataset == sample.split else f" of {dataset_text(sample.dataset)}"
+        )
+    else:
+        name = f"the one with `{sample.about}`" if sample.about else "one"
+    return f"{name} has {', '.join(map(number_text, sample.values[:_MOST_NAMED]))}"

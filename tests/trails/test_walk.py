@@ -120,6 +120,6 @@ def test_the_census_needs_no_worker():
         given = field.flip(0)
     evidence = Evidence(Finding("index"), Site([], None, Program({"dataset": dataset})))
     suspects = Suspects(evidence, Trace(View.of(given), given, rule, [batch]), lambda *_: True)
-    assert suspects.trace.columns_of(suspects.source, lambda cut: True) is ALL
-    by_reading(suspects, ALL, set(suspects.found), Terms(None, sent.append))
+    assert suspects.columns is ALL
+    by_reading(suspects, set(suspects.found), Terms(None, sent.append))
     assert (list(suspects.found), sent[-1].bad, sent[-1].rows[0]["sample"]) == ([5], 2, "dataset[70]")

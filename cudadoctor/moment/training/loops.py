@@ -40,6 +40,14 @@ def position_in(frames: Iterable[tuple[FrameType, int]], program: Program) -> Po
     return position
 
 
+def is_assigned_in_a_loop(name: str, code: CodeType, offset: int) -> bool:
+    """Whether a `for` statement around an instruction gives this variable a new value."""
+    loops = [loop.offsets for loop in _loops_of(code) if offset in loop.offsets]
+    stores = (step for step in dis.get_instructions(code) if step.opname.startswith("STORE_") and loops)
+    names = ((step.offset, step.argval if type(step.argval) is tuple else (step.argval,)) for step in stores)
+    return any(name in stored and any(at in loop for loop in loops) for at, stored in names)
+
+
 @functools.lru_cache(maxsize=64)
 def _loops_of(code: CodeType) -> list[_Loop]:
     steps = list(dis.get_instructions(code))

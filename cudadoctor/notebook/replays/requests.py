@@ -72,6 +72,7 @@ def from_top(notebook: Notebook, cells: list[Cell], incident: Incident | None, o
         failure=failure,
         subject="notebook",
         makes_its_own_data=True,
+        command_for_all="%cudacheck --from-top --all",
     )
     job = Job(
         cells,

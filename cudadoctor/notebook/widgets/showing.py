@@ -12,6 +12,7 @@ from IPython.core.error import UsageError
 from IPython.display import publish_display_data
 
 from ...own_errors import hide
+from ...remarks import Topic
 from ...render import cards, markup
 from ...render.markup import NOTHING, Markup
 from ...replay.progress import Progress
@@ -31,7 +32,9 @@ def _progress_line(progress: Progress) -> Markup:
 
 
 def _has_more(report: Report) -> bool:
-    return any(finding.census and finding.census.has_more for finding in report.findings)
+    """Whether `--all` would find more bad samples."""
+    offers = (one for one in report.remarks if Topic.of(one) in (Topic.MORE_TO_READ, Topic.SPLITS_NOT_READ))
+    return bool(report.findings) and any(one["command"] for one in offers)
 
 
 class InCell:
@@ -90,7 +93,7 @@ def replay_in_cell(notebook: Notebook, replay: Replay, options: Options) -> None
     if not (front_end.can_update and tabled_finding(report)):
         Outlet(cards.replay_card(report))
     elif front_end.has_buttons and _has_more(report):
-        find_all = ReplayButton(_FIND_ALL, replay, options._replace(all=True, timeout=None))
+        find_all = ReplayButton(_FIND_ALL, replay, options._replace(all=True, data_only=False, timeout=None))
         find_all.place(Panel(notebook, find_all.widgets, report))
     else:
         Panel(notebook, [], report)

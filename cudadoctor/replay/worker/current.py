@@ -29,7 +29,9 @@ class Pass:
         self.operations = self.batches = self.steps = 0
         self.errors_are_doubtful = False
         """Something was left out that the cell may have needed."""
-        self.skipped_arithmetic = self.ran_to_its_end = False
+        self.skipped_arithmetic = self.skipped_modules = self.ran_to_its_end = False
+        self.effects = 0
+        """Goes up with all that a skipped call would leave undone: a check, a read, a draw or a write."""
         self.placeholder_reads = 0
         self.stand_ins: set[str] = set()
         self.unchecked: set[str] = set()
@@ -40,8 +42,10 @@ class Pass:
         self.nan_loss: Finding | None = None
         self.method = FULL
         self._nan_draws: set[str] = set()
-        self._after_batch: Callable[[], None] | None = None
-        self._at_end: Callable[[], None] | None = None
+        self.has_told = False
+        """Whether the caller has its result."""
+        self.before_a_result: Callable[[], None] = lambda: None
+        self.at_end: Callable[[], None] | None = None
 
     def begin(self, job: Job, channel: Channel) -> None:
         self.job, self.method, self.send, self._started = job, job.method, channel.send, time.monotonic()
@@ -54,11 +58,6 @@ class Pass:
 
     def restart_clock(self) -> None:
         self._started = time.monotonic()
-
-    def count_batch(self) -> None:
-        self.batches += 1
-        if self._after_batch:
-            self._after_batch()
 
     def caveat(self, remark: Remark, may_cause_errors: bool = False) -> None:
         self.errors_are_doubtful |= may_cause_errors
@@ -101,17 +100,22 @@ class Pass:
         self._tell("result", why_stopped=reason, **facts)
         self.end()
 
-    def go_on(self, after_batch: Callable[[], None], at_end: Callable[[], None]) -> None:
-        """Goes on as a scan, for the census alone. The result has been told."""
-        self.method, self._after_batch, self._at_end = SCAN, after_batch, at_end
+    def go_on(self) -> None:
+        """Goes on for the census alone, as a scan if the code allows that. The result has been told."""
+        if self.job.can_scan:
+            self.method = SCAN
 
     def end(self) -> NoReturn:
-        at_end, self._at_end = self._at_end, None
+        at_end, self.at_end = self.at_end, None
         if at_end:
             at_end()
         os._exit(0)
 
     def _tell(self, event: str, **facts: Any) -> None:
+        if self.has_told:
+            return
+        self.has_told = event == "result"
+        self.before_a_result()
         known = Result(
             self.job.method,
             findings=[self.nan_loss] if self.nan_loss else [],
@@ -124,6 +128,7 @@ class Pass:
             unchecked=sorted(self.unchecked),
             draws=sorted(self._nan_draws),
             skipped_arithmetic=self.skipped_arithmetic,
+            skipped_modules=self.skipped_modules,
             read_placeholders=bool(self.placeholder_reads),
         )
         self.send(event, result=dataclasses.asdict(dataclasses.replace(known, **facts)))

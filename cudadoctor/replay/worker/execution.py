@@ -25,7 +25,7 @@ from ..job import Job
 from ..system import NO_GPUS
 from . import fresh, loaders, scripts, state
 from .channel import Channel, Output
-from .checking import elsewhere, nans, training
+from .checking import elsewhere, nans, skipping, training
 from .checking.costs import COSTS
 from .checking.interpreter import Interpreter
 from .checking.placeholders import PLACEHOLDERS
@@ -38,6 +38,7 @@ from .current import PASS
 from .loaders import epochs
 from .patching import around
 from .sandbox import confinement, databases, native, overlay, trackers
+from .surveying import SURVEY
 
 if TYPE_CHECKING:
     from .shell import Shell
@@ -56,8 +57,7 @@ def prepare(channel: Channel) -> None:
         modules,
         distributed,
         lightning,
-        loaders,
-        training,
+        skipping,
         nans,
         elsewhere,
         overlay,
@@ -66,6 +66,7 @@ def prepare(channel: Channel) -> None:
         trackers,
     ):
         part.install()
+    loaders.install(SURVEY.next_batch)
     births.switch(on=True)
     around(torch.autograd, "_engine_run_backward", _backward)
     around(threading.Thread, "_bootstrap_inner", _run_thread)
@@ -90,14 +91,20 @@ def run(job: Job, shell: Shell | None, channel: Channel) -> NoReturn:
                 scripts.run(job.script)
         seconds = PASS.seconds
         elsewhere.wait_for_threads()
-        full_seconds = COSTS.full_seconds(seconds, has_backward=bool(PASS.steps))
-        PASS.completed(
-            saw_every_batch=epochs.saw_every_batch(), saw_nan_data=PLACEHOLDERS.saw_nan_data, full_seconds=full_seconds
-        )
+        _complete(seconds)
     except BaseException as error:
         own_errors.hide(error)
         traceback.print_exc()
         PASS.stop(Topic.OUR_OWN_ERROR(error=f"{type(error).__name__}: {error}"))
+
+
+def _complete(seconds: float | None = None) -> NoReturn:
+    """Ends a pass that has met no fault, after the code has run for these seconds."""
+    with loaders.unwatched():
+        full_seconds = COSTS.full_seconds(seconds or PASS.seconds, has_backward=bool(PASS.steps))
+    PASS.completed(
+        saw_every_batch=epochs.saw_every_batch(), saw_nan_data=PLACEHOLDERS.saw_nan_data, full_seconds=full_seconds
+    )
 
 
 def _hand_over(channel: Channel, error: BaseException) -> NoReturn:
@@ -115,6 +122,7 @@ def _enter(job: Job, channel: Channel) -> None:
     trackers.switch_off(job.scratch)
     confinement.confine(job.scratch, PASS.skip_command)
     PASS.begin(job, channel)
+    SURVEY.begin(job, WINDOW.hold, _complete)
     CARDS.pretend_to_have(job.gpus)
     placement.checks_devices = job.checks_devices
     PLACEHOLDERS.opposite = job.opposite

@@ -33,6 +33,7 @@ class Operator:
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.has_dynamic_shape = torch.Tag.dynamic_output_shape in op.tags
         self.gives_python_value = torch.Tag.data_dependent_output in op.tags
+        self.depends_on_values = bool(self.rule or self.has_dynamic_shape or self.gives_python_value)
         self.is_heavy = bool(_HEAVY.fullmatch(self.name))
         self.reads_only_shape = bool(_READS_ONLY_SHAPE.fullmatch(self.name))
         self.mixes_devices = bool(MIXING_OPS.match(self.name))

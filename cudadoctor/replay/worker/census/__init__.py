@@ -4,10 +4,25 @@ It is told its deadline and where to send what it finds, and never ends the pass
 """
 
 from .by_reading import by_reading
-from .by_scanning import Scanning
-from .counting import Counter, Terms
-from .sources import Trace
+from .counting import Bad, Counter, Reading, Terms
+from .naming import Namer
+from .rereading import recording
+from .sources import Field, Length, Rows, Trace
 from .suspects import Suspects
 from .telling import value_trail
 
-__all__ = ["Counter", "Scanning", "Suspects", "Terms", "Trace", "by_reading", "value_trail"]
+__all__ = [
+    "Bad",
+    "Counter",
+    "Field",
+    "Length",
+    "Namer",
+    "Reading",
+    "Rows",
+    "Suspects",
+    "Terms",
+    "Trace",
+    "by_reading",
+    "recording",
+    "value_trail",
+]

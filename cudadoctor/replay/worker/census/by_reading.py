@@ -18,7 +18,7 @@ from ..cuda.marks import is_real
 from ..loaders import Sample, leaf_at, numbers_of
 from .counting import Bad, Counter, Reading, Terms
 from .datasets import Column, adapter_for, column_of_array, parts_of
-from .sources import Columns, Field, Rows
+from .sources import Field, Rows
 from .suspects import Suspects
 from .verifying import Checker, flattened, held_by, holds_it_again
 
@@ -30,10 +30,11 @@ class RangeVaries(Exception):
     """The op's range is a size of the batch, so it cannot be applied to another batch."""
 
 
-def by_reading(suspects: Suspects, columns: Columns, shown: set[Any], terms: Terms) -> Counter | None:
-    """Takes the census of a field that the code only moves. It gives None if only the scan can take it after all."""
-    source, requirement = suspects.source, suspects.trace.requirement
-    assert isinstance(source, (Field, Rows))
+def by_reading(suspects: Suspects, shown: set[Any], terms: Terms) -> Counter | None:
+    """Takes the census of a field that the code only moves. For any other it gives None."""
+    source, requirement, columns = suspects.source, suspects.trace.requirement, suspects.columns
+    if columns is None or not isinstance(source, (Field, Rows)):
+        return None
     shape = source.tensor.shape if isinstance(source, Field) else source.holder.shape
     checker = Checker.of(requirement, columns, math.prod(shape[1:]))
     if isinstance(source, Rows):
@@ -145,7 +146,9 @@ class _Reader:
         leaves = self._feed.collate([leaf_at(sample.data, self._path) for sample in samples])
         values, owners = flattened(self._checker.used(_numbers(leaves)))
         rows = _bad_rows(values, owners, np.arange(len(samples)), self._checker)
-        return Reading(len(samples), [self._bad(samples[one.index], one.values) for one in rows], _counts(values))
+        return Reading(
+            len(samples), [self._bad(samples[one.index], one.values, one.count) for one in rows], _counts(values)
+        )
 
     def _collated(self, samples: list[Sample]) -> Reading:
         bad, seen = [], []
@@ -165,11 +168,12 @@ class _Reader:
         found, unexplained = {}, int(is_bad.sum())
         for at in sorted(range(len(samples)), key=lambda at: at not in suspects):
             if unexplained > 0 and (values := held_by(samples[at], self._feed, self._path, self._checker)):
-                found[at], unexplained = self._bad(samples[at], list(values)), unexplained - values.total()
+                found[at] = self._bad(samples[at], list(values), values.total())
+                unexplained -= values.total()
         return [found[at] for at in sorted(found)]
 
-    def _bad(self, sample: Sample, values: list[Number]) -> Bad:
-        return Bad(sample.index, values, self._about(sample))
+    def _bad(self, sample: Sample, values: list[Number], count: int) -> Bad:
+        return Bad(sample.index, values, self._about(sample), count)
 
     def _check_range(self, batch: dict[Any, torch.Tensor]) -> None:
         if any(batch[path].shape[axis] != self._size for path, axis in self._axes):
@@ -211,7 +215,9 @@ def _bad_rows(values: np.ndarray, owners: np.ndarray, indices: np.ndarray, check
     found: dict[int, dict[Number, None]] = collections.defaultdict(dict)
     for index, value in zip(indices[owners[is_new]].tolist(), values[is_new].tolist()):
         found[index][plain_number(value)] = None
-    return [Bad(index, list(own)) for index, own in found.items()]
+    rows, counts = np.unique(owners, return_counts=True)
+    count_of = dict(zip(indices[rows].tolist(), counts.tolist()))
+    return [Bad(index, list(own), None, count_of[index]) for index, own in found.items()]
 
 
 def _counts(values: np.ndarray) -> dict[int, int]:

@@ -22,6 +22,8 @@ class Terms(NamedTuple):
     """None lets it finish, and lifts the cap on its rows."""
     send: Callable[[Census | None], None]
     """It is given only the rows that are new. None withdraws what was sent."""
+    note: Callable[[Census, Reading], None] = lambda census, reading: None
+    """It is given each reading, once that has been added."""
 
 
 class Bad(NamedTuple):
@@ -30,6 +32,8 @@ class Bad(NamedTuple):
     index: Any
     values: list[Number]
     about: str | None = None
+    count: int = 1  # type: ignore[assignment]
+    """How many of its elements are bad."""
 
 
 class Reading(NamedTuple):
@@ -77,6 +81,7 @@ class Counter:
                     if self._room is None or census.further <= self._room:
                         census.rows.append(self._row_of(bad))
                         self.first_rows += census.rows[-1:] if census.further <= _MOST_VALUES else []
+        self._terms.note(census, reading)
         if time.monotonic() - self._sent_at > _UPDATE_SECONDS:
             self.send()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,9 +13,15 @@ from ....advice.pretrained import is_tokenizer
 from ....libraries import is_instance
 from ....program import is_library, short_path
 from ..loaders import Feed, Path, Sample, leaves_of, numbers_of
-from .datasets import Alias, adapter_for, unwrapped
+from .datasets import Alias, adapter_for, inside, unwrapped
 
 _LONGEST_TEXT, _FIRST_TOKENS, _MOST_FILES = 60, 24, 2
+
+
+def shortened(text: str) -> str:
+    """The start of a text, on one line."""
+    text = " ".join(text[: 4 * _LONGEST_TEXT].split())
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
 
 
 class Namer:
@@ -26,9 +32,19 @@ class Namer:
         self._objects, self._feed, self._path = objects, feed, path
         self._aliases: dict[int, Alias | None] = {}
 
+    @staticmethod
+    def of_use(objects: Iterable[tuple[str, Any]], dataset: Any) -> list[tuple[str, Any]]:
+        """The objects that can give this dataset's samples a name. Keeping the others could cost much memory."""
+        adapters = list(map(adapter_for, inside(dataset)))
+        return [
+            (name, value)
+            for name, value in objects
+            if any(one.may_be_called(value) for one in adapters) or is_instance(value, "fastai.DataLoaders")
+        ]
+
     def expression(self, index: Any) -> str | None:
         """The code for a sample, in the innermost dataset that has a name, since a split may be drawn anew."""
-        place = self._place(index)
+        place = self.place(index)
         return place and f"{place[0].name}[{place[1]!r}]"
 
     def about(self, sample: Sample) -> str | None:
@@ -38,16 +54,19 @@ class Namer:
         if own := [file for file in files if isinstance(file, str) and os.path.isfile(file) and not is_library(file)]:
             return ", ".join(list(dict.fromkeys(map(short_path, own)))[-_MOST_FILES:])
         texts = [leaf for leaf in leaves.values() if isinstance(leaf, str)]
-        if not texts and (place := self._place(sample.index)):
+        if not texts and (place := self.place(sample.index)):
             texts = adapter_for(place[0].holder).texts(place[1])
         tokens = numbers_of(leaves.get(("input_ids",)))
         if not texts and tokens is not None and self._tokenizer:
             known = [one for one in tokens.reshape(-1)[:_FIRST_TOKENS].tolist() if 0 <= one < len(self._tokenizer)]
             texts = [self._tokenizer.decode(known, skip_special_tokens=True)]
-        text = " ".join(max(texts, key=len, default="")[: 4 * _LONGEST_TEXT].split())
-        return (text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…") or None
+        return shortened(max(texts, key=len, default="")) or None
 
-    def _place(self, index: Any) -> tuple[Alias, Any] | None:
+    def dataset_name(self) -> str | None:
+        alias = adapter_for(self._feed.dataset).alias(self._variables, self._feed, self._path)
+        return alias.name.removesuffix(".iloc") if alias and alias.has_the_same_rows else None
+
+    def place(self, index: Any) -> tuple[Alias, Any] | None:
         """A variable that has the sample, and the sample's index there."""
         for dataset, inner in reversed(list(unwrapped(self._feed.dataset, index))):
             if id(dataset) not in self._aliases:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ....rules import Requirement
-from ....trails import Stack
+from ....trails import Codebase, Stack, first_outside_torch
 from ..cuda.marks import is_real
 from ..following import Elements, Hop, How, Region, Route, View, is_followable, routes_of
 from ..following.kinds import Kind
@@ -252,3 +253,15 @@ def _is_readable(holder: Tensor | np.ndarray) -> bool:
     if isinstance(holder, np.ndarray):
         return holder.ndim > 0 and holder.dtype.kind in "iuf"
     return holder.dim() > 0 and is_followable(holder) and is_real(holder)
+
+
+def is_written_out(codebase: Codebase, cut: Stack) -> bool:
+    """Whether a cut takes the same columns each time, as `x[:, 0]` does and `x[:, step]` does not."""
+    spot = first_outside_torch(cut)
+    code = spot and codebase.at(spot)
+    statement = code.statement_at(spot.span) if spot and code else None
+    for node in ast.walk(statement) if spot and statement else ():
+        if isinstance(node, ast.Subscript) and spot and (node.end_lineno, node.end_col_offset) == spot.span[1::2]:
+            columns = node.slice.elts[1:] if isinstance(node.slice, ast.Tuple) else []
+            return not any(isinstance(part, ast.Name) for column in columns for part in ast.walk(column))
+    return False

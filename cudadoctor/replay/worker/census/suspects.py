@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable
@@ -17,12 +18,13 @@ from ....report import Number, plain_number
 from ..cuda import marks
 from ..following import How
 from ..following.story import is_a_constant
-from ..loaders import Batch, Feed, Sample, as_in_a_loader
+from ..loaders import Batch, Epoch, Feed, Sample, as_in_a_loader
 from .counting import Bad
-from .datasets import Table, Tensors, adapter_for, unwrapped
+from .datasets import Concatenation, Table, Tensors, adapter_for, unwrapped
 from .naming import Namer
+from .records import records_behind
 from .rereading import Rereading
-from .sources import Field, Length, Rows, Trace
+from .sources import Columns, Field, Length, Rows, Trace, is_written_out
 from .verifying import Checker, holds_it_again, length_of, samples_behind
 
 _MOST_DECODED = 200
@@ -42,14 +44,14 @@ class Suspects:
         self.owners: dict[int, Bad] = {}
         """By the number of a bad value, for the first of them."""
         self.found: dict[Any, Bad] = {}
-        self._may_name = True
-        self._decoded = 0
+        self.may_name = True
+        self._abouts: dict[Any, str | None] = {}
         with harmless():
             self.source = next(iter(trace.fields), None) or next(trace.lengths(), None) or trace.rows(self._holders())
             self._find_owners()
             if (first := next(iter(self.found.values()), None)) and (name := self.row(first).get("sample")):
                 with self.reading():
-                    self._may_name = is_true_name(name, self._own_value(first))
+                    self.may_name = is_true_name(name, self._own_value(first))
 
     @property
     def batch(self) -> Batch | None:
@@ -64,11 +66,26 @@ class Suspects:
         if not (isinstance(source, Field) and source.batch.indices):
             return None
         datasets = [adapter_for(dataset) for dataset, _ in unwrapped(source.feed.dataset, source.batch.indices[0])]
-        is_one_dataset = not any(hasattr(one.dataset, "cumulative_sizes") for one in datasets)
+        is_one_dataset = not any(isinstance(one, Concatenation) for one in datasets)
         innermost = datasets[-1]
         return (
             innermost.tensor_of(source.feed, source.path) if isinstance(innermost, Tensors) and is_one_dataset else None
         )
+
+    @functools.cached_property
+    def columns(self) -> Columns | None:
+        """What the op is given of each sample's field, if the code only moves that, and it can be read again."""
+        source = self.source
+        if not (isinstance(source, Rows) or (isinstance(source, Field) and source.batch.indices)):
+            return None
+        return self.trace.columns_of(source, functools.partial(is_written_out, self.evidence.codebase))
+
+    def behind(self, trace: Trace, is_ours: Callable[[Epoch], bool]) -> list[Bad]:
+        """The samples behind another fault of the same loop."""
+        found = [bad for one in trace.fields if is_ours(one.batch.epoch) for bad in self.in_field(one, trace) if bad]
+        lengths = () if trace.fields else (one for one in trace.lengths() if is_ours(one.batch.epoch))
+        found += [bad for one in lengths if one.batch.indices for bad in self.too_long(one, trace)]
+        return list({bad.index: bad for bad in found}.values())
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
         """A context in which to run the dataset's code."""
@@ -77,15 +94,16 @@ class Suspects:
 
     def in_field(self, field: Field, trace: Trace) -> list[Bad | None]:
         """The sample behind each bad value that has come from a field."""
-        if not field.batch.indices:
-            return []
         values = trace.values.reshape(-1)[trace.bad[field.ids]]
+        if not field.batch.indices:
+            return records_behind(field, values)
         with self.reading():
             samples, owners = self._owners(field)
             found: dict[int, Bad] = {}
             for owner in np.unique(owners[owners >= 0]).tolist():
-                own = dict.fromkeys(map(plain_number, values[torch.from_numpy(owners == owner)].unique().tolist()))
-                found[owner] = Bad(samples[owner].index, list(own), self.about(samples[owner]))
+                own = values[torch.from_numpy(owners == owner)]
+                distinct = dict.fromkeys(map(plain_number, own.unique().tolist()))
+                found[owner] = Bad(samples[owner].index, list(distinct), self.about(samples[owner]), len(own))
         return list(map(found.get, owners.tolist()))
 
     def too_long(self, source: Length, trace: Trace) -> list[Bad]:
@@ -93,29 +111,36 @@ class Suspects:
         offset = int(trace.requirement.high) - source.limit  # from a sample's length to its last position
         with self.reading():
             lengths = [(one, length_of(one, source)) for one in source.batch.epoch.feed.samples(source.batch.indices)]
-            return [Bad(one.index, [own + offset], self.about(one)) for one, own in lengths if own > source.limit]
+            long = [(one, own) for one, own in lengths if own > source.limit]
+            return [Bad(one.index, [own + offset], self.about(one), own - source.limit) for one, own in long]
 
     def about(self, sample: Sample) -> str | None:
         with harmless():
             return self._namer.about(sample)
         return None
 
+    def about_bad(self, bad: Bad) -> str | None:
+        if bad.about or not (self.batch and self.batch.indices):
+            return bad.about
+        if bad.index not in self._abouts:
+            self._abouts[bad.index] = self._about_in_table(bad.index)
+        return self._abouts[bad.index]
+
     def name_of(self, index: Any) -> str | None:
-        if not self._may_name:
+        if not self.may_name or (self.batch and not self.batch.indices):
             return None
         return f"{self.source.name}[{index}]" if isinstance(self.source, Rows) else self._namer.expression(index)
 
     def row(self, bad: Bad) -> dict[str, Any]:
         """A row for the table. It has no position, since that would be in a batch which never ran."""
-        about = None if isinstance(self.source, Rows) else bad.about or self._about_in_table(bad.index)
-        names = {"sample": self.name_of(bad.index), "about": about}
+        names = {"sample": self.name_of(bad.index), "about": self.about_bad(bad)}
         return {"position": None, "value": bad.values[0]} | {key: name for key, name in names.items() if name}
 
     def name_elements(self, elements: list[dict[str, Any]]) -> None:
         """Adds its batch and its sample to each row of a finding's table."""
         row_of = functools.cache(lambda index: self.row(self.found[index]))
         for number, element in enumerate(elements):
-            if self.batch:
+            if self.batch and self.batch.number:
                 element["batch"] = self.batch.number
             if bad := self.owners.get(number):
                 element |= row_of(bad.index) | element
@@ -139,9 +164,11 @@ class Suspects:
         pairs: list[tuple[int, Bad | None]] = []
         if isinstance(source, Rows):
             values = map(plain_number, trace.values.reshape(-1)[trace.bad[source.ids]].tolist())
-            pairs = [
-                (id_, Bad(row, [value])) for id_, row, value in zip(source.ids.tolist(), source.rows.tolist(), values)
-            ]
+            in_rows = collections.defaultdict(list)
+            for row, value in zip(source.rows.tolist(), values):
+                in_rows[row].append(value)
+            rows = {row: Bad(row, list(dict.fromkeys(own)), None, len(own)) for row, own in in_rows.items()}
+            pairs = [(id_, rows[row]) for id_, row in zip(source.ids.tolist(), source.rows.tolist())]
         elif isinstance(source, Field):
             for field in (one for one in trace.fields if one.batch.epoch is source.batch.epoch):
                 pairs += zip(field.ids.tolist(), self.in_field(field, trace))
@@ -196,6 +223,5 @@ class Suspects:
         """The text of a row in a table that was read by its column. Only the first rows get their tokens decoded."""
         if not Table.fits(self._feed.dataset):
             return None
-        self._decoded += 1
         about = self.about(Sample(index, None))
-        return about or (self.about(*self._feed.samples([index])) if self._decoded <= _MOST_DECODED else None)
+        return about or (self.about(*self._feed.samples([index])) if len(self._abouts) < _MOST_DECODED else None)

@@ -37,24 +37,38 @@ def cost_of(info: Operator, args: Any, kwargs: dict[str, Any], result: Any) -> C
     return Cost(flops, results[0].dtype if results else torch.float32, sum(one.numel() for one in results))
 
 
+Work = dict[torch.dtype | None, int]
+"""The floating-point operations for each type, and under None the elements that were made."""
+
+
 class Costs:
     """Adds up the work that a scan has skipped."""
 
     def __init__(self) -> None:
-        self._flops: collections.Counter[torch.dtype] = collections.Counter()
-        self._elements = self._weights_stepped = 0
+        self._work: Work = collections.defaultdict(int)
+        self._weights_stepped = 0
 
     def add(self, cost: Cost) -> None:
-        self._flops[cost.dtype] += cost.flops
-        self._elements += cost.elements
+        self._work[cost.dtype] += cost.flops
+        self._work[None] += cost.elements
+
+    def add_work(self, work: Work) -> None:
+        for kind, amount in work.items():
+            self._work[kind] += amount
+
+    def so_far(self) -> Work:
+        return dict(self._work)
+
+    def since(self, earlier: Work) -> Work:
+        return {kind: amount - earlier.get(kind, 0) for kind, amount in self._work.items()}
 
     def add_step(self, weights: int) -> None:
         self._weights_stepped += weights
 
     def full_seconds(self, scan_seconds: float, has_backward: bool) -> float:
         """How long a full replay should take. Backward is about twice the work of forward."""
-        forward = sum(flops / _flops_a_second(dtype) for dtype, flops in self._flops.items() if flops)
-        forward += self._elements * _SECONDS_AN_ELEMENT
+        forward = sum(flops / _flops_a_second(dtype) for dtype, flops in self._work.items() if dtype and flops)
+        forward += self._work[None] * _SECONDS_AN_ELEMENT
         if not has_backward:
             return scan_seconds + forward
         return 2 * scan_seconds + 3 * forward + self._weights_stepped * _SECONDS_A_WEIGHT

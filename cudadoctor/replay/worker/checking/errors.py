@@ -16,6 +16,7 @@ from ..cuda.marks import is_real
 from ..cuda.placement import DeviceMismatch
 from ..current import PASS
 from ..sandbox import databases
+from ..surveying import SURVEY
 from . import blame, faults, nans, reporting, training
 
 # torch's own wordings. A loose word such as "shape" would also match the user's errors.
@@ -37,6 +38,7 @@ def report_error(error: BaseException) -> NoReturn:
         if raised.fault:
             reporting.report(raised.fault, can_go_on=False)
         databases.begin_again_if_refused(error)
+        SURVEY.note_error(error)
         site, frames = (
             site_of_error(error, Program.main()),
             [frame for frame, _ in traceback_frames(error.__traceback__)],

@@ -6,23 +6,25 @@ import collections
 import sys
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ....advice import Evidence, Layout
 from ....program import OUR_FOLDER, Program, stack
 from ....remarks import Topic
-from ....rules import Requirement
+from ....rules import Check, Requirement
 from ....rules.calls import call_of
 from ....rules.fault import finding_in_values
 from ....rules.sites import TORCH_FOLDER, site_of
 from ...job import SCAN, TRACE
-from ..census import Scanning, Trace
 from ..cuda import marks
 from ..cuda.marks import is_real
 from ..current import PASS
 from ..following import sizes
 from ..loaders import RECENT
 from ..operators import Operator
+from ..surveying import SURVEY, TAPE, Breach, Checked
 from . import reporting, training
 from .origins import ORIGINS
 from .placeholders import ASSUMED_FINITE
@@ -32,11 +34,17 @@ from .window import WINDOW
 _INDEX_ARGUMENTS = ("index", "indices", "target")
 _calls: collections.Counter[Any] = collections.Counter()
 _ranges: dict[Any, Requirement | None] = {}
-_surveys: dict[Any, Scanning] = {}  # by its route, the fault past which the scan is going on
 _raised: collections.deque[tuple[BaseException, Raised]] = collections.deque(maxlen=4)
 
 
-def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | None:
+class PassedOver(NamedTuple):
+    """A fault past which the code goes on."""
+
+    args: tuple[Any, ...] | None
+    """The op's arguments with legal values. None if they cannot be made, so that the op must not run."""
+
+
+def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | PassedOver | None:
     """Reports a fault on the GPU. One on the host is only returned: the CPU raises, and the cell may catch that."""
     assert info.rule
     frame = sys._getframe(1)
@@ -48,7 +56,7 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
     route = info.rule, site.route, caller.f_lasti
     _calls[route] += 1
     WINDOW.note_call(_calls[route], site)
-    checked = False
+    checked, failed = False, []
     for number, (tensor, requirement) in enumerate(checks):
         own = _marks_of(tensor, info, args, kwargs, requirement.argument)
         if own.unknown is not None:
@@ -59,17 +67,24 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
         checked = True
         if _ranges.setdefault((route, number), requirement) != requirement:
             _ranges[route, number] = None
+        if torch._C._current_autograd_node() is None:
+            line = site.line if TAPE.is_on else None
+            SURVEY.note_check(Checked(tensor, requirement, route, line, bool(own.tickets), TAPE.position), own.tickets)
         if requirement.holds(tensor):
             if RECENT:
                 RECENT[-1].epoch.passed[info.rule, requirement] += 1
             continue
         if own.drawn_by == ASSUMED_FINITE:
             PASS.stop(Topic.VALUES_NEEDED(names=[]))
-        values, view = tensor.detach(), reporting.view_of(tensor)
-        if _surveys:
-            if route in _surveys and view:
-                _surveys[route].note_fault(Trace(view, values, requirement, list(RECENT)))
-            return Fault(None)
+        values, has_fixed_range = tensor.detach(), _ranges[route, number] is not None
+        breach = Breach(route, values, requirement, reporting.view_of(tensor), own.tickets, has_fixed_range)
+        failed.append((tensor, requirement))
+        if SURVEY.is_past_a_fault:
+            if not (is_fatal or PASS.job.knows_a_fault or not info.rule.asserts):
+                return None
+            if torch._C._current_autograd_node() is None:
+                SURVEY.note_fault(breach)
+            continue
         finding = finding_in_values(
             call_of(info.op, info.rule, args, (tensor, requirement), frame), requirement, site, values
         )
@@ -83,15 +98,23 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Non
         if finding.kind == "index" and not evidence.is_about_lengths:
             evidence.size_origin = sizes.limit_origin(info, args, tensor, evidence.size)
         arrival = ORIGINS.arrival_of(tensor) if is_traced else None
-        fault = Fault(
-            evidence, own.drawn_by, (info.rule, requirement), _ranges[route, number] is not None, view, arrival
-        )
-        if is_fatal or not info.rule.asserts or requirement.ascending:
-            _surveys[route] = reporting.report(fault, can_go_on=True)
-            return Fault(None)
-        return fault
-    PASS.checked[info.rule.name] += 1 if checked else 0
-    return None
+        fault = Fault(evidence, breach, own.drawn_by, (info.rule, requirement), arrival)
+        if not (is_fatal or not info.rule.asserts or requirement.ascending):
+            return fault
+        reporting.report(fault, can_go_on=True)
+    PASS.checked[info.rule.name] += 1 if checked and not failed else 0
+    return PassedOver(_made_legal(args, failed)) if failed else None
+
+
+def _made_legal(args: Any, failed: list[Check]) -> tuple[Any, ...] | None:
+    """The arguments with the lowest legal value in the place of each bad one."""
+    given = set(map(id, marks.tensors_in(args)))
+    if any(id(tensor) not in given or wanted.ascending or wanted.positive for tensor, wanted in failed):
+        return None
+    legal = {id(tensor): tensor.masked_fill(wanted.violations(tensor), max(wanted.low, 0)) for tensor, wanted in failed}
+    for tensor, _ in failed:
+        marks.put(legal[id(tensor)], marks.of(tensor))
+    return tree_map_only(Tensor, lambda tensor: legal.get(id(tensor), tensor), tuple(args))
 
 
 def _marks_of(tensor: Tensor, info: Operator, args: Any, kwargs: Any, argument: str) -> marks.Marks:

@@ -18,7 +18,9 @@ from ..cuda.marks import PLAIN, Marks
 from ..cuda.placement import CALL, INHERIT
 from ..current import PASS
 from ..following import RECORD
+from ..loaders import Ticket, newest_tickets
 from ..operators import Operator, operator
+from ..surveying import TAPE
 from . import faults, training
 from .origins import ORIGINS
 from .placeholders import ASSUMED_FINITE, PLACEHOLDERS
@@ -48,7 +50,10 @@ class Interpreter(TorchDispatchMode):
                 WINDOW.look()
             if PASS.method != SCAN:
                 training.note_line(sys._getframe(1))
-            return _view(info, args, kwargs) if info.is_view else _compute(info, args, kwargs)
+            result = _view(info, args, kwargs) if info.is_view else _compute(info, args, kwargs)
+            if TAPE.is_on:
+                TAPE.note(info, args, kwargs, result)
+            return result
 
 
 def _view(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -64,7 +69,7 @@ def _view(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     inputs = marks.tensors_in((*args, *kwargs.values()) if kwargs else args)
-    gpu, unknown, drawn_by = merged = _merge(info, inputs, args)
+    gpu, unknown, drawn_by, tickets = merged = _merge(info, inputs, args)
     if not inputs:
         gpu = placement.ambient_gpu()
     if (device := kwargs.get("device")) is not None and device.type == "cuda":  # TorchScript asks directly
@@ -78,9 +83,13 @@ def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         PLACEHOLDERS.look_for_nan(inputs)
     if unknown:
         PASS.stand_ins |= unknown
+    if info.depends_on_values or (gpu is None and merged.gpu):
+        PASS.effects += 1
     fault = info.rule and faults.check(info, args, kwargs, merged.gpu is not None or unknown is not None)
-    if fault and fault.is_passed_over:
-        unknown = unknown or _NO_STAND_INS
+    if isinstance(fault, faults.PassedOver):
+        if fault.args is None:
+            unknown = unknown or _NO_STAND_INS
+        args, fault = fault.args or args, None
 
     # Even on placeholders a host draw is made, since the next shuffle depends on it.
     if unknown is not None and not (info.is_random and gpu is None and info.rule is None):
@@ -93,6 +102,8 @@ def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         record = RECORD.before(info, args, kwargs, inputs) if RECORD.is_on else None
         watch = PASS.method == TRACE and ORIGINS.watch(info, args, inputs)
         result, drew = _run(info, args, kwargs, inputs, gpu is not None, fault)
+        if drew or info.is_mutable or (info.is_random and gpu is None):
+            PASS.effects += 1
         if drew:
             PASS.draws.add(drawn_by := getattr(CALL.function, "__name__", info.name))
         if drawn_by and drawn_by != ASSUMED_FINITE and info.gives_python_value and not isinstance(result, float):
@@ -103,24 +114,28 @@ def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             RECORD.forget(info.written(args, kwargs))
         if watch:
             watch([*marks.tensors_in((result,)), *info.written(args, kwargs)])
-    _mark_results(info, args, kwargs, result, Marks(gpu, unknown, drawn_by))
+    _mark_results(info, args, kwargs, result, Marks(gpu, unknown, drawn_by, tickets if unknown is None else ()))
     return result
 
 
 def _merge(info: Operator, inputs: list[Tensor], args: tuple[Any, ...]) -> Marks:
     gpu = unknown = drawn_by = None
     on_host = False
+    tickets: tuple[Ticket, ...] = ()
     for tensor in inputs:
         own = marks.of(tensor)
         gpu, drawn_by, on_host = gpu or own.gpu, drawn_by or own.drawn_by, on_host or own.gpu is None
         if own.unknown is not None:
             unknown = own.unknown if unknown is None else unknown | own.unknown
+        elif own.tickets and own.tickets != tickets:
+            tickets = newest_tickets(tickets + own.tickets) if tickets else own.tickets
     if gpu and on_host:
+        PASS.effects += any(one.dim() and marks.of(one).gpu is None for one in inputs)  # a kernel may read lengths
         if info.is_advanced_index and any(marks.of(index).gpu for index in marks.tensors_in(args[1:2])):
             placement.check_index(args[0], gpu)
         elif not info.mixes_devices:
             placement.check_mixing(inputs, gpu)
-    return Marks(gpu, unknown, drawn_by)
+    return Marks(gpu, unknown, drawn_by, tickets)
 
 
 def _is_arithmetic_on_weights(info: Operator, inputs: list[Tensor]) -> bool:
@@ -151,6 +166,9 @@ def _mark_results(info: Operator, args: Any, kwargs: Any, result: Any, new: Mark
     if new.unknown is not None or new.drawn_by:
         for tensor in written:
             PLACEHOLDERS.overwrite(tensor, new)
+    if new.tickets:
+        for tensor in (one for one in written if not one.is_floating_point()):
+            marks.put(tensor, marks.of(tensor)._replace(tickets=new.tickets))
     if isinstance(result, Tensor):
         if not info.is_mutable:
             marks.put(result, new)

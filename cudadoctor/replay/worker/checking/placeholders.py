@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,10 +30,19 @@ _LARGEST_FILL = 1 << 22
 _OPEN_LOOP = re.compile(r"\bwhile\b|\b(count|cycle)\(")
 
 
-class _Shape(NamedTuple):
+class Shape(NamedTuple):
+    """All that there is to a placeholder."""
+
     size: torch.Size
     strides: tuple[int, ...]
     dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Shape:
+        return cls(tensor.shape, tensor.stride(), tensor.dtype)
+
+    def allocate(self) -> Tensor:
+        return torch.empty_strided(self.size, self.strides, dtype=self.dtype, device="cpu")
 
 
 class Placeholders:
@@ -40,6 +51,7 @@ class Placeholders:
     def __init__(self) -> None:
         self.opposite = self.saw_nan_data = self._has_warned = False
         self._shapes: dict[Any, Any] = {}
+        self._notes_of_data: list[list[Tensor]] = []
 
     def run(self, info: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         """An op on a placeholder gives an allocation of the right shape, whose memory is never touched."""
@@ -75,7 +87,7 @@ class Placeholders:
             result = info.op(*meta_args, **meta_kwargs)
         except Exception:
             result = self._on_blanks(info, args, kwargs)
-        shapes = tree_map_only(Tensor, lambda one: _Shape(one.shape, one.stride(), one.dtype), result)
+        shapes = tree_map_only(Tensor, Shape.of, result)
         return shapes, cost_of(info, args, kwargs, result)
 
     def _on_blanks(self, info: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -102,10 +114,23 @@ class Placeholders:
 
     def look_for_nan(self, inputs: list[Tensor]) -> None:
         """Notes a NaN in the real data that is about to meet the weights, where a scan loses sight of it."""
-        for tensor in inputs:
-            is_data = not marks.is_weight(tensor)
-            if is_data and not self.saw_nan_data and tensor.is_floating_point() and tensor.layout is torch.strided:
-                self.saw_nan_data = tensor.itemsize > 1 and not tensor.sum(dtype=torch.float32).isfinite().item()
+        data = [one for one in inputs if one.is_floating_point() and not marks.is_weight(one)]
+        self.saw_nan_data = self.saw_nan_data or not all(map(is_finite, data))
+        self.note_data(data)
+
+    def note_data(self, data: list[Tensor]) -> None:
+        for notes in self._notes_of_data:
+            notes += data
+
+    @contextlib.contextmanager
+    def noting_data(self) -> Iterator[list[Tensor]]:
+        """A context that lists the real data which meets the weights in it."""
+        notes: list[Tensor] = []
+        self._notes_of_data.append(notes)
+        try:
+            yield notes
+        finally:
+            self._notes_of_data = [others for others in self._notes_of_data if others is not notes]
 
     def too_large_to_fill(self, info: Operator, like: Tensor) -> bool:
         return info.name.endswith("_like") and like.is_floating_point() and like.numel() > _LARGEST_FILL
@@ -113,7 +138,8 @@ class Placeholders:
     def overwrite(self, tensor: Tensor, new: marks.Marks) -> None:
         own = marks.of(tensor)
         unknown = own.unknown if new.unknown is None else new.unknown | (own.unknown or frozenset())
-        marks.put(tensor, marks.Marks(own.gpu, unknown, own.drawn_by or new.drawn_by))
+        marks.put(tensor, own._replace(unknown=unknown, drawn_by=own.drawn_by or new.drawn_by))
+        PASS.effects += own.unknown is None
         was_host_data = own.unknown is None and own.gpu is None and "_weight" not in marks.home(tensor)
         if was_host_data and tensor.layout is torch.strided and not tensor.untyped_storage().resizable():
             self.expose(tensor)  # a NumPy array may share its memory
@@ -145,6 +171,14 @@ class Placeholders:
                 flat.copy_(torch.linspace(*ends, len(flat), device="cpu"))
 
 
+def is_finite(data: Tensor) -> bool:
+    """Whether it has no NaN or infinity, as far as one sum can show."""
+    if data.layout is not torch.strided or data.itemsize == 1:
+        return True
+    with torch._C._DisableTorchDispatch():
+        return bool(data.detach().sum(dtype=torch.float32).isfinite())
+
+
 def _in_open_loop() -> bool:
     codes = (frame.f_code for frame in stack(sys._getframe()) if not is_library(frame.f_code.co_filename))
     return any(_OPEN_LOOP.search("".join(linecache.getlines(code.co_filename)) or "while") for code in codes)
@@ -163,8 +197,8 @@ def _signature(values: Any) -> tuple[Any, ...]:
 
 
 def _allocate(shapes: Any) -> Any:
-    if type(shapes) is _Shape:
-        return torch.empty_strided(shapes.size, shapes.strides, dtype=shapes.dtype, device="cpu")
+    if type(shapes) is Shape:
+        return shapes.allocate()
     return type(shapes)(map(_allocate, shapes)) if type(shapes) in (list, tuple) else shapes
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
-import functools
 import math
 import sys
 from typing import Any, NamedTuple
@@ -16,14 +14,15 @@ from ....advice import Evidence, HeldSize, MadeSize, Passed, explain
 from ....advice.names import instances
 from ....own_errors import harmless
 from ....rules import Requirement
-from ....trails import Codebase, Stack, first_outside_torch
-from ..census import Counter, Scanning, Suspects, Terms, Trace, by_reading, value_trail
-from ..census.sources import ALL, Field, Rows
+from ....trails import first_outside_torch
+from ..census import Counter, Suspects, Trace, value_trail
+from ..census.sources import ALL
 from ..current import PASS
 from ..following import View, is_followable
 from ..loaders import RECENT, Batch, Path, epochs
 from ..loaders.fields import field_text
 from ..pristine import is_true_name
+from ..surveying import SURVEY, Breach
 from .window import WINDOW
 
 _LARGEST = 1 << 26
@@ -36,37 +35,30 @@ Arrival = tuple[Batch, Path]
 class Fault(NamedTuple):
     """A bad value that an op was given."""
 
-    evidence: Evidence | None
-    """None for a fault that the census passes over, so that the op must not run."""
+    evidence: Evidence
+    breach: Breach
     drawn_by: str | None = None
     check: Any = None
     """The rule and the range, which the batches of other datasets may have passed."""
-    has_fixed_range: bool = True
-    """Whether every call from that line has had the same range."""
-    view: View | None = None
     arrival: Arrival | None = None
-
-    @property
-    def is_passed_over(self) -> bool:
-        return self.evidence is None
 
 
 def view_of(tensor: Tensor) -> View | None:
     return View.of(tensor) if is_followable(tensor) and tensor.numel() <= _LARGEST else None
 
 
-def report(fault: Fault, can_go_on: bool) -> Scanning:
-    """Tells the caller, and takes the census. It returns only if that needs the cell to go on."""
-    evidence = fault.evidence
-    assert evidence and evidence.values is not None and evidence.requirement
+def report(fault: Fault, can_go_on: bool) -> None:
+    """Tells the caller, and takes the census. It returns only if that needs the code to go on."""
+    evidence, view = fault.evidence, fault.breach.view
+    assert evidence.values is not None and evidence.requirement
     finding = evidence.finding
     record_from = WINDOW.start_for_another_pass() if finding.has_table and finding.kind != "nonfinite" else None
     suspects = None
     if fault.arrival:
         suspects = follow_nan(evidence, fault.arrival)
-    elif fault.view and finding.has_table and record_from is None:
+    elif view and finding.has_table and record_from is None:
         with harmless():
-            suspects = _follow(evidence, Trace(fault.view, evidence.values, evidence.requirement, list(RECENT)))
+            suspects = _follow(evidence, Trace(view, evidence.values, evidence.requirement, list(RECENT)))
             suspects.name_elements(finding.elements)
     if suspects and suspects.batch:
         evidence.passed = [
@@ -75,11 +67,15 @@ def report(fault: Fault, can_go_on: bool) -> Scanning:
     if isinstance(evidence.size_origin, HeldSize):
         evidence.size_origin = _as_a_fields(evidence.size_origin, evidence.size)
     explain(evidence)
+    if suspects and (place := SURVEY.place_of_first(suspects)):
+        finding.dataset, finding.index = place.dataset, place.index
     PASS.found(finding, fault.drawn_by, record_from)
-    if not (suspects and suspects.found):
-        PASS.end()
-    shown = set() if fault.arrival else {bad.index for bad in suspects.owners.values()}
-    return _take_census(suspects, shown, fault.has_fixed_range, can_go_on and not fault.arrival)
+    shown = {bad.index for bad in suspects.owners.values()} if suspects and not fault.arrival else set()
+    if (counter := SURVEY.take_census(fault.breach, suspects, shown)) and suspects:
+        with harmless():
+            whole = dataclasses.replace(evidence, population=counter.tally(evidence.requirement) if shown else None)
+            _explain_again(_with_column(whole, suspects) if suspects.columns is ALL else whole, counter)
+    SURVEY.go_on(can_go_on and not fault.arrival)
 
 
 def follow_nan(evidence: Evidence, arrival: Arrival) -> Suspects | None:
@@ -97,7 +93,7 @@ def _follow(evidence: Evidence, trace: Trace) -> Suspects:
     evidence.value_links, evidence.facts, evidence.made_in = value_trail(suspects)
     evidence.has_census = bool(suspects.found)
     if batch := suspects.batch:
-        finding.batch, finding.epoch = batch.number, batch.epoch.number
+        finding.batch, finding.epoch = (batch.number, batch.epoch.number) if batch.number else (None, None)
     if first := suspects.owners.get(0):
         finding.sample = suspects.name_of(first.index)
     return suspects
@@ -112,31 +108,6 @@ def _as_a_fields(origin: HeldSize, size: int) -> MadeSize | HeldSize:
                 users = tuple(spot for spot in batch.stack if spot.is_users)
                 return MadeSize(users, axes.index((size, origin.stride)), len(axes), field_text(path))
     return origin
-
-
-def _take_census(suspects: Suspects, shown: set[Any], has_fixed_range: bool, can_go_on: bool) -> Scanning:
-    terms = Terms(PASS.job.census_seconds, lambda census: PASS.send("census", census=census and vars(census)))
-    source, evidence = suspects.source, suspects.evidence
-    with harmless():
-        is_fixed = functools.partial(_is_written_out, evidence.codebase)
-        can_read = isinstance(source, (Field, Rows)) and has_fixed_range
-        columns = suspects.trace.columns_of(source, is_fixed) if can_read else None  # type: ignore[arg-type]
-        if columns is not None and (counter := by_reading(suspects, columns, shown, terms)):
-            population = counter.tally(suspects.trace.requirement) if shown else None
-            whole = dataclasses.replace(evidence, population=population)
-            _explain_again(_with_column(whole, suspects) if columns is ALL else whole, counter)
-            PASS.end()
-    terms.send(None)  # whatever has been read cannot be trusted
-    if can_go_on and suspects.batch:
-        with harmless():
-            WINDOW.stay_open()
-            scanning = Scanning(suspects, shown, terms)
-            PASS.go_on(
-                after_batch=lambda: PASS.end() if scanning.is_done_after_batch() else None,
-                at_end=lambda: scanning.end(PASS.ran_to_its_end),
-            )
-            return scanning
-    PASS.end()
 
 
 def _with_column(evidence: Evidence, suspects: Suspects) -> Evidence:
@@ -158,15 +129,3 @@ def _explain_again(evidence: Evidence, counter: Counter) -> None:
         with torch._C.DisableTorchFunction():
             explain(evidence)
         PASS.send("advice", finding=dataclasses.asdict(evidence.finding))
-
-
-def _is_written_out(codebase: Codebase, cut: Stack) -> bool:
-    """Whether a cut takes the same columns each time, as `x[:, 0]` does and `x[:, step]` does not."""
-    spot = first_outside_torch(cut)
-    code = spot and codebase.at(spot)
-    statement = code.statement_at(spot.span) if spot and code else None
-    for node in ast.walk(statement) if spot and statement else ():
-        if isinstance(node, ast.Subscript) and spot and (node.end_lineno, node.end_col_offset) == spot.span[1::2]:
-            columns = node.slice.elts[1:] if isinstance(node.slice, ast.Tuple) else []
-            return not any(isinstance(part, ast.Name) for column in columns for part in ast.walk(column))
-    return False

@@ -1,4 +1,4 @@
-"""Backward passes and optimizer steps: counted, traced to their forward lines, and skipped on placeholders."""
+"""Backward passes: counted, traced to their forward lines, and skipped on placeholders."""
 
 from __future__ import annotations
 
@@ -18,19 +18,13 @@ from ...job import TRACE
 from ..cuda import marks
 from ..cuda.marks import is_real
 from ..current import PASS
-from ..patching import around
 from . import nans
-from .costs import COSTS
 from .origins import ORIGINS
-from .placeholders import PLACEHOLDERS
+from .skipping import REPEATS, weights
 
 # The number of the newest autograd node after each line, oldest first.
 _lines: collections.deque[tuple[int, Line | None]] = collections.deque([(0, None)], maxlen=100_000)
 _failed_backwards: collections.deque[tuple[BaseException, str | None]] = collections.deque(maxlen=4)
-
-
-def install() -> None:
-    around(torch.optim.Optimizer, "profile_hook_step", lambda hook, step: hook(_skippable(step)))
 
 
 def note_line(innermost: FrameType) -> None:
@@ -75,11 +69,15 @@ def backward(run: Callable[[], Any], outputs: tuple[Any, ...], args: tuple[Any, 
         PASS.steps += 1
     roots = marks.tensors_in(outputs)
     unknown = [marks.of(root) for root in roots if not is_real(root)]
-    if unknown and accumulates and all(root.requires_grad for root in roots):
+    is_skipped = bool(unknown) and accumulates and all(root.requires_grad for root in roots)
+    weights.note_backward(is_skipped)
+    if is_skipped:
         with torch._C._DisableTorchDispatch():
             for leaf in _leaves(roots):
-                _give_placeholder_grad(leaf, unknown[0])
+                weights.give_grad(leaf, unknown[0])
         return ()
+    if unknown:
+        REPEATS.rule_out()
     if is_a_step:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             for root in roots:
@@ -117,33 +115,3 @@ def _nodes(roots: list[Tensor]) -> set[Any]:
 def _leaves(roots: list[Tensor]) -> list[Tensor]:
     ends = [node.variable for node in _nodes(roots) if hasattr(node, "variable")]
     return [root for root in roots if root.grad_fn is None] + ends
-
-
-def _give_placeholder_grad(leaf: Tensor, like: marks.Marks) -> None:
-    if leaf.grad is None:
-        leaf.grad = torch.empty_like(leaf)
-    marks.put(leaf.grad, marks.Marks(marks.of(leaf).gpu, like.unknown))
-
-
-def _skippable(step: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(step)
-    def maybe_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        closure = args[0] if args else kwargs.get("closure")
-        losses = []
-        if callable(closure):  # Lightning's forward and backward passes are in here
-            with torch.enable_grad():
-                losses.append(closure())
-            again = lambda: losses.pop() if losses else closure()  # noqa: E731
-            args, kwargs = ((again, *args[1:]), kwargs) if args else (args, {**kwargs, "closure": again})
-        with torch._C.DisableTorchFunction():
-            weights = [one for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
-            unknown = next((marks.of(one.grad) for one in weights if not is_real(one.grad)), None)
-            if unknown:
-                COSTS.add_step(sum(weight.numel() for weight in weights))
-                for weight in filter(is_real, weights):
-                    marks.home(weight)["_weight"] = True
-                    PLACEHOLDERS.overwrite(weight, unknown)
-                return losses[0] if losses else None
-        return step(optimizer, *args, **kwargs)
-
-    return maybe_step

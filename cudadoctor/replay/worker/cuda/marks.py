@@ -18,6 +18,8 @@ class Marks(NamedTuple):
     """Not None for a placeholder, whose values mean nothing. Names the stand-ins that it came from."""
     drawn_by: str | None = None
     """A GPU random op that its values depend on."""
+    tickets: tuple[Any, ...] = ()
+    """For each loader that its values come from, the newest of those batches."""
 
 
 PLAIN = Marks()

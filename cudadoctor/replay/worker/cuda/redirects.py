@@ -160,7 +160,7 @@ def _pin_memory(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ten
 
 
 @handles(Tensor.grad.__get__)  # type: ignore[union-attr]
-def _grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+def grad_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """A tensor's gradient.
 
     Backward through `.cuda()` moves nothing here, so a gradient learns its device from its owner.

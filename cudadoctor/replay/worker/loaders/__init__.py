@@ -1,25 +1,34 @@
 """Follows each loader through its epochs, with one adapter for each kind, so that any sample can be read again."""
 
 from . import of_fastai, of_torch
-from .epochs import RECENT, Batch, Epoch
-from .feeds import Feed, Sample, as_in_a_loader
-from .fields import Path, leaf_at, leaves_of, numbers_of
+from .epochs import RECENT, Batch, Chooser, Draw, Drawn, Epoch, Items, Ticket, newest_tickets
+from .feeds import Feed, Sample, as_in_a_loader, unwatched
+from .fields import Path, leaf_at, leaves_of, numbers_of, rows_in, tensors_of, texts_of
 
 __all__ = [
     "RECENT",
     "Batch",
+    "Draw",
+    "Drawn",
     "Epoch",
     "Feed",
+    "Items",
     "Path",
     "Sample",
+    "Ticket",
     "as_in_a_loader",
     "install",
     "leaf_at",
     "leaves_of",
+    "newest_tickets",
     "numbers_of",
+    "rows_in",
+    "tensors_of",
+    "texts_of",
+    "unwatched",
 ]
 
 
-def install() -> None:
-    of_torch.install()
-    of_fastai.install()
+def install(choose: Chooser) -> None:
+    of_torch.install(choose)
+    of_fastai.install(choose)

@@ -4,21 +4,37 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import enum
+import itertools
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....program import Program
-from ....rules.sites import site_of
+from ....rules.sites import Line, site_of
 from ....trails import Stack, stack_at
+from ..cuda import marks
 from ..current import PASS
 from ..following import View, is_followable
-from .feeds import Feed, plain_index
-from .fields import Path, tensors_of
+from .feeds import Feed
+from .fields import Path, tensors_of, texts_of
 
 _MOST_LOADERS = 8
+_FEWEST_RECENT, _MOST_RECENT, _MOST_RECENT_BYTES = 3, 128, 64 << 20
+_serials = itertools.count()
+
+
+class Items(enum.Enum):
+    """How a dataset's items stand to the batches of a loader that has no feed."""
+
+    ROWS = enum.auto()
+    """Each is a row of a batch, in the dataset's own order."""
+    MIXED_ROWS = enum.auto()
+    """Workers or a collate function may have changed their order."""
+    BATCHES = enum.auto()
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,11 +48,45 @@ class Epoch:
     """Counting from 1. None unless every earlier one was seen, and whole."""
     length: int | None
     indices: list[list[Any]] = dataclasses.field(default_factory=list)
-    """Of each batch so far."""
+    """Of each batch that the code has been given."""
+    lines: tuple[Line, ...] = ()
+    """The user's lines that go through it."""
+    items: Items = Items.ROWS
     is_finished: bool = False
+    is_altered: bool = False
+    """Whether the code was given other batches than the loader's own."""
     follows_a_whole_one: bool = False
     passed: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
     """How often each check has held while one of its batches was the newest."""
+
+
+class Drawn(NamedTuple):
+    """A batch as it leaves a loader."""
+
+    number: int
+    """Counting from 1. It is 0 for one that was put together outside the loader's order."""
+    indices: list[Any]
+    data: Any
+
+
+Draw = Callable[[], Drawn]
+"""Takes the loader's next batch, or raises StopIteration."""
+Chooser = Callable[[Epoch, Draw], Any]
+"""Gives the data of the batch that the code gets next, or raises StopIteration."""
+
+
+class Ticket:
+    """The mark on all that is computed from one batch."""
+
+    def __init__(self, source: object) -> None:
+        self.source = source
+        self.serial = next(_serials)
+        self.is_checked = False
+
+
+def newest_tickets(tickets: Iterable[Ticket]) -> tuple[Ticket, ...]:
+    """One for each source."""
+    return tuple({one.source: one for one in sorted(tickets, key=lambda one: one.serial)}.values())
 
 
 class Batch(NamedTuple):
@@ -52,10 +102,20 @@ class Batch(NamedTuple):
     stack: Stack
     operations: int
     """How many the pass had run when the batch before it came."""
+    texts: dict[Path, list[str]] = {}  # noqa: RUF012
+    """Its fields of text, if it has no indices."""
+    start: int = 0
+    """How many samples came before it."""
+    ticket: Ticket | None = None
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether its rows are sure to be the dataset's own, from `start` on."""
+        return self.epoch.items is Items.ROWS
 
 
-# accelerate and Lightning fetch one batch ahead, so the newest need not be the one in use.
-RECENT: collections.deque[Batch] = collections.deque(maxlen=3)
+# accelerate and Lightning fetch one batch ahead, and Trainer all those of one optimizer step.
+RECENT: collections.deque[Batch] = collections.deque()
 _epochs: dict[tuple[int, Any], Epoch] = {}
 """By dataset, and by the user's lines that go through it."""
 _lines_seen: set[Any] = set()
@@ -67,25 +127,22 @@ def saw_every_batch() -> bool:
     return bool(_epochs) and all(epoch.is_finished or epoch.follows_a_whole_one for epoch in _epochs.values())
 
 
-def is_over(epoch: Epoch) -> bool:
-    """Whether the cell has begun another pass in this one's place."""
-    return all(epoch is not current for current in _epochs.values())
-
-
 def that_passed(check: Any, failing: Epoch) -> list[Epoch]:
     """A whole pass through each other dataset, if it made this check for every batch."""
     others = (one for one in _epochs.values() if one.dataset is not failing.dataset and one.is_finished)
+    others = (one for one in others if not one.is_altered)
     return list({id(one.dataset): one for one in others if one.passed[check] >= len(one.indices) > 0}.values())
 
 
-def begin(dataset: Any, feed: Feed | None, batches: Any) -> Epoch:
-    lines = tuple((id(line.code), line.number) for line in site_of(sys._getframe(), Program.main()).lines)
+def begin(dataset: Any, feed: Feed | None, batches: Any, items: Items) -> Epoch:
+    site = site_of(sys._getframe(), Program.main())
+    lines = tuple((id(line.code), line.number) for line in site.lines)
     last = _epochs.pop((id(dataset), lines), None)
     try:
         length = len(batches)
     except TypeError:
         length = None
-    epoch = Epoch(dataset, feed, _number_after(last, dataset, lines), length)
+    epoch = Epoch(dataset, feed, _number_after(last, dataset, lines), length, lines=tuple(site.lines), items=items)
     epoch.follows_a_whole_one = bool(last and (last.is_finished or last.follows_a_whole_one))
     _epochs[id(dataset), lines] = epoch
     _lines_seen.add(lines)
@@ -106,17 +163,36 @@ def _number_after(last: Epoch | None, dataset: Any, lines: Any) -> int | None:
     return number if number and all(one.number and one.number <= number for one in whole) else None
 
 
-def note(epoch: Epoch, number: int, indices: Any, data: Any) -> None:
-    """Remembers a batch. Its tensors are listed now, since the cell may replace or remove the items of a dict."""
-    global _operations
-    indices = [] if epoch.feed is None or indices is None else [plain_index(one) for one in indices]
-    epoch.indices.append(indices)
-    epoch.is_finished = number == epoch.length
-    fields = tensors_of(data)
+def batch_of(epoch: Epoch, drawn: Drawn, start: int, ticket: Ticket | None = None) -> Batch:
+    """A batch as it is now, since the code may replace or remove the items of a dict."""
+    fields = tensors_of(drawn.data)
     with torch._C.DisableTorchFunction():
         views = {path: View.of(one) for path, one in fields.items() if is_followable(one)}
     for view in views.values():
         view.past.is_from_a_batch = True
-    RECENT.append(Batch(number, epoch, indices, fields, views, stack_at(sys._getframe()), _operations))
+    texts = {} if drawn.indices else texts_of(drawn.data)
+    stack = stack_at(sys._getframe())
+    return Batch(drawn.number, epoch, drawn.indices, fields, views, stack, _operations, texts, start, ticket)
+
+
+def note(batch: Batch) -> None:
+    """Remembers a batch that the code is given."""
+    global _operations
+    epoch = batch.epoch
+    epoch.indices.append(batch.indices)
+    epoch.is_finished |= batch.number == epoch.length
+    for view in batch.views.values():
+        marks.set_on(view.storage, marks.on(view.storage)._replace(tickets=(batch.ticket,)))
+    RECENT.append(batch)
+    while len(RECENT) > _FEWEST_RECENT and not _may_be_waiting(RECENT[0]):
+        RECENT.popleft()
     _operations = PASS.operations
-    PASS.count_batch()
+    PASS.batches += 1
+
+
+def _may_be_waiting(batch: Batch) -> bool:
+    """Whether a batch may have been fetched ahead, and is worth its memory."""
+    if batch.epoch is not RECENT[-1].epoch or (batch.ticket and batch.ticket.is_checked):
+        return False
+    size = sum(view.region.size * view.dtype.itemsize for view in batch.views.values())
+    return len(RECENT) <= _MOST_RECENT and len(RECENT) * size <= _MOST_RECENT_BYTES

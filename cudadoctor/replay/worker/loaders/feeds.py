@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import Subset, SubsetRandomSampler, WeightedRandomSampler, default_collate
 
 from ..cuda.redirects import Redirects
 from ..sandbox.places import PLACES
-from .fields import Path, tensors_of
+from .fields import Path, numbers_of, tensors_of
 
 
 class Sample(NamedTuple):
@@ -37,11 +37,21 @@ class Feed(NamedTuple):
     start_worker: Callable[[int], None] | None = None
     fetch: Callable[[Any], Any] | None = None
     """If that is not simply `dataset[index]`."""
+    sampler: Any = None
 
     @property
     def stacks(self) -> bool:
         """Whether row k of each field is sure to be sample k's."""
         return self.collate is default_collate
+
+    def chosen_rows(self) -> np.ndarray | None:
+        """The rows to which the sampler keeps, if it says so."""
+        sampler = self.sampler
+        if isinstance(sampler, WeightedRandomSampler):
+            return np.flatnonzero(numbers_of(sampler.weights))  # type: ignore[arg-type]
+        rows = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
+        numbers = numbers_of(list(rows) if isinstance(rows, range) else rows)
+        return np.unique(numbers) if numbers is not None and numbers.dtype.kind in "iu" else None
 
     def samples(self, indices: Sequence[Any]) -> list[Sample]:
         """The samples at these indices, without those that the loader would skip."""
@@ -55,10 +65,13 @@ class Feed(NamedTuple):
                 files.clear()
         return samples
 
-    def batch_of(self, samples: Sequence[Sample]) -> dict[Path, Tensor]:
-        """The fields of these samples, collated. A collate function may sort its list, or take keys out of a sample."""
+    def collated(self, samples: Sequence[Sample]) -> Any:
+        """A batch of these samples. A collate function may sort its list, or take keys out of a sample."""
         rows = [one.data for one in samples]
-        return tensors_of(self.collate(list(map(copy.copy, rows)) if isinstance(rows[0], (Mapping, list)) else rows))
+        return self.collate(list(map(copy.copy, rows)) if isinstance(rows[0], (Mapping, list)) else rows)
+
+    def batch_of(self, samples: Sequence[Sample]) -> dict[Path, Tensor]:
+        return tensors_of(self.collated(samples))
 
 
 def _reads_in_bulk(dataset: Any) -> bool:
@@ -77,18 +90,31 @@ def plain_index(index: Any) -> Any:
     return index.item() if getattr(index, "shape", None) == () else index
 
 
+def plain_indices(indices: Any) -> list[Any]:
+    return [index if type(index) is int else plain_index(index) for index in indices]
+
+
 @contextlib.contextmanager
-def as_in_a_loader(uses_gpu: bool) -> Iterator[None]:
-    """Runs a dataset's code unchecked and at full speed, from inside a checked op. The random state is put back."""
+def unwatched(uses_gpu: bool = False) -> Iterator[None]:
+    """A context in which code runs unchecked and at full speed, even inside a checked op."""
     modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         redirects = Redirects({}) if uses_gpu else contextlib.nullcontext()
         with torch._C._EnableTorchFunction(), torch._C._DisableTorchDispatch(), redirects:
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
         for mode in reversed(modes):
             torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def as_in_a_loader(uses_gpu: bool) -> Iterator[None]:
+    """A context for reading samples again. It is unwatched, and the random state is put back."""
+    with unwatched(uses_gpu):
+        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            torch.set_rng_state(states[2])

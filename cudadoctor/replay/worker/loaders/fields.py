@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -45,6 +47,22 @@ def leaves_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def tensors_of(batch: Any) -> dict[Path, Tensor]:
     return {path: leaf for path, leaf in leaves_of(batch) if isinstance(leaf, Tensor)}
+
+
+def texts_of(value: Any, path: Path = ()) -> dict[Path, list[str]]:
+    """The fields of a batch that are a text for each row."""
+    if isinstance(value, (list, tuple)) and value and all(type(one) is str for one in value):
+        return {path: list(value)}
+    items = value.items() if isinstance(value, Mapping) else enumerate(value) if type(value) in (list, tuple) else ()
+    first = itertools.islice(items, _WIDEST if len(path) < _DEEPEST else 0)
+    return {inner: texts for key, item in first for inner, texts in texts_of(item, (*path, key)).items()}
+
+
+def rows_in(fields: dict[Path, Tensor], texts: dict[Path, list[str]]) -> int:
+    """The number of rows of a batch: the length that most of its fields have."""
+    with torch._C.DisableTorchFunction():
+        lengths = [*map(len, texts.values()), *(len(one) for one in fields.values() if one.dim())]
+    return statistics.mode(lengths or [1])
 
 
 def leaf_at(value: Any, path: Path) -> Any:

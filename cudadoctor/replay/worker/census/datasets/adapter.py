@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,8 @@ class Alias(NamedTuple):
     name: str
     holder: Any
     row_of: Callable[[Any], Any] = lambda index: index
+    has_the_same_rows: bool = True
+    """False if the variable has more rows than the dataset."""
 
 
 class Adapter:
@@ -41,6 +43,25 @@ class Adapter:
     @staticmethod
     def fits(dataset: Any) -> bool:
         return True
+
+    def identity(self) -> Hashable:
+        """What makes its samples what they are, apart from any datasets inside it."""
+        return id(self.dataset)
+
+    def stands_for(self, other: Any) -> bool:
+        """Whether a library has made the other dataset of this one's samples."""
+        return False
+
+    def is_like(self, other: Any) -> bool:
+        return type(other) is type(self.dataset)
+
+    def may_be_called(self, value: Any) -> bool:
+        """Whether `alias` could choose a variable with this value."""
+        return value is self.dataset
+
+    def wrapped(self) -> Sequence[Any]:
+        """For a wrapper, the datasets inside it."""
+        return ()
 
     def inner(self, index: Any) -> tuple[Any, Any] | None:
         """For a wrapper, the dataset that holds a sample, and its index there."""

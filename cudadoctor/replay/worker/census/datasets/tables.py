@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,22 @@ class Table(Adapter):
     def fits(dataset: Any) -> bool:
         return is_instance(dataset, "datasets.Dataset")
 
+    def identity(self) -> Hashable:
+        """Trainer makes a new object for each evaluation. A format's own function may be another in each."""
+        return self.dataset._fingerprint, id(self.dataset.format["format_kwargs"].get("transform"))
+
+    def stands_for(self, other: Any) -> bool:
+        if not (self.fits(other) and _has_columns_of(self.dataset, other)):
+            return False
+        order = self.dataset._indices
+        return order is None or (other._indices is not None and order.table == other._indices.table)
+
+    def is_like(self, other: Any) -> bool:
+        return self.fits(other) and set(other.column_names) <= set(self.dataset.column_names)
+
+    def may_be_called(self, value: Any) -> bool:
+        return self.fits(value)
+
     def column(self, field: Field, checker: Checker) -> Column | None:
         """The column of which the batch that failed is a padded copy."""
         table = self.dataset
@@ -35,15 +51,17 @@ class Table(Adapter):
 
     def alias(self, variables: Sequence[tuple[str, Any]], feed: Feed, path: Path) -> Alias | None:
         """Trainer drops unused columns, which makes a new object. The user's own table has them all."""
-        own, order = super().alias(variables, feed, path), self.dataset._indices
+        own = super().alias(variables, feed, path)
         if own and "." not in own.name:
             return own
-        for name, full in variables:
-            if full is not self.dataset and self.fits(full) and _has_columns_of(full, self.dataset):
-                if full._indices is None:
-                    return Alias(name, full, self._stored_row)
-                if order is not None and full._indices.table == order.table:
-                    return Alias(name, full)
+        fuller = [(name, one) for name, one in variables if one is not self.dataset and self.fits(one)]
+        fuller = [(name, one) for name, one in fuller if Table(one).stands_for(self.dataset)]
+        if not path:  # for the dataset's own name, a split comes before the table that it was selected from
+            fuller.sort(key=lambda one: len(one[1]) != len(self.dataset))
+        for name, full in fuller:
+            if full._indices is None:
+                return Alias(name, full, self._stored_row, has_the_same_rows=len(full) == len(self.dataset))
+            return Alias(name, full)
         return own
 
     def texts(self, row: Any) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,14 @@ class Tensors(Adapter):
     def fits(dataset: Any) -> bool:
         return type(dataset) is TensorDataset
 
+    def identity(self) -> Hashable:
+        return tuple(map(id, self.dataset.tensors))
+
+    def may_be_called(self, value: Any) -> bool:
+        return value is self.dataset or any(value is tensor for tensor in self.dataset.tensors)
+
     def tensor_of(self, feed: Feed, path: Path) -> Tensor | None:
-        return self.dataset.tensors[path[0]] if feed.stacks else None
+        return self.dataset.tensors[path[0]] if feed.stacks and path else None
 
     def column(self, field: Field, checker: Checker) -> Column | None:
         whole = self.tensor_of(field.feed, field.path)

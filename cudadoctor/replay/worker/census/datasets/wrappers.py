@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,13 @@ class Selection(Adapter):
     def fits(dataset: Any) -> bool:
         return reads_as(dataset, Subset)
 
+    def identity(self) -> Hashable:
+        indices = self.dataset.indices
+        return indices if isinstance(indices, range) else hash(np.asarray(indices).tobytes())
+
+    def wrapped(self) -> Sequence[Any]:
+        return [self.dataset.dataset]
+
     def inner(self, index: Any) -> tuple[Any, Any]:
         return self.dataset.dataset, plain_index(self.dataset.indices[index])
 
@@ -31,6 +39,12 @@ class Concatenation(Adapter):
     @staticmethod
     def fits(dataset: Any) -> bool:
         return reads_as(dataset, ConcatDataset)
+
+    def identity(self) -> Hashable:
+        return None
+
+    def wrapped(self) -> Sequence[Any]:
+        return self.dataset.datasets
 
     def inner(self, index: Any) -> tuple[Any, Any]:
         starts = [0, *self.dataset.cumulative_sizes]

@@ -1,0 +1,139 @@
+"""The work for each weight: an optimizer's step, clearing, unscaling and clipping. On placeholders, none is needed."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...cuda import marks, redirects
+from ...cuda.marks import is_real
+from ...current import PASS
+from ...patching import around
+from ..costs import COSTS
+from ..placeholders import PLACEHOLDERS
+
+_LOOK_AGAIN_AFTER = 256  # steps, since more weights may be trained by then
+
+_settled: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""Optimizers and modules whose gradients are placeholders, and are left in place. Each has the size of its weights."""
+
+
+def install() -> None:
+    around(torch.optim.Optimizer, "profile_hook_step", lambda hook, step: hook(_skippable(step)))
+    around(torch.optim.Optimizer, "zero_grad", _clear)
+    around(torch.nn.Module, "zero_grad", _clear_module)
+    around(torch.amp.GradScaler, "_unscale_grads_", _unscale)
+    for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
+        around(owner, "clip_grad_norm_", _clip)
+
+
+def note_backward(is_skipped: bool) -> None:
+    if not (is_skipped and PASS.steps % _LOOK_AGAIN_AFTER):
+        _settled.clear()
+
+
+def give_grad(leaf: Tensor, like: marks.Marks) -> None:
+    """Gives a tensor a placeholder for its gradient. Call it with torch's modes off."""
+    if leaf.grad is None:
+        leaf.grad = torch.empty_like(leaf)
+    marks.put(leaf.grad, marks.Marks(marks.of(leaf).gpu, like.unknown))
+
+
+def owe_grads(weights: Iterable[Tensor], like: marks.Marks) -> None:
+    """Has the weights of a skipped module get their gradients only if those are asked for."""
+    for weight in weights:
+        marks.home(weight)["_owed_grad"] = like
+
+
+def grad_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """The handler for `tensor.grad`."""
+    if PASS.skipped_modules and PASS.steps:
+        _pay_grad(args[0])
+    return redirects.grad_of(func, args, kwargs)
+
+
+def _pay_grad(weight: Tensor) -> None:
+    if (like := marks.home(weight).get("_owed_grad")) and weight.is_leaf and weight.requires_grad:
+        with torch._C._DisableTorchDispatch():
+            give_grad(weight, like)
+
+
+def _skippable(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def maybe_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        closure = args[0] if args else kwargs.get("closure")
+        losses = []
+        if callable(closure):  # Lightning's forward and backward passes are in here
+            with torch.enable_grad():
+                losses.append(closure())
+            again = lambda: losses.pop() if losses else closure()  # noqa: E731
+            args, kwargs = ((again, *args[1:]), kwargs) if args else (args, {**kwargs, "closure": again})
+        size = _settled.get(optimizer) or _step_on_placeholders(optimizer)
+        if not size:
+            return step(optimizer, *args, **kwargs)
+        COSTS.add_step(size)
+        if PASS.skipped_modules:
+            _settled[optimizer] = size
+        return losses[0] if losses else None
+
+    return maybe_step
+
+
+def _step_on_placeholders(optimizer: Any) -> int:
+    """Makes placeholders of the weights and gives their size, or gives 0 if their gradients have values."""
+    with torch._C.DisableTorchFunction():
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        for weight in weights if PASS.skipped_modules else ():
+            _pay_grad(weight)
+        weights = [weight for weight in weights if weight.grad is not None]
+        unknown = next((marks.of(one.grad) for one in weights if not is_real(one.grad)), None)
+        if not unknown:
+            return 0
+        for weight in filter(is_real, weights):
+            marks.home(weight)["_weight"] = True
+            PLACEHOLDERS.overwrite(weight, unknown)
+        return sum(weight.numel() for weight in weights)
+
+
+def _clear(zero_grad: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    if optimizer not in _settled:
+        zero_grad(optimizer, *args, **kwargs)
+
+
+def _clear_module(zero_grad: Callable[..., None], module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    if PASS.skipped_modules and module not in _settled:
+        with torch._C.DisableTorchFunction():
+            grads = [weight.grad for weight in module.parameters() if weight.grad is not None]
+            if grads and not any(map(is_real, grads)):
+                _settled[module] = sum(grad.numel() for grad in grads)
+    _clear(zero_grad, module, *args, **kwargs)
+
+
+def _unscale(
+    unscale: Callable[..., Any], scaler: Any, optimizer: Any, inverse: Tensor, found: Tensor, *rest: Any
+) -> Any:
+    if optimizer in _settled:
+        return {found.device: found}
+    return unscale(scaler, optimizer, inverse, found, *rest)
+
+
+def _clip(clip: Callable[..., Tensor], parameters: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if not _settled or isinstance(parameters, Tensor):
+        return clip(parameters, *args, **kwargs)
+    rest, seen = iter(parameters), []
+    for weight in rest:
+        seen.append(weight)
+        if (grad := weight.grad) is not None:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                if is_real(grad):
+                    break
+                norm = torch.empty((), dtype=grad.dtype, device="cpu")
+                marks.put(norm, marks.of(grad))
+                return norm
+    return clip(list(itertools.chain(seen, rest)), *args, **kwargs)

@@ -1,0 +1,140 @@
+"""What to call a dataset and its samples, even where that is local to a function or made anew for each fold."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Hashable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from ....advice.names import instances, members
+from ....libraries import is_instance
+from ....moment import is_assigned_in_a_loop, locals_of, position_in
+from ....program import Program, is_users_code, stack
+from ..census import Namer
+from ..census.datasets import adapter_for, are_alike, identity_of, inside
+from ..loaders import Epoch, Feed, Path
+
+_MOST_ARGUMENTS = 2
+
+
+class Place(NamedTuple):
+    """A position in one of the user's own datasets."""
+
+    dataset: str
+    index: Any
+    expression: str | None
+    """For the sample, if its dataset is a variable that stays the same."""
+
+
+class _Scope(NamedTuple):
+    """The top level, or a function that was running as the loop began."""
+
+    objects: list[tuple[str, Any]]
+    function: str | None
+    position: dict[str, float]
+    """Where the loops outside it stood."""
+    own_position: dict[str, float]
+    """With its own loops too."""
+    rebuilt: set[str]
+    """The variables that its own loops assign."""
+
+    def text(self, name: str) -> str:
+        is_rebuilt = name.startswith("the ") or re.split(r"\W", name)[0] in self.rebuilt
+        position = self.own_position if is_rebuilt else self.position
+        where = f"{name} in {self.function}()" if self.function else name
+        return ", ".join([where, *(f"{variable}={value}" for variable, value in position.items())])
+
+
+class Labels:
+    """The names for one loader's dataset, as they were when the code began to go through it."""
+
+    def __init__(self, epoch: Epoch, innermost: FrameType, program: Program, looks_for_names: bool) -> None:
+        self._feed = epoch.feed or Feed(epoch.dataset, default_collate)
+        self._namers: dict[Path, list[Namer]] = {}
+        self._line = epoch.lines[0].number if epoch.lines else None
+        frames = users_frames(innermost, program)
+        self._scopes = []
+        for at, frame in enumerate(frames):
+            variables = _variables_of(frame) if looks_for_names else {}
+            objects = Namer.of_use(instances(variables, object, depth=3), epoch.dataset)
+            self._scopes.append(_scope(frames[: at + 1], objects, program))
+
+    def dataset(self) -> str:
+        """The name of the loader's own dataset."""
+        own, *inner = inside(self._feed.dataset)
+        for dataset in [own, *inner] if len(inner) == 1 else [own]:
+            for scope in self._scopes:
+                namer = Namer(scope.objects, self._feed._replace(dataset=dataset), ())
+                if name := namer.dataset_name():
+                    return scope.text(name) if dataset is own else self._scopes[-1].text(f"the part of {name}")
+        if not self._scopes:
+            return "the dataset"
+        innermost = self._scopes[-1]
+        return innermost.text("the dataset" if innermost.function else f"the dataset of line {self._line}")
+
+    def place(self, index: Any, path: Path) -> Place | None:
+        """Where a sample is, in the outermost scope that has a name for its dataset."""
+        if path not in self._namers:
+            self._namers[path] = [Namer(scope.objects, self._feed, path) for scope in self._scopes]
+        for scope, namer in zip(self._scopes, self._namers[path]):
+            if found := namer.place(index):
+                name, inner = found[0].name, found[1]
+                text = scope.text(name)
+                return Place(text.removesuffix(".iloc"), inner, f"{name}[{inner!r}]" if text == name else None)
+        return None
+
+
+def users_frames(innermost: FrameType, program: Program) -> list[FrameType]:
+    """The user's running functions and their top level, the outermost first."""
+    inward = itertools.dropwhile(lambda frame: not program.runs_in(frame), reversed(list(stack(innermost))))
+    return [frame for frame in inward if is_users_code(frame.f_code.co_filename)]
+
+
+def _is_top_level(frame: FrameType) -> bool:
+    return frame.f_code.co_name.startswith(("<module>", "<cell line", "<timed"))
+
+
+def _variables_of(frame: FrameType) -> dict[str, Any]:
+    return frame.f_globals if _is_top_level(frame) else locals_of(frame)
+
+
+def _scope(frames: list[FrameType], objects: list[tuple[str, Any]], program: Program) -> _Scope:
+    frame, spots = frames[-1], [(one, one.f_lasti) for one in frames]
+    code, values = frame.f_code, locals_of(frame)
+    numbers = [(name, values[name]) for name in code.co_varnames[: code.co_argcount] if type(values.get(name)) is int]
+    position = position_in(spots[:-1], program) or dict(numbers[:_MOST_ARGUMENTS])
+    roots = {re.split(r"\W", name)[0] for name, _ in objects}
+    rebuilt = {name for name in roots if is_assigned_in_a_loop(name, code, frame.f_lasti)}
+    function = None if _is_top_level(frame) else code.co_name
+    return _Scope(objects, function, position, position | position_in(spots, program), rebuilt)
+
+
+def unread_splits(scopes: list[dict[str, Any]], met: list[Any]) -> list[str]:
+    """The names of the datasets that the code has at hand and has not gone through.
+
+    One counts if a loader has it, or if it is of the same kind as one that was met. The dataset from which that was
+    made does not.
+    """
+    parts = [one for dataset in met for one in inside(dataset)]
+    held = {id(one) for part in parts for _, one in instances({"part": part}, object, depth=1)}
+    identities = set(map(identity_of, parts))
+    found: dict[Hashable, tuple[str, Any]] = {}
+    for name, dataset, is_in_a_loader in itertools.chain.from_iterable(map(_datasets_in, scopes)):
+        identity = identity_of(dataset)
+        is_met = id(dataset) in held or identity in identities or any(map(adapter_for(dataset).stands_for, met))
+        if not is_met and (is_in_a_loader or any(are_alike(dataset, one) for one in met)):
+            found.setdefault(identity, (name, dataset))
+    held = {id(one) for _, dataset in found.values() for _, one in members("", dataset)}
+    return [name for name, dataset in found.values() if id(dataset) not in held]
+
+
+def _datasets_in(variables: dict[str, Any]) -> Iterator[tuple[str, Any, bool]]:
+    for name, value in instances(variables, object, depth=2):
+        if isinstance(value, Dataset) or is_instance(value, "datasets.Dataset", "datasets.IterableDataset"):
+            yield name, value, False
+    for name, loader in instances(variables, DataLoader, depth=2):
+        yield f"{name}.dataset", loader.dataset, True

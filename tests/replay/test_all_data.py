@@ -1,0 +1,286 @@
+"""`--all` and `--data-only` read every dataset, and each report says what was read."""
+
+import pytest
+
+from ..programs import facts, remarks
+
+pytestmark = pytest.mark.gpu
+
+DATA = """
+from torch.utils.data import IterableDataset, Subset, SubsetRandomSampler, random_split
+X, Y = torch.randn(200, 4), torch.arange(200) % 3
+dataset, model = TensorDataset(X, Y), nn.Linear(4, 3).cuda()
+def step(x, y): F.cross_entropy(model(x.cuda()), y.cuda()).backward()
+def fit(loader, steps=None):
+    for number, (x, y) in enumerate(loader, 1):
+        step(x, y)
+        if number == steps: break
+"""
+SPLITS = "train, valid = Subset(dataset, range(160)), Subset(dataset, range(160, 200))"
+BOTH = "for epoch in range({}):\n    fit(DataLoader(train, 8, shuffle=True))\n    fit(DataLoader(valid, 8))"
+FLAGS = pytest.mark.parametrize("flag", ["--all", "--data-only"])
+
+
+def coverage(report):
+    return [tuple(one.values()) for one in report["coverage"]]
+
+
+def column(kernel, name="index"):
+    return kernel.value(f"__import__('cudadoctor').last_report().samples()[{name!r}].tolist()")
+
+
+@FLAGS
+def test_every_split_is_read(kernel, flag):
+    kernel.must(DATA, SPLITS, "Y[[10, 20, 190]] = 99; Y[199] = -1")
+    report = kernel.check(BOTH.format(3), flag)
+    assert coverage(report) == [("train", 160, 160, 2), ("valid", 40, 40, 2)]
+    assert (column(kernel), set(column(kernel, "dataset"))) == ([10, 20, 190, 199], {"dataset"})
+    assert column(kernel, "values") == [[99], [99], [99], [-1]] and report["findings"][0]["census"]["samples"] == 160
+    assert "In `valid`: all 40 samples were checked, and 2 have a bad value (`dataset[190]` has 99" in kernel.shown.text
+    assert "whole dataset" not in kernel.shown.text and "--all" not in kernel.shown.text
+
+
+def test_a_split_that_was_not_read_is_named_with_its_command(kernel):
+    kernel.must(DATA, SPLITS, "Y[[10, 190]] = 99")
+    assert coverage(kernel.check(BOTH.format(1))) == [("train", 160, 160, 1)]
+    card = kernel.shown
+    assert "Not read: `valid`. To read it, use `%%cudacheck --all`" in card.text and "whole dataset" not in card.text
+    kernel.click("Find all bad samples")
+    kernel.wait_until(lambda: "In `valid`" in card.text)
+
+
+def test_a_clean_verdict_says_what_it_covers(kernel):
+    kernel.must(DATA, "Y[137] = 99")
+    assert coverage(kernel.clean("fit(DataLoader(dataset, 8), steps=6)")) == [("dataset", 200, 48, 0)]
+    assert "only 48 of 200 samples were checked" in kernel.shown.text and "--all" in kernel.shown.text
+
+
+LEFT_OUT = {
+    "a step limit": "fit(DataLoader(dataset, 8), steps=6)",
+    "one step": "step(*next(iter(DataLoader(dataset, 8))))",
+    "drop_last": "fit(DataLoader(dataset, 16, drop_last=True))",
+    "workers": "fit(DataLoader(dataset, 8, num_workers=2), steps=2)",
+}
+
+
+@pytest.mark.parametrize("cell", LEFT_OUT.values(), ids=LEFT_OUT)
+def test_rows_that_the_run_leaves_out(kernel, cell):
+    kernel.must(DATA)
+    assert coverage(kernel.clean(cell, "--all")) == [("dataset", 200, 200, 0)]
+    kernel.must("Y[[195, 197]] = 99")
+    for flag in ("--data-only", "--all"):
+        report = kernel.check(cell, flag)
+        assert (report["findings"][0]["sample"], column(kernel)) == ("dataset[195]", [195, 197])
+    assert "would not reach" in kernel.shown.text
+
+
+def test_a_sampler_keeps_it_to_its_own_rows(kernel):
+    kernel.must(DATA, "Y[199] = 99")
+    cell = "fit(DataLoader(dataset, 8, sampler=SubsetRandomSampler(range(100))), steps=4)"
+    assert coverage(kernel.clean(cell, "--all")) == [("dataset", 200, 100, 0)]
+
+
+def test_data_only_stops_after_an_epoch_with_no_new_loader(kernel):
+    kernel.must(DATA, SPLITS, "test = TensorDataset(X, Y + 1)")
+    report = kernel.clean(BOTH.format(10**9) + "\nfit(DataLoader(test, 8))", "--data-only")
+    assert coverage(report) == [("train", 160, 160, 0), ("valid", 40, 40, 0)] and report["checked"]["nll_loss"] < 12
+    assert report["summary"] == "The data that was read is in range" and not report["exact"]
+    assert "later code was not reached" in kernel.shown.text and remarks(report)["splits_not_read"]["names"] == ["test"]
+
+
+@pytest.mark.long
+def test_all_cuts_a_long_job_short_and_comes_to_its_last_split(kernel):
+    kernel.must(DATA, SPLITS, "test = TensorDataset(X, Y + 1); Y[3] = 7")
+    report = kernel.check(BOTH.format(300) + "\nfit(DataLoader(test, 8))", "--all")
+    assert coverage(report)[-1] == ("test", 200, 200, 66) and "epochs_cut_short" in remarks(report)
+    assert "later_code_not_reached" in remarks(kernel.check(BOTH.format(10**9), "--all"))
+
+
+@FLAGS
+def test_each_fold_of_a_function_is_named(kernel, flag):
+    kernel.must(DATA)
+    report = kernel.check(
+        """
+        def run(fold):
+            labels = torch.arange(64) % 3; labels[40 + fold] += 3 * (fold > 0)
+            own = TensorDataset(torch.randn(64, 4), labels)
+            fit(DataLoader(own, 8, shuffle=True))
+        for fold in range(3): run(fold)
+        """,
+        flag,
+    )
+    assert column(kernel, "dataset") == ["own in run(), fold=1", "own in run(), fold=2"]
+    assert (column(kernel), column(kernel, "sample")) == ([41, 42], [None, None])
+    assert report["findings"][0]["index"] == 41 and "item 41 of `own` in run(), fold=1" in kernel.shown.text
+
+
+STREAM = """
+class Stream(IterableDataset):
+    def __init__(self, records): self.records = records
+    def __iter__(self):
+        return ({"uid": f"doc-{at}", "label": 7 if at in (53, 90) else at % 3} for at in self.records)
+"""
+STREAM_LOOP = "for batch in DataLoader(Stream({}), {}):\n    step(torch.ones(len(batch['label']), 4), batch['label'])"
+
+
+@pytest.mark.parametrize("flag", ["", "--all", "--data-only"])
+def test_a_stream_shows_the_other_fields_of_its_bad_records(kernel, flag):
+    kernel.must(DATA, STREAM)
+    report = kernel.check(STREAM_LOOP.format("range(100)", 10), flag)
+    assert (column(kernel), column(kernel, "about")) == ([53, 90], ["uid: doc-53", "uid: doc-90"])
+    assert coverage(report)[0][1:] == (100, 100, 2)
+
+
+def test_an_endless_stream_is_read_to_a_bound(kernel):
+    kernel.must(DATA, STREAM, "import itertools")
+    report = kernel.clean(STREAM_LOOP.format("itertools.count(100)", 500), "--data-only")
+    assert coverage(report)[0][1:] == (None, 100_000, 0) and "first 100,000 records" in kernel.shown.text
+
+
+def test_a_nan_loss_does_not_stop_it(kernel):
+    kernel.must(DATA, "X[2, 0] = float('nan'); Y[[20, 141]] = 9")
+    for cell in ("fit(DataLoader(dataset, 8))", "fit(DataLoader(dataset, 8), steps=2)"):
+        findings = kernel.check(cell, "--full --all")["findings"]
+        assert [one["kind"] for one in findings] == ["index", "nonfinite"] and findings[1]["origin"]
+        assert column(kernel) == [20, 141]
+
+
+HANDLING = {
+    "arithmetic": ("y = y * 2 - y", [100, 150]),
+    "a mask": ("x, y = x[y != -1], y[y != -1]", [150]),
+    "in place": ("y[y == -1] = 0", [150]),
+    "a branch": ("if (y == -1).any(): continue", [150]),
+    "a branch in Python": ("if -1 in y.tolist(): continue", [150]),
+    "a table": ("y = torch.arange(3).repeat(2)[:3].cuda()[y.cuda()]", [150]),
+    "a buffer": ("z = torch.zeros(len(y), 2).long(); z[:, 1] = y; y = z[:, 1]", [100, 150]),
+}
+
+
+@pytest.mark.parametrize(("handling", "bad"), HANDLING.values(), ids=HANDLING)
+def test_data_only_follows_what_the_loop_does(kernel, handling, bad):
+    kernel.must(DATA, "Y[100] = -1; Y[150] = 99")
+    report = kernel.check(f"for x, y in DataLoader(dataset, 8):\n    {handling}\n    step(x, y)", "--data-only")
+    assert column(kernel) == bad and coverage(report) == [("dataset", 200, 200, len(bad))]
+
+
+def test_a_field_that_it_cannot_follow_is_scanned_or_said_to_be_unread(kernel):
+    cell = "for at, (x, y) in enumerate(DataLoader(dataset, 8)):\n    step(x, torch.tensor(y.tolist()))"
+    kernel.must(DATA)
+    report = kernel.clean(cell, "--data-only")
+    assert report["checked"]["nll_loss"] == 25 and remarks(report)["not_followed"]["is_read"]
+    kernel.must("Y[150] = 99")
+    assert kernel.finding(cell, "--data-only")["value"] == 99 and "could not be traced" in kernel.shown.text
+    report = kernel.check(cell + "\n    if at == 3: break", "--data-only")
+    assert (report["verdict"], coverage(report)) == ("inconclusive", [("dataset", 200, 32, 0)])
+
+
+TEXTS = """
+rows = [(torch.ones(2 + at * 7 % 13).long(), at % 3) for at in range(400)]
+words, places = nn.Embedding(9, 4).cuda(), nn.Embedding(16, 4).cuda()
+def pad(batch): return nn.utils.rnn.pad_sequence([x for x, _ in batch], True), torch.tensor([y for _, y in batch])
+"""
+TEXT_LOOP = """
+for at, (x, y) in enumerate(DataLoader(rows, 2, collate_fn=pad)):
+    both = words(x.cuda().view(x.shape[0] * x.shape[1])).view(*x.shape, 4) + places(torch.arange(x.shape[1]).cuda())
+    step(both.mean(1), y)
+"""
+
+
+def test_varying_lengths_need_few_steps(kernel):
+    kernel.must(DATA, TEXTS)
+    assert kernel.clean(TEXT_LOOP, "--data-only")["checked"]["nll_loss"] < 8
+    assert coverage(kernel.clean(TEXT_LOOP + "    if at == 3: break", "--all")) == [("rows", 400, 400, 0)]
+
+
+@FLAGS
+def test_each_checked_field_is_read(kernel, flag):
+    kernel.must(DATA, TEXTS, "rows[50][0][:2] = 11; rows[200] = rows[200][0], 5")
+    kernel.must("rows[300] = torch.ones(20).long(), 0; rows[351] = torch.ones(18).long(), 0")
+    kernel.finding(TEXT_LOOP, flag)
+    assert (column(kernel), column(kernel, "count")) == ([50, 200, 300, 351], [2, 1, 4, 2])
+
+
+def test_an_error_from_cutting_a_loop_short_is_no_finding(kernel):
+    kernel.must(DATA, "train, valid = Subset(dataset, range(100)), Subset(dataset, range(100, 200))")
+    cell = """
+        fit(DataLoader(train, 4))
+        losses = [F.cross_entropy(model(x.cuda()), y.cuda(), reduction="none") for x, y in DataLoader(valid, 4)]
+        torch.zeros(100).cuda().copy_(torch.cat(losses))
+        fit(DataLoader(dataset, 4))
+    """
+    assert [one[2] for one in coverage(kernel.clean(cell, "--data-only"))] == [100, 100, 200]
+
+
+def test_batches_that_the_code_keeps_are_all_checked(kernel):
+    kernel.must(DATA, "Y[150] = 2; Y[:150] %= 2; Y[151:] %= 2")
+    cell = """
+        kept = []
+        for x, y in DataLoader(dataset, 8):
+            step(x, y); kept.append(y)
+        F.one_hot(torch.cat(kept).cuda(), 2)
+    """
+    assert facts(kernel.finding(cell, "--data-only"), "op value") == ["one_hot", 2]
+
+
+def test_a_sample_that_cannot_be_loaded(kernel):
+    kernel.must(
+        DATA,
+        """
+        class Broken(Dataset):
+            def __len__(self): return 200
+            def __getitem__(self, at): return X[at + 999 * (at == 150)], Y[at]
+        broken = Broken()
+        """,
+    )
+    report = kernel.check("fit(DataLoader(broken, 8), steps=4)", "--all")
+    assert (report["verdict"], coverage(report)) == ("inconclusive", [("broken", 200, 199, 0)])
+    assert kernel.finding("fit(DataLoader(broken, 8))", "--data-only")["value"] in (None, 1149)
+
+
+def test_splits_that_the_code_slices_itself(kernel):
+    kernel.must(DATA, "y_train, y_valid = Y[:160].clone(), Y[160:].clone(); y_train[[9, 99]] = 5; y_valid[30] = 5")
+    cell = "for y in (y_train, y_valid):\n    for at in range(0, len(y), 8): step(X[:8], y[at : at + 8])"
+    kernel.finding(cell, "--all")
+    assert column(kernel, "sample") == ["y_train[9]", "y_train[99]", "y_valid[30]"]
+
+
+def test_a_batch_that_was_fetched_far_ahead_is_named(kernel):
+    kernel.must(DATA, "Y[[66, 150]] = 99")
+    cell = """
+        batches = iter(DataLoader(dataset, 4))
+        while some := [batch for _, batch in zip(range(8), batches)]:
+            for x, y in some: step(x, y)
+    """
+    for flag in ("", "--data-only"):
+        assert facts(kernel.finding(cell, flag), "sample batch") == ["dataset[66]", 17] and column(kernel) == [66, 150]
+
+
+@pytest.mark.long
+def test_it_shows_the_time_left_and_an_interrupt_keeps_what_was_read(kernel):
+    kernel.must(DATA, "Y[3] = 9; Y[60] = 9")
+    kernel.must("""
+        class Slow(Dataset):
+            def __len__(self): return 20_000
+            def __getitem__(self, at): time.sleep(0.005); return X[at % 200], Y[at % 200]
+        slow = Slow()
+    """)
+    sent = []
+
+    def watch(result):
+        if not sent and any("3 bad, about" in bundle.get("text/plain", "") for bundle in result.history[-2:]):
+            sent.append(kernel.manager.interrupt_kernel())
+
+    kernel.finish(kernel.start("%%cudacheck --data-only\nfor x, y in DataLoader(slow, 8): step(x, y + 0)"), watch)
+    [(_, samples, checked, bad)] = coverage(kernel.report())
+    assert 200 < checked < samples and bad >= 3 and column(kernel)[:3] == [3, 60, 203]
+
+
+def test_the_manuals_way_to_leave_samples_out(kernel):
+    kernel.must(DATA, "Y[[10, 190]] = 99; train, valid = random_split(dataset, [160, 40])")
+    kernel.finding(BOTH.format(1), "--all")
+    kernel.must("""
+        bad = __import__("cudadoctor").last_report().samples().query("dataset == 'dataset'")["index"]
+        good = Subset(dataset, sorted(set(range(len(dataset))) - set(bad)))
+        train, valid = random_split(good, [0.8, 0.2])
+    """)
+    assert sum(one[2] for one in coverage(kernel.clean(BOTH.format(1), "--all"))) == 198
