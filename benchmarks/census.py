@@ -44,7 +44,7 @@ def census_seconds(kernel):
     times = {}
 
     def watch(result):
-        for stage, words in (("began", "went into"), ("ended", "whole dataset")):
+        for stage, words in (("began", "went into"), ("ended", "samples have")):
             if any(words in bundle.get("text/plain", "") for bundle in result.history[-3:]):
                 times.setdefault(stage, time.perf_counter())
 

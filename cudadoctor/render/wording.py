@@ -62,7 +62,7 @@ def _doubtful_error(remark: Remark) -> str:
 
 def _splits_not_read(remark: Remark) -> str:
     it = "it" if len(remark["names"]) == 1 else "them"
-    how = f"To read {it}, use `{remark['command']}`."
+    how = f"If your code uses {it}, `{remark['command']}` reads {it}."
     if not remark["command"]:
         how = f"To read {it}, use `--data-only` on the code that goes through {it}."
     return f"Not read: {listed(remark['names'])}. {how}"

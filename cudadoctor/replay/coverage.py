@@ -33,8 +33,8 @@ def tell_coverage(tell: Teller, readout: Readout, reads: Reads, command: str) ->
     if readout.unread:
         tell.note(Topic.SPLITS_NOT_READ(names=readout.unread, command=command if goes_further else None))
     if reads == Reads.ONE:
-        has_more = census.has_more if census else any(not split.is_read for split in splits)
-        if has_more and not (readout.unread and goes_further):
+        others = [split for split in splits if not (census and split.dataset == census.dataset)]
+        if (census and census.has_more) or not all(split.is_read for split in others):
             tell.note(Topic.MORE_TO_READ(command=command))
     elif readout.stopped_early and readout.is_final:
         tell.note(Topic.LATER_CODE_NOT_REACHED())

@@ -44,7 +44,10 @@ def test_a_split_that_was_not_read_is_named_with_its_command(kernel):
     kernel.must(DATA, SPLITS, "Y[[10, 190]] = 99")
     assert coverage(kernel.check(BOTH.format(1))) == [("train", 160, 160, 1)]
     card = kernel.shown
-    assert "Not read: `valid`. To read it, use `%%cudacheck --all`" in card.text and "whole dataset" not in card.text
+    assert (
+        "Not read: `valid`. If your code uses it, `%%cudacheck --all` reads it" in card.text
+        and "whole dataset" not in card.text
+    )
     kernel.click("Find all bad samples")
     kernel.wait_until(lambda: "In `valid`" in card.text)
 
@@ -168,8 +171,9 @@ def test_a_field_that_it_cannot_follow_is_scanned_or_said_to_be_unread(kernel):
     kernel.must(DATA)
     report = kernel.clean(cell, "--data-only")
     assert report["checked"]["nll_loss"] == 25 and remarks(report)["not_followed"]["is_read"]
-    kernel.must("Y[150] = 99")
-    assert kernel.finding(cell, "--data-only")["value"] == 99 and "could not be traced" in kernel.shown.text
+    kernel.must("Y[[150, 190]] = 99")
+    assert coverage(kernel.check(cell, "--data-only")) == [("dataset", 200, 184, 0)]
+    assert "In 2 batches of `dataset`, a bad value could not be traced" in kernel.shown.text
     report = kernel.check(cell + "\n    if at == 3: break", "--data-only")
     assert (report["verdict"], coverage(report)) == ("inconclusive", [("dataset", 200, 32, 0)])
 

@@ -88,7 +88,8 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Pas
         finding = finding_in_values(
             call_of(info.op, info.rule, args, (tensor, requirement), frame), requirement, site, values
         )
-        finding.call, finding.forward_line = _calls[route], training.forward_line()
+        finding.call = None if SURVEY.has_skipped_batches else _calls[route]
+        finding.forward_line = training.forward_line()
         is_traced = PASS.method == TRACE and finding.kind == "nonfinite"
         finding.origin = ORIGINS.origin_of(tensor) if is_traced else None
         evidence = Evidence(

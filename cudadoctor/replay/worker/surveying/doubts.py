@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-import torch
-
 from ..loaders import Drawn, tensors_of
 from .programs import Rejection
 
@@ -29,10 +27,9 @@ class Doubts:
             return
         for one in rejections or ():
             self._first_rejected.setdefault(one.route, drawn.indices)
-        with torch._C.DisableTorchFunction():
-            for path, field in tensors_of(drawn.data).items() if rejections is None else ():
-                if field.numel() > self._largest.get(path, (-1,))[0]:
-                    self._largest[path] = field.numel(), drawn.indices
+        for path, field in tensors_of(drawn.data).items() if rejections is None else ():
+            if field.numel() > self._largest.get(path, (-1,))[0]:
+                self._largest[path] = field.numel(), drawn.indices
         if len(self._others) < _MOST_DETOURS:
             self._others.append(drawn.indices)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -118,15 +119,15 @@ class Loop:
             supply.end_early()
         if not may_skip or self.is_read or not self.is_fed:
             drawn = supply.draw()
-            return drawn, supply.rows_of(drawn), self._judge(drawn) if self.learns and not self.is_read else None
-        waiting = [step.rows for step in self.open_steps if not step.is_checked]
-        for drawn in supply.rest(is_watched=not self.plans.is_ready, waiting=waiting, may_raise=not has_faults):
-            rows, rejections = supply.rows_of(drawn), self._judge(drawn)
-            if not self._settle(drawn, rows, rejections):
-                return drawn, rows, rejections
-            supply.epoch.is_altered = True
-            if self.is_read:
-                break
+            with unwatched():
+                return drawn, supply.rows_of(drawn), self._judge(drawn) if self.learns and not self.is_read else None
+        waiting, is_ready = [step.rows for step in self.open_steps if not step.is_checked], self.plans.is_ready
+        with unwatched() if is_ready else contextlib.nullcontext():
+            for drawn in supply.rest(is_watched=not is_ready, waiting=waiting, may_raise=not has_faults):
+                rows, rejections = supply.rows_of(drawn), self._judge(drawn) if is_ready else None
+                if not self._settle(drawn, rows, rejections):
+                    return drawn, rows, rejections
+                supply.epoch.is_altered = True
         supply.end_early()
 
     def _put_on_their_devices(self, fields: dict[Path, torch.Tensor]) -> None:
@@ -146,16 +147,14 @@ class Loop:
         self.close_steps(all_of_them=True)
         if not self.is_fed or self.is_read or (self.plans.failure and not self.supply.has_only_a_few_left):
             return
-        for drawn in self.supply.rest(is_watched=False, waiting=[], may_raise=False):
-            rejections = self._judge(drawn, is_last_chance=True)
-            if not self._settle(drawn, self.supply.rows_of(drawn), rejections):
-                self.doubts.add(drawn, rejections)
-            if self.is_read:
-                break
+        with unwatched():
+            for drawn in self.supply.rest(is_watched=False, waiting=[], may_raise=False):
+                rejections = self._judge(drawn, is_last_chance=True)
+                if not self._settle(drawn, self.supply.rows_of(drawn), rejections):
+                    self.doubts.add(drawn, rejections)
 
     def _judge(self, drawn: Drawn, is_last_chance: bool = False) -> list[Rejection] | None:
-        with unwatched():
-            rejections = self.plans.judge(tensors_of(drawn.data), is_last_chance)
+        rejections = self.plans.judge(tensors_of(drawn.data), is_last_chance)
         return rejections and [one for one in rejections if one.route not in self.culprits.read_routes]
 
     def _settle(self, drawn: Drawn, rows: np.ndarray, rejections: list[Rejection] | None) -> bool:
@@ -173,7 +172,7 @@ class Loop:
 
     def _blame(self, drawn: Drawn, rows: np.ndarray) -> None:
         """Runs the plans again with the record on, which leads from each bad value to its sample."""
-        with unwatched(), harmless():
+        with harmless():
             batch = epochs.batch_of(self.supply.epoch, drawn, int(rows[0]))
             with recording():
                 rejections = self.plans.judge(batch.fields, is_last_chance=True) or []
@@ -202,6 +201,11 @@ class Loop:
                     self.split.checked.add(one.rows)
                     if one.epoch is self.supply.epoch:
                         self.supply.seen.add(one.rows)
+
+    def note_failure(self, step: Step, route: Hashable) -> None:
+        step.faults.add(route)
+        self.failed_routes.add(route)
+        self.note_use(step)
 
     def note_check(self, step: Step, checked: Checked) -> None:
         self.note_use(step)

@@ -34,7 +34,7 @@ def _sizes_in(shapes: Shapes) -> np.ndarray:
         sizes += shape
         if len(shape) > 1:
             sizes += [shape[0] * shape[1], shape[0] * (shape[1] - 1), (shape[0] - 1) * shape[1], math.prod(shape)]
-    return np.array(sizes, np.int64)
+    return np.array([*sizes, *(-size for size in sizes[1:])], np.int64)  # an index may count from the end
 
 
 class _Plan:
@@ -47,7 +47,7 @@ class _Plan:
     def __init__(self, lesson: Lesson, shapes: Shapes) -> None:
         self.program = lesson.program
         self.steps = 0
-        self._largest = _sizes_in(shapes)
+        self._largest = abs(_sizes_in(shapes))
         self._offsets = self._offsets_in(lesson, shapes)
         self._is_possible = np.ones(self._offsets.shape, bool)
         self._numbers: dict[Shapes, list[int]] = {}
@@ -63,9 +63,11 @@ class _Plan:
         """Whether the step fits. It does not if its numbers depend on more than the shapes."""
         self.steps += 1
         self._times[shapes] += 1
-        self._largest = np.maximum(self._largest, _sizes_in(shapes))
-        self._is_possible &= self._offsets == self._offsets_in(lesson, shapes)
-        self._filled.clear()
+        self._largest = np.maximum(self._largest, abs(_sizes_in(shapes)))
+        fits = self._offsets == self._offsets_in(lesson, shapes)
+        is_borne_out = (fits | ~self._is_possible).all()
+        self._is_possible &= fits
+        self._filled = {own: program for own, program in self._filled.items() if program and is_borne_out}
         return self._numbers.setdefault(shapes, lesson.numbers) == lesson.numbers
 
     def run(self, fields: dict[Path, Tensor], shapes: Shapes) -> list[Rejection] | None:

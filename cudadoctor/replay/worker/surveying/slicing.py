@@ -64,7 +64,7 @@ def lesson_of(batch: Batch, start: int, checks: Sequence[Checked]) -> Lesson:
         for_data.update([at, *behind] if behind is not None else ())
         reads_values |= behind is None
 
-    writer = _Writer(batch)
+    writer = _Writer(batch, writes=any(slicer.calls[at].info.is_mutable for at in for_data | for_shapes))
     in_order = placed + [_Entry(at, 1, slicer.calls[at], at in for_data) for at in for_data | for_shapes]
     for _, _, entry, serves_data in sorted(in_order, key=lambda one: one[:2]):
         writer.add(entry, serves_data)
@@ -130,7 +130,8 @@ class _Slicer:
 class _Writer:
     """Puts slots, constants and holes in the place of a step's own tensors and numbers."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, writes: bool) -> None:
+        self._writes = writes
         self.numbers: list[int] = []
         self._fields: tuple[Path, ...] = tuple(batch.fields)
         self._slots = {id(field): Slot(at) for at, field in enumerate(batch.fields.values())}
@@ -142,6 +143,9 @@ class _Writer:
             requirement = Requirement(*self._template(tuple(entry.requirement)))
             self._steps.append(Check(self._template(entry.tensor), requirement, serves_data, entry.route))
             return
+        if _only_copies(entry) and not self._writes and id(entry.args[0]) in self._slots:
+            self._slots[id(entry.result)] = self._slots[id(entry.args[0])]
+            return
         args, kwargs = self._template(entry.args), self._template(tuple(entry.kwargs.items()))
         results = {id(one): Slot(next(self._slot_numbers)) for one in marks.tensors_in([entry.result])}
         self._slots |= results
@@ -149,9 +153,8 @@ class _Writer:
         self._steps.append(Op(entry.info, args, kwargs, tuple(results.values()), answer, serves_data))
 
     def program(self) -> Program:
-        ops = [step.info for step in self._steps if isinstance(step, Op)]
-        writes, draws = any(op.is_mutable for op in ops), any(op.is_random for op in ops)
-        return Program(self._fields, tuple(self._steps), writes, draws)
+        draws = any(step.info.is_random for step in self._steps if isinstance(step, Op))
+        return Program(self._fields, tuple(self._steps), self._writes, draws)
 
     def _template(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -160,6 +163,13 @@ class _Writer:
             self.numbers.append(value)
             return Hole(len(self.numbers) - 1)
         return tuple(map(self._template, value)) if isinstance(value, (list, tuple)) else value
+
+
+def _only_copies(call: Call) -> bool:
+    """Whether it makes an equal tensor, as a move to the GPU does."""
+    if call.info.name not in ("_to_copy", "clone"):
+        return False
+    return call.args[0].dtype is call.result.dtype and call.args[0].stride() == call.result.stride()
 
 
 def _constant(tensor: Tensor) -> Constant:

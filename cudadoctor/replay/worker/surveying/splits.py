@@ -11,27 +11,45 @@ from ....remarks import Remark, Topic
 from ....report import MAX_ELEMENTS, BadSample
 from ...readout import SplitReadout
 
+_MOST_WAITING = 1000
+
 
 class Rows:
     """A set of positions."""
 
     def __init__(self, room: int | None) -> None:
         self._has = np.zeros(room or 1024, bool)
-        self.count = 0
+        self._count = 0
+        self._added: list[np.ndarray] = []
+        """These are entered many at a time, which is quicker."""
+
+    @property
+    def count(self) -> int:
+        self._enter()
+        return self._count
 
     def add(self, rows: np.ndarray) -> None:
-        if len(rows) and (end := int(rows.max()) + 1) > len(self._has):
-            self._has = np.concatenate([self._has, np.zeros(end, bool)])
-        self.count += len(set(rows[~self._has[rows]].tolist()))
-        self._has[rows] = True
+        self._added.append(rows)
+        if len(self._added) > _MOST_WAITING:
+            self._enter()
 
     def discard(self, rows: np.ndarray) -> None:
         self.add(rows)
-        self.count -= len(set(rows.tolist()))
+        self._enter()
+        self._count -= len(np.unique(rows))
         self._has[rows] = False
 
     def lacking(self, rows: np.ndarray) -> np.ndarray:
+        self._enter()
         return rows[~self._has[rows]]
+
+    def _enter(self) -> None:
+        if self._added:
+            rows, self._added = np.concatenate(self._added), []
+            if (end := int(rows.max(initial=0)) + 1) > len(self._has):
+                self._has = np.concatenate([self._has, np.zeros(end, bool)])
+            self._count += len(set(rows[~self._has[rows]].tolist()))
+            self._has[rows] = True
 
 
 class Split:

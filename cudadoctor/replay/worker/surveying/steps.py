@@ -63,8 +63,11 @@ class Checks:
             self._hand_to(step, checked)
             self._last_checked = step
 
-    def step_in_use(self, steps: Sequence[Step]) -> Step | None:
-        return next(iter(steps), None) or self._last_checked
+    @property
+    def step_in_use(self) -> Step | None:
+        """The step that is probably running. It may only keep rows from counting as checked, and never names one."""
+        step = self._last_checked or self.newest
+        return step if step and step.is_open else None
 
     def end_step(self, has_left_its_loop: bool) -> None:
         """Call it as the code asks for a batch. What has run after a loop's end is no part of its last step."""

@@ -90,11 +90,12 @@ class Supply:
     def rest(self, is_watched: bool, waiting: list[np.ndarray], may_raise: bool) -> Iterator[Drawn]:
         """Each batch that is left. `waiting` are the rows of batches that the code has yet to use.
 
-        A sample that cannot be loaded raises its error if `may_raise`, and is otherwise counted.
+        Unless `is_watched`, call it with torch's modes off. A sample that cannot be loaded raises its error if
+        `may_raise`, and is otherwise counted.
         """
         while not self._is_used_up and not self._has_drawn_enough():
             try:
-                with contextlib.nullcontext() if is_watched else unwatched(self.uses_gpu):
+                with unwatched(uses_gpu=True) if self.uses_gpu and not is_watched else contextlib.nullcontext():
                     drawn = self.draw()
             except StopIteration:
                 break

@@ -15,7 +15,7 @@ from ...readout import Readout
 from ..census import Counter, Rows, Suspects, Terms, Trace
 from ..current import PASS
 from ..following import RECORD
-from ..loaders import RECENT, Draw, Epoch, Ticket
+from ..loaders import RECENT, Batch, Draw, Epoch, Ticket
 from .culprits import Breach, Culprits, suspects_of
 from .directory import Directory, place_of
 from .labels import Place
@@ -51,6 +51,10 @@ class Survey:
         self.is_past_a_fault = job.knows_a_fault
         PASS.before_a_result, PASS.at_end = self._tell_with_the_unread, self._finish
 
+    @property
+    def has_skipped_batches(self) -> bool:
+        return self._readout.skipped_batches
+
     # What the code does.
 
     def next_batch(self, epoch: Epoch, draw: Draw) -> Any:
@@ -72,6 +76,7 @@ class Survey:
             self._stop()
         finally:
             loop.was_altered |= epoch.is_altered
+            self._readout.skipped_batches |= epoch.is_altered
             self._switch()
         return data
 
@@ -93,94 +98,85 @@ class Survey:
 
     def place_of_first(self, suspects: Suspects) -> Place | None:
         """Where the sample behind a finding's own value is."""
-        step = cast(Step, suspects.batch.ticket) if suspects.batch else None
-        if (first := suspects.owners.get(0)) and (culprits := self._culprits_of(suspects, step)):
-            return culprits.place_of(first.index, suspects)
-        return None
+        first, culprits = suspects.owners.get(0), self._culprits_of(suspects)
+        return culprits.place_of(first.index, suspects) if first and culprits else None
 
     def take_census(self, breach: Breach, suspects: Suspects | None, shown: set[Any]) -> Counter | None:
         """Begins with the first fault. It gives the census, if that could be taken at once."""
         terms = Terms(self._job.census_seconds, lambda census: PASS.send("census", census=census and vars(census)))
-        self._deadline = None if self._reads_all or terms.seconds is None else time.monotonic() + terms.seconds
-        batch = suspects and suspects.batch
-        step = cast(Step, batch.ticket) if batch else self._checks.step_in_use(cast(Any, breach.tickets))
-        self._failing = step.loop if step else None
+        self._deadline = None if terms.seconds is None else time.monotonic() + terms.seconds
+        culprits = self._culprits_of(suspects) if suspects and suspects.found else None
+        step = _step_of(suspects.batch) if suspects else None
+        if not (step or culprits):
+            step = self._step_behind(breach, None)
         if step:
-            self._note_failed(step, breach)
+            step.loop.note_failure(step, breach.route)
             step.loop.count_as_read(False)  # the data may have changed since an earlier epoch
-        if not (suspects and suspects.found and (culprits := self._culprits_of(suspects, step))):
+        if not (suspects and culprits):
             if step:
                 step.loop.leave_unexplained(step.rows)
-            self._failing = None
             return None
         culprits.suspects, self._readout.failing = suspects, culprits.split.name
         culprits.add(list(suspects.found.values()))
         if counter := culprits.read_column(breach, suspects, shown, terms):
-            self._failing = None
-        else:
-            terms.send(None)
-            self._failing = self._failing if batch else None
-            if self._failing:
-                culprits.begin_census(breach.route, shown, terms)
-        return counter
+            return counter
+        terms.send(None)
+        if step:
+            self._failing, step.loop.learns = step.loop, True
+            culprits.begin_census(breach.route, shown, terms)
+        return None
 
     def go_on(self, can_go_on: bool) -> None:
         """Returns only if the code must go on past its fault."""
-        if not (self._reads_all or self._failing) or not can_go_on:
+        if not (can_go_on and (self._reads_all or self._failing)):
             self._readout.was_cut_off = not can_go_on
             PASS.end()
         self.is_past_a_fault = True
-        if self._failing:
-            self._failing.learns = True
         self._pace.restart()
         PASS.go_on()
         self._switch()
 
     def note_fault(self, breach: Breach) -> None:
         """Counts a fault that comes after the first."""
-        step = self._checks.step_in_use(cast(Any, breach.tickets))
-        can_follow = breach.view and RECORD.is_on
-        trace = (
-            Trace(breach.view, breach.values, breach.requirement, list(RECENT)) if breach.view and can_follow else None
-        )
-        if not step and trace:
-            batches = [*(one.batch for one in trace.fields), *(one.batch for one in trace.lengths())]
-            step = cast(Step, batches[0].ticket) if batches else None
-        if not step:
-            return self._note_loose_fault(breach, trace)
+        view = breach.view if RECORD.is_on else None
+        trace = Trace(view, breach.values, breach.requirement, list(RECENT)) if view else None
+        if not (step := self._step_behind(breach, trace)):
+            self._note_loose_fault(breach, trace)
+            return
         loop, is_the_first = step.loop, breach.route not in step.loop.failed_routes
-        self._note_failed(step, breach)
+        loop.note_failure(step, breach.route)
         if loop.learns and breach.route not in loop.culprits.read_routes and (step.is_recorded or is_the_first):
             loop.note_fault(breach.route, trace, step.rows)
             if is_the_first and trace and self._reads_all and not loop.is_read:
-                self._read_column(breach, suspects_of(trace, self._directory.program), loop.culprits)
-        return None
+                self._read_column(breach, suspects_of(trace, self._directory.program))
 
-    def _note_failed(self, step: Step, breach: Breach) -> None:
-        step.faults.add(breach.route)
-        step.loop.failed_routes.add(breach.route)
-        step.loop.note_use(step)
+    def _step_behind(self, breach: Breach, trace: Trace | None) -> Step | None:
+        if breach.tickets:
+            return cast(Step, breach.tickets[0])
+        sources = [*trace.fields, *trace.lengths()] if trace else []
+        return _step_of(sources[0].batch) if sources else self._checks.step_in_use
 
     def _note_loose_fault(self, breach: Breach, trace: Trace | None) -> None:
-        """Counts a fault that no loader has led to."""
+        """Counts a fault in a batch that the code has sliced itself. The record stays on for more of those."""
         self._loose_faults += 1
         if self._reads_all and trace and self._loose_faults <= _MOST_LOOSE_FAULTS:
             suspects = suspects_of(trace, self._directory.program)
-            if (culprits := self._culprits_of(suspects, None)) and breach.route not in culprits.read_routes:
+            if (culprits := self._culprits_of(suspects)) and breach.route not in culprits.read_routes:
                 culprits.suspects = suspects
                 culprits.add(list(suspects.found.values()))
-                self._read_column(breach, suspects, culprits)
+                self._read_column(breach, suspects)
         self._has_loose_batches = self._loose_faults <= _MOST_LOOSE_FAULTS
         self._switch()
 
-    def _read_column(self, breach: Breach, suspects: Suspects, culprits: Culprits) -> None:
-        if suspects.found:
+    def _read_column(self, breach: Breach, suspects: Suspects) -> None:
+        if suspects.found and (culprits := self._culprits_of(suspects)):
             culprits.read_column(breach, suspects, set(), Terms(None, lambda census: None))
 
-    def _culprits_of(self, suspects: Suspects, step: Step | None) -> Culprits | None:
+    def _culprits_of(self, suspects: Suspects) -> Culprits | None:
         if isinstance(source := suspects.source, Rows):
             self._has_loose_batches = True
             return self._directory.of_variable(source.name, len(source.holder))
+        step = _step_of(suspects.batch)
         return step.loop.culprits if step else None
 
     # The course of the pass.
@@ -266,12 +262,11 @@ class Survey:
         if loop.learns:
             with contextlib.suppress(_OutOfTime), harmless(), TAPE.paused():
                 loop.read_the_rest()
-        if loop.doubts.count:
+        if loop.doubts.count and not loop.is_read:
             self._readout.detours[loop.key] = loop.doubts.detours
         if loop.doubts.needs_every_batch:
             loop.count_as_read(False)
             self._readout.whole_loops.append(place_of(loop.supply.epoch))
-        self._readout.skipped_batches |= loop.was_altered
 
     def _tell_with_the_unread(self) -> None:
         if PASS.ran_to_its_end:
@@ -296,6 +291,10 @@ class Survey:
             self._failing.culprits.send_census(self._failing.supply.seen.count, self._failing.is_read)
         underway = reading.underway() if reading else None
         PASS.send("readout", readout=dataclasses.replace(self._readout, splits=splits, underway=underway).to_dict())
+
+
+def _step_of(batch: Batch | None) -> Step | None:
+    return cast(Step, batch.ticket) if batch else None
 
 
 SURVEY = Survey()
