@@ -15,7 +15,7 @@ from ..places import Cell
 from ..remarks import Topic
 from ..render import terminal
 from ..replay.commands import Command, command_of, is_python, starts_python
-from ..replay.job import CELLS, SCRIPTS, Job, Reads
+from ..replay.job import CELLS, SCRIPTS, Job
 from ..replay.process import Workers
 from ..replay.progress import Progress
 from ..replay.session import Options, Request, Session
@@ -56,7 +56,7 @@ def main(words: list[str], options: Options, report_file: str | None) -> int:
         workers.stop()
         console.clear()
     write_report(report, report_file)
-    terminal.show(report, sys.stderr, all_rows=options.reads != Reads.ONE)
+    terminal.show(report, sys.stderr, all_rows=options.all)
     has_syntax_error = any(Topic.of(remark) is Topic.SYNTAX_ERROR for remark in report.remarks)
     return 2 if has_syntax_error else _EXIT_CODES[report.verdict]
 

@@ -107,20 +107,23 @@ def bad_values(finding: Finding, rows: list[dict[str, Any]]) -> Markup:
 def bad_samples(samples: list[BadSample]) -> Markup:
     """A table with a row for each sample."""
     columns = {
-        "sample": [
-            one.sample or " ".join(filter(None, [one.dataset, _text(one.index) and f"[{one.index}]"]))
-            for one in samples
-        ],
+        "sample": list(map(_sample_text, samples)),
         "about": [one.about or "" for one in samples],
-        "values": [
-            ", ".join(map(number_text, one.values[:_MOST_VALUES])) + ", …" * (len(one.values) > _MOST_VALUES)
-            for one in samples
-        ],
+        "values": list(map(_values_text, samples)),
         "count": [f"{one.count:,}" for one in samples],
         "split": [one.split for one in samples] if len({one.split for one in samples}) > 1 else [],
     }
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     return markup.grid(list(columns), zip(*columns.values()))
+
+
+def _sample_text(sample: BadSample) -> str:
+    return sample.sample or ("" if sample.index is None else f"item {sample.index} of {sample.dataset}")
+
+
+def _values_text(sample: BadSample) -> str:
+    more = ", …" if len(sample.values) > _MOST_VALUES else ""
+    return ", ".join(map(number_text, sample.values[:_MOST_VALUES])) + more
 
 
 def _text(value: Any) -> str:

@@ -76,8 +76,9 @@ def _read(report: Report, style: _Style, all_rows: bool = False) -> list[str]:
     lines = [style.remark("data", f"{lead} {text}") for lead, text in coverage_lines(report)]
     samples = report.bad_samples
     if len(samples) > 1:
-        table = bad_samples(samples if all_rows else samples[:_MOST_ROWS])
-        lines.append(style.remark("bad samples", f"\n{table.text}"))
+        shown = samples if all_rows else samples[:_MOST_ROWS]
+        more = f"The first {len(shown)}. `--all` lists them all, and so does `--report`." * (len(shown) < len(samples))
+        lines.append(style.remark("bad samples", f"{more}\n{bad_samples(shown).text}"))
     return lines
 
 

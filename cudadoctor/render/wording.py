@@ -261,13 +261,13 @@ def coverage_lines(report: Report) -> list[tuple[str, str]]:
     if census:
         place = "the whole dataset" if report.covers_all and not others else dataset_text(census.dataset or "the data")
         lines.append((f"In {place}{'' if census.is_complete else ', so far'}:", str(census)))
-        # A census is of one field, and `--all` may have found bad values in another.
-        others = [one for one in report.coverage if one in others or one.bad > census.bad]
+        for own in (one for one in report.coverage if one.dataset == census.dataset and one.bad > census.bad):
+            lines.append(("With its other fields:", f"{own}."))
     elif report.findings and not any(finding.has_table for finding in report.findings):
         return []
     for one in others:
-        own = [sample for sample in report.bad_samples if sample.split == one.dataset]
-        lines.append((f"In {dataset_text(one.dataset)}:", f"{one}{samples_text(own)}."))
+        samples = [sample for sample in report.bad_samples if sample.split == one.dataset]
+        lines.append((f"In {dataset_text(one.dataset)}:", f"{one}{samples_text(samples)}."))
     return lines
 
 

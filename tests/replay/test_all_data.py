@@ -155,6 +155,7 @@ HANDLING = {
     "a branch": ("if (y == -1).any(): continue", [150]),
     "a branch in Python": ("if -1 in y.tolist(): continue", [150]),
     "a table": ("y = torch.arange(3).repeat(2)[:3].cuda()[y.cuda()]", [150]),
+    "offsets from Python": ("y = y + y.new_tensor([0] * 8)", [100, 150]),
     "a buffer": ("z = torch.zeros(len(y), 2).long(); z[:, 1] = y; y = z[:, 1]", [100, 150]),
 }
 
@@ -178,6 +179,13 @@ def test_a_field_that_it_cannot_follow_is_scanned_or_said_to_be_unread(kernel):
     assert (report["verdict"], coverage(report)) == ("inconclusive", [("dataset", 200, 32, 0)])
 
 
+def test_a_rare_step_that_makes_a_sample_does_not_end_the_learning(kernel):
+    kernel.must(DATA, "words = nn.Embedding(9, 2).cuda()")
+    cell = "for at, batch in enumerate(DataLoader(dataset, 8)):\n    step(*batch)\n"
+    cell += "    if at % 500 == 0: words(torch.tensor([1, 2]).cuda())"
+    assert kernel.clean(cell, "--data-only")["checked"]["nll_loss"] == 4
+
+
 TEXTS = """
 rows = [(torch.ones(2 + at * 7 % 13).long(), at % 3) for at in range(400)]
 words, places = nn.Embedding(9, 4).cuda(), nn.Embedding(16, 4).cuda()
@@ -194,6 +202,12 @@ def test_varying_lengths_need_few_steps(kernel):
     kernel.must(DATA, TEXTS)
     assert kernel.clean(TEXT_LOOP, "--data-only")["checked"]["nll_loss"] < 8
     assert coverage(kernel.clean(TEXT_LOOP + "    if at == 3: break", "--all")) == [("rows", 400, 400, 0)]
+
+
+def test_a_census_keeps_its_count_through_the_next_epoch(kernel):
+    kernel.must(DATA, "Y[150] = 9")
+    cell = "for _ in range(9):\n    for x, y in DataLoader(dataset, 8): step(x, y * 1)"
+    assert facts(kernel.finding(cell, "--data-only")["census"], "checked is_complete") == [200, True]
 
 
 @FLAGS

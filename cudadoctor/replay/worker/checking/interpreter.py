@@ -81,6 +81,8 @@ def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     elif unknown is None and PASS.method == SCAN and _is_arithmetic_on_weights(info, inputs):
         unknown, PASS.skipped_arithmetic = _NO_STAND_INS, True
         PLACEHOLDERS.look_for_nan(inputs)
+    elif tickets and PASS.method == SCAN and _is_arithmetic_on_weights(info, inputs):  # which have had a step
+        PLACEHOLDERS.look_for_nan([one for one in inputs if marks.of(one).tickets and marks.is_real(one)])
     if unknown:
         PASS.stand_ins |= unknown
     if info.depends_on_values or (gpu is None and merged.gpu):

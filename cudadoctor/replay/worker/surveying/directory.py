@@ -96,6 +96,8 @@ class Directory:
         self._made += 1
         self.program = site_of(frame, Program.main()).program
         labels = Labels(epoch, frame, self.program, looks_for_names=self._made <= _MOST_NAMED)
+        if labels.dataset() in self._names:
+            labels.add_arguments()
         name = labels.dataset()
         self._names[name] += 1
         if self._names[name] > 1:

@@ -41,12 +41,15 @@ class _Scope(NamedTuple):
     """With its own loops too."""
     rebuilt: set[str]
     """The variables that its own loops assign."""
+    arguments: dict[str, int]
+
+    def position_of(self, name: str) -> dict[str, float]:
+        is_rebuilt = name.startswith("the ") or re.split(r"\W", name)[0] in self.rebuilt
+        return self.own_position if is_rebuilt else self.position
 
     def text(self, name: str) -> str:
-        is_rebuilt = name.startswith("the ") or re.split(r"\W", name)[0] in self.rebuilt
-        position = self.own_position if is_rebuilt else self.position
         where = f"{name} in {self.function}()" if self.function else name
-        return ", ".join([where, *(f"{variable}={value}" for variable, value in position.items())])
+        return ", ".join([where, *(f"{variable}={value}" for variable, value in self.position_of(name).items())])
 
 
 class Labels:
@@ -54,6 +57,7 @@ class Labels:
 
     def __init__(self, epoch: Epoch, innermost: FrameType, program: Program, looks_for_names: bool) -> None:
         self._feed = epoch.feed or Feed(epoch.dataset, default_collate)
+        self._is_script = program.is_script
         self._namers: dict[Path, list[Namer]] = {}
         self._line = epoch.lines[0].number if epoch.lines else None
         frames = users_frames(innermost, program)
@@ -62,6 +66,13 @@ class Labels:
             variables = _variables_of(frame) if looks_for_names else {}
             objects = Namer.of_use(instances(variables, object, depth=3), epoch.dataset)
             self._scopes.append(_scope(frames[: at + 1], objects, program))
+
+    def add_arguments(self) -> None:
+        """Tells one call of a function from another by its arguments, where no loop does."""
+        self._scopes = [
+            one if one.own_position else one._replace(position=dict(one.arguments), own_position=dict(one.arguments))
+            for one in self._scopes
+        ]
 
     def dataset(self) -> str:
         """The name of the loader's own dataset."""
@@ -83,8 +94,10 @@ class Labels:
         for scope, namer in zip(self._scopes, self._namers[path]):
             if found := namer.place(index):
                 name, inner = found[0].name, found[1]
-                text = scope.text(name)
-                return Place(text.removesuffix(".iloc"), inner, f"{name}[{inner!r}]" if text == name else None)
+                is_at_hand = (self._is_script or not scope.function) and not scope.position_of(name)
+                return Place(
+                    scope.text(name.removesuffix(".iloc")), inner, f"{name}[{inner!r}]" if is_at_hand else None
+                )
         return None
 
 
@@ -99,18 +112,18 @@ def _is_top_level(frame: FrameType) -> bool:
 
 
 def _variables_of(frame: FrameType) -> dict[str, Any]:
-    return frame.f_globals if _is_top_level(frame) else locals_of(frame)
+    return frame.f_globals if _is_top_level(frame) else locals_of(frame) or dict(frame.f_locals)
 
 
 def _scope(frames: list[FrameType], objects: list[tuple[str, Any]], program: Program) -> _Scope:
     frame, spots = frames[-1], [(one, one.f_lasti) for one in frames]
     code, values = frame.f_code, locals_of(frame)
     numbers = [(name, values[name]) for name in code.co_varnames[: code.co_argcount] if type(values.get(name)) is int]
-    position = position_in(spots[:-1], program) or dict(numbers[:_MOST_ARGUMENTS])
+    position = position_in(spots[:-1], program)
     roots = {re.split(r"\W", name)[0] for name, _ in objects}
     rebuilt = {name for name in roots if is_assigned_in_a_loop(name, code, frame.f_lasti)}
     function = None if _is_top_level(frame) else code.co_name
-    return _Scope(objects, function, position, position | position_in(spots, program), rebuilt)
+    return _Scope(objects, function, position, position_in(spots, program), rebuilt, dict(numbers[:_MOST_ARGUMENTS]))
 
 
 def unread_splits(scopes: list[dict[str, Any]], met: list[Any]) -> list[str]:

@@ -240,4 +240,4 @@ class Loop:
                     raise Unfollowable(line)
                 self.plans.learn(lesson_of(step.batch, step.start, step.checks), step.batch.fields, line)
             except Unfollowable as failure:
-                self.plans.give_up(failure)
+                self.plans.note_odd_step(failure)

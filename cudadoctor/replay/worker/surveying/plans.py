@@ -105,7 +105,7 @@ class Plans:
     def __init__(self) -> None:
         self.failure: Unfollowable | None = None
         self.reads_values = False
-        self.steps = 0
+        self.steps = self._odd_steps = 0
         self._plans: dict[Hashable, dict[Program, _Plan]] = {}
 
     @property
@@ -128,6 +128,12 @@ class Plans:
         self.reads_values |= lesson.reads_values
         if not plans[lesson.program].learn(lesson, shapes) or len(self._all) > _MOST_PLANS:
             self.give_up(Unfollowable(line))
+
+    def note_odd_step(self, failure: Unfollowable) -> None:
+        """Gives up at a step that cannot be followed, unless it is a rare one that does more than the others."""
+        self._odd_steps += 1
+        if failure.is_of_the_batch or self._odd_steps > max(self.steps, 1):
+            self.give_up(failure)
 
     def give_up(self, failure: Unfollowable) -> None:
         self.failure = self.failure or failure

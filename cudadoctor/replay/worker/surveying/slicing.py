@@ -18,8 +18,9 @@ from .tape import ALL_VALUES, TAPE, Call, Checked
 class Unfollowable(Exception):
     """A checked value comes by a way that cannot be run again without the user's code."""
 
-    def __init__(self, line: str | None) -> None:
-        self.line = line
+    def __init__(self, line: str | None, is_of_the_batch: bool = True) -> None:
+        """Unless the value `is_of_the_batch`, it may be something else's, as a prompt for a sample text is."""
+        self.line, self.is_of_the_batch = line, is_of_the_batch
 
 
 class Lesson(NamedTuple):
@@ -64,7 +65,9 @@ def lesson_of(batch: Batch, start: int, checks: Sequence[Checked]) -> Lesson:
         for_data.update([at, *behind] if behind is not None else ())
         reads_values |= behind is None
 
-    writer = _Writer(batch, writes=any(slicer.calls[at].info.is_mutable for at in for_data | for_shapes))
+    writer = _Writer(
+        batch, slicer.from_python, writes=any(slicer.calls[at].info.is_mutable for at in for_data | for_shapes)
+    )
     in_order = placed + [_Entry(at, 1, slicer.calls[at], at in for_data) for at in for_data | for_shapes]
     for _, _, entry, serves_data in sorted(in_order, key=lambda one: one[:2]):
         writer.add(entry, serves_data)
@@ -84,22 +87,21 @@ class _Slicer:
         self._fields = set(map(id, batch.fields.values()))
         self._made = [set(map(id, marks.tensors_in([call.result]))) - set(map(id, call.inputs)) for call in calls]
         self._written = [_homes(call.info.written(call.args, call.kwargs)) for call in calls]
-        self._from_python = {id(call.args[0]) for call in calls if call.info.name == "lift_fresh"}
+        self.from_python = {id(call.args[0]) for call in calls if call.info.name == "lift_fresh"}
 
     def behind_check(self, checked: Checked, at: int) -> tuple[set[int], bool]:
         """The calls that a check depends on, and whether they start from the batch."""
         calls, roots = self.slice([checked.tensor], at)
         others = [root for root in roots if id(root) not in self._fields]
         uses_data = len(others) < len(roots)
-        from_python = [one for one in others if id(one) in self._from_python]
         is_rewritten = _homes(others) & set().union(*(self._written[call] for call in calls))
-        if (
-            (checked.is_of_a_batch and not uses_data)
-            or any(marks.of(one).tickets for one in others)
-            or any(one.dim() or not uses_data for one in from_python)
-            or is_rewritten
-        ):
+        is_of_another_batch = any(marks.of(one).tickets for one in others)
+        if (checked.is_of_a_batch and not uses_data) or is_of_another_batch or is_rewritten:
             raise Unfollowable(checked.line)
+        # A table of offsets may be made in Python for each step, but so may the labels themselves.
+        from_python = [one for one in others if id(one) in self.from_python]
+        if from_python and (not uses_data or any(call.result is ALL_VALUES for call in self.calls[:at])):
+            raise Unfollowable(checked.line, is_of_the_batch=uses_data)
         return calls, uses_data
 
     def questions(self) -> Iterable[tuple[int, Call]]:
@@ -112,7 +114,7 @@ class _Slicer:
     def behind_question(self, call: Call, at: int) -> set[int] | None:
         """The calls that an answer depends on, if it depends on this batch alone."""
         calls, roots = self.slice(call.inputs, at)
-        is_known = (id(one) in self._fields or (id(one) in self._from_python and not one.dim()) for one in roots)
+        is_known = (id(one) in self._fields or (id(one) in self.from_python and not one.dim()) for one in roots)
         return calls if all(is_known) else None
 
     def slice(self, tensors: list[Tensor], end: int) -> _Slice:
@@ -130,7 +132,8 @@ class _Slicer:
 class _Writer:
     """Puts slots, constants and holes in the place of a step's own tensors and numbers."""
 
-    def __init__(self, batch: Batch, writes: bool) -> None:
+    def __init__(self, batch: Batch, from_python: set[int], writes: bool) -> None:
+        self._from_python = from_python
         self._writes = writes
         self.numbers: list[int] = []
         self._fields: tuple[Path, ...] = tuple(batch.fields)
@@ -158,7 +161,7 @@ class _Writer:
 
     def _template(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return self._slots.get(id(value)) or _constant(value)
+            return self._slots.get(id(value)) or _constant(value, id(value) in self._from_python)
         if type(value) is int:
             self.numbers.append(value)
             return Hole(len(self.numbers) - 1)
@@ -172,9 +175,9 @@ def _only_copies(call: Call) -> bool:
     return call.args[0].dtype is call.result.dtype and call.args[0].stride() == call.result.stride()
 
 
-def _constant(tensor: Tensor) -> Constant:
-    if not tensor.dim():
-        return Constant((tensor.dtype, tensor.item()), tensor.clone())
+def _constant(tensor: Tensor, is_from_python: bool) -> Constant:
+    if is_from_python or not tensor.dim():  # then it is the same only in its values
+        return Constant((tensor.dtype, tensor.shape, *tensor.reshape(-1).tolist()), tensor.clone())
     return Constant((id(tensor), None if tensor.is_inference() else tensor._version), tensor)
 
 

@@ -71,12 +71,19 @@ class Checks:
 
     def end_step(self, has_left_its_loop: bool) -> None:
         """Call it as the code asks for a batch. What has run after a loop's end is no part of its last step."""
-        step = self._last_checked or self.newest
-        if step and self._waiting and not (has_left_its_loop and step.loop.has_closed_a_step):
+        step = self._last_checked or self._next_in_line()
+        if step and self._waiting and not (has_left_its_loop and step.is_checked and step.loop.has_closed_a_step):
             with torch._C.DisableTorchFunction():
                 self._hand_to(step)
         self._waiting.clear()
         self._last_checked = None
+
+    def _next_in_line(self) -> Step | None:
+        """The oldest batch that has reached no check, since the newest may have been fetched ahead."""
+        newest = self.newest
+        if not newest or newest.epoch.is_finished:
+            return newest
+        return next((one for one in newest.loop.open_steps if not one.is_checked), newest)
 
     def _hand_to(self, step: Step, *own: Checked) -> None:
         for checked in (*self._waiting.values(), *own):

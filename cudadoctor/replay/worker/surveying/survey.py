@@ -153,8 +153,8 @@ class Survey:
     def _step_behind(self, breach: Breach, trace: Trace | None) -> Step | None:
         if breach.tickets:
             return cast(Step, breach.tickets[0])
-        sources = [*trace.fields, *trace.lengths()] if trace else []
-        return _step_of(sources[0].batch) if sources else self._checks.step_in_use
+        batches = [*(one.batch for one in trace.fields), *(one.batch for one in trace.lengths())] if trace else []
+        return _step_of(batches[0]) if batches else self._checks.step_in_use
 
     def _note_loose_fault(self, breach: Breach, trace: Trace | None) -> None:
         """Counts a fault in a batch that the code has sliced itself. The record stays on for more of those."""
@@ -288,7 +288,10 @@ class Survey:
             is_read = all(loop.is_read for loop in loops) if loops else split.was_read or split.count == split.samples
             splits[split.name] = split.readout(is_read, remarks)
         if self._failing:
-            self._failing.culprits.send_census(self._failing.supply.seen.count, self._failing.is_read)
+            failing = self._failing
+            failing.culprits.send_census(
+                failing.split.count if failing.is_read else failing.supply.seen.count, failing.is_read
+            )
         underway = reading.underway() if reading else None
         PASS.send("readout", readout=dataclasses.replace(self._readout, splits=splits, underway=underway).to_dict())
 
