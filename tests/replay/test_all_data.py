@@ -262,6 +262,30 @@ def test_splits_that_the_code_slices_itself(kernel):
     assert column(kernel, "sample") == ["y_train[9]", "y_train[99]", "y_valid[30]"]
 
 
+def test_a_loader_that_a_thread_reads_ahead(kernel):
+    kernel.must(DATA, "import queue, threading")
+    cell = """
+        waiting = queue.Queue(4)
+        threading.Thread(target=lambda: list(map(waiting.put, [*DataLoader(dataset, 2), None]))).start()
+        for x, y in iter(waiting.get, None): step(x, y)
+    """
+    assert [one[1:] for one in coverage(kernel.clean(cell, "--data-only"))] == [(200, 200, 0)]
+    kernel.must("Y[150] = 9")
+    assert kernel.finding(cell, "--data-only")["value"] == 9
+
+
+def test_a_dataset_for_each_epoch_is_not_kept_alive(kernel):
+    kernel.must(DATA, "import gc, weakref")
+    cell = """
+        made = []
+        for epoch in range(30):
+            made.append(weakref.ref(own := TensorDataset(X[:16], Y[:16] + 0)))
+            fit(DataLoader(own, 8))
+        gc.collect(); assert sum(one() is not None for one in made) <= 10
+    """
+    assert len(kernel.clean(cell)["coverage"]) == 30
+
+
 def test_a_batch_that_was_fetched_far_ahead_is_named(kernel):
     kernel.must(DATA, "Y[[66, 150]] = 99")
     cell = """

@@ -6,9 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cudadoctor.replay.worker.loaders import Batch, Ticket
 from cudadoctor.replay.worker.operators import operator
-from cudadoctor.replay.worker.surveying.plans import Plans
-from cudadoctor.replay.worker.surveying.slicing import Unfollowable, lesson_of
-from cudadoctor.replay.worker.surveying.tape import TAPE, Checked
+from cudadoctor.replay.worker.surveying.learning import TAPE, Checked, Plans, Unfollowable, lesson_of
 from cudadoctor.rules import Requirement
 
 pytestmark = pytest.mark.versions

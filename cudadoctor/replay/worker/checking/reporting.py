@@ -67,11 +67,11 @@ def report(fault: Fault, can_go_on: bool) -> None:
     if isinstance(evidence.size_origin, HeldSize):
         evidence.size_origin = _as_a_fields(evidence.size_origin, evidence.size)
     explain(evidence)
-    if suspects and (place := SURVEY.place_of_first(suspects)):
+    if suspects and (place := SURVEY.aftermath.place_of_first(suspects)):
         finding.dataset, finding.index = place.dataset, place.index
     PASS.found(finding, fault.drawn_by, record_from)
     shown = {bad.index for bad in suspects.owners.values()} if suspects and not fault.arrival else set()
-    if (counter := SURVEY.take_census(fault.breach, suspects, shown)) and suspects:
+    if (counter := SURVEY.aftermath.take_census(fault.breach, suspects, shown)) and suspects:
         with harmless():
             whole = dataclasses.replace(evidence, population=counter.tally(evidence.requirement) if shown else None)
             _explain_again(_with_column(whole, suspects) if suspects.columns is ALL else whole, counter)

@@ -109,6 +109,11 @@ class Batch(NamedTuple):
     ticket: Ticket | None = None
 
     @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(view.region.size * view.dtype.itemsize for view in self.views.values())
+
+    @property
     def is_in_order(self) -> bool:
         """Whether its rows are sure to be the dataset's own, from `start` on."""
         return self.epoch.items is Items.ROWS
@@ -194,5 +199,4 @@ def _may_be_waiting(batch: Batch) -> bool:
     """Whether a batch may have been fetched ahead, and is worth its memory."""
     if batch.epoch is not RECENT[-1].epoch or (batch.ticket and batch.ticket.is_checked):
         return False
-    size = sum(view.region.size * view.dtype.itemsize for view in batch.views.values())
-    return len(RECENT) <= _MOST_RECENT and len(RECENT) * size <= _MOST_RECENT_BYTES
+    return len(RECENT) <= _MOST_RECENT and len(RECENT) * batch.size <= _MOST_RECENT_BYTES

@@ -5,7 +5,7 @@ batches, and hands the loop a batch that they reject or cannot judge.
 """
 
 from .culprits import Breach
+from .learning import TAPE, Checked
 from .survey import SURVEY
-from .tape import TAPE, Checked
 
 __all__ = ["SURVEY", "TAPE", "Breach", "Checked"]

@@ -65,6 +65,7 @@ class Culprits:
     def read_column(self, breach: Breach, suspects: Suspects, shown: set[Any], terms: Terms) -> Counter | None:
         """Takes the census of a field that reaches its op unaltered. It gives None for any other."""
         split, before = self.split, set(self.split.bad)
+        self.suspects = self.suspects or suspects
 
         def note(census: Census, reading: Reading) -> None:
             self.add(reading.bad)

@@ -48,6 +48,11 @@ class Directory:
         self._variables: dict[str, Culprits] = {}
         self._made = 0
 
+    @property
+    def all_loops(self) -> list[Loop]:
+        """A list of its own, since another thread may fetch batches."""
+        return list(self.loops.values())
+
     def loop_of(self, epoch: Epoch) -> tuple[Loop, bool]:
         """The loop, and whether it is a new one."""
         with unwatched():
@@ -70,17 +75,20 @@ class Directory:
             self._variables[name] = Culprits(split, None, self.program, self._on_news)
         return self._variables[name]
 
-    def let_go(self, finish: Callable[[Loop], None]) -> None:
-        """Forgets the oldest datasets, which may be large. `finish` gets each of their loops first."""
-        while len(self._known) > _MOST_KEPT:
-            split = self._known.pop(next(iter(self._known))).split
-            own = {key: loop for key, loop in self.loops.items() if loop.split is split}
-            for key, loop in own.items():
-                finish(loop)
-                del self.loops[key]
-            split.was_read = all(loop.is_read for loop in own.values() if loop.is_fed)
-            if split.number > _MOST_NAMED and not split.bad:
-                self.splits.remove(split)
+    def let_go(self, finish: Callable[[Loop], None]) -> list[Loop]:
+        """Forgets the oldest datasets, which may be large, and gives their loops. `finish` gets each of those first."""
+        gone: list[Loop] = []
+        for identity, known in list(self._known.items())[:-_MOST_KEPT]:
+            own = [loop for loop in self.all_loops if loop.split is known.split]
+            if all(loop.supply.epoch.is_finished for loop in own) or len(self._known) > 2 * _MOST_KEPT:
+                del self._known[identity]
+                for loop in own:
+                    finish(self.loops.pop(loop.key))
+                known.split.was_read = all(loop.is_read for loop in own if loop.is_fed)
+                if known.split.number > _MOST_NAMED and not known.split.bad:
+                    self.splits.remove(known.split)
+                gone += own
+        return gone
 
     def unread(self) -> list[str]:
         """The names of the splits that the code has at hand, and has not gone through."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from ..loaders import Drawn, tensors_of
-from .programs import Rejection
+from .learning import Rejection
 
 _MOST_DETOURS = 64
 

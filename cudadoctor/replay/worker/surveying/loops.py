@@ -21,16 +21,13 @@ from ..following import RECORD, View
 from ..loaders import Drawn, Path, epochs, tensors_of, unwatched
 from .culprits import Culprits
 from .doubts import Doubts
-from .plans import Plans
-from .programs import Rejection
-from .slicing import Unfollowable, lesson_of
+from .learning import TAPE, Checked, Plans, Rejection, Unfollowable, is_chosen_by_the_model, is_data, lesson_of
 from .splits import Split
 from .steps import Step
 from .supply import STREAM_BOUND, Supply
-from .tape import TAPE, Checked, is_chosen_by_the_model, is_data
 
 _STEPS_IN_A_SHORT_EPOCH = 2
-_MOST_OPEN_STEPS = 256
+_FEWEST_OPEN_STEPS, _MOST_OPEN_STEPS, _MOST_OPEN_BYTES = 4, 256, 256 << 20
 
 
 class Loop:
@@ -121,7 +118,7 @@ class Loop:
             drawn = supply.draw()
             with unwatched():
                 return drawn, supply.rows_of(drawn), self._judge(drawn) if self.learns and not self.is_read else None
-        waiting, is_ready = [step.rows for step in self.open_steps if not step.is_checked], self.plans.is_ready
+        waiting, is_ready = [step.rows for step in list(self.open_steps) if not step.is_checked], self.plans.is_ready
         with unwatched() if is_ready else contextlib.nullcontext():
             for drawn in supply.rest(is_watched=not is_ready, waiting=waiting, may_raise=not has_faults):
                 rows, rejections = supply.rows_of(drawn), self._judge(drawn) if is_ready else None
@@ -195,7 +192,7 @@ class Loop:
         """Counts a batch that has reached a check. The code has passed over any earlier ones that have not."""
         if not step.is_checked:
             self.is_fed = self.split.is_fed = True
-            for one in self.open_steps if step.is_open else [step]:
+            for one in list(self.open_steps) if step.is_open else [step]:
                 if one.serial <= step.serial and not one.is_checked:
                     one.is_checked = True
                     self.split.checked.add(one.rows)
@@ -221,11 +218,13 @@ class Loop:
     def close_steps(self, all_of_them: bool = False) -> None:
         """Learns from the steps that have ended. The others may be waiting for their turn."""
         steps = self.open_steps
-        while steps and (all_of_them or steps[0].is_checked or len(steps) > _MOST_OPEN_STEPS):
+        size = steps[0].batch.size if steps and steps[0].batch else 0
+        most = min(max(_MOST_OPEN_BYTES // (size + 1), _FEWEST_OPEN_STEPS), _MOST_OPEN_STEPS)
+        while steps and (all_of_them or steps[0].is_checked or len(steps) > most):
             step = steps.popleft()
             if step.batch and step.is_checked and not self.plans.failure:
                 self._learn(step)
-            elif step.batch and len(steps) >= _MOST_OPEN_STEPS:
+            elif step.batch and len(steps) >= most:
                 self.plans.give_up(Unfollowable(None))
             self._confirmed = (self._confirmed - step.expected_faults) | step.faults
             self.has_closed_a_step |= step.is_checked

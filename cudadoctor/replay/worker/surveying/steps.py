@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from ..loaders import Batch, Epoch, Path, Ticket
-from .slicing import is_asked_about
-from .tape import TAPE, Checked
+from .learning import TAPE, Checked, is_asked_about
 
 if TYPE_CHECKING:
     from .loops import Loop
@@ -83,9 +82,9 @@ class Checks:
         newest = self.newest
         if not newest or newest.epoch.is_finished:
             return newest
-        return next((one for one in newest.loop.open_steps if not one.is_checked), newest)
+        return next((one for one in list(newest.loop.open_steps) if not one.is_checked), newest)
 
     def _hand_to(self, step: Step, *own: Checked) -> None:
-        for checked in (*self._waiting.values(), *own):
+        waiting, self._waiting = self._waiting, {}
+        for checked in (*waiting.values(), *own):
             step.loop.note_check(step, checked)
-        self._waiting.clear()

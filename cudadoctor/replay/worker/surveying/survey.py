@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import time
 import weakref
 from collections.abc import Callable
@@ -12,21 +13,18 @@ from typing import Any, NoReturn, cast
 from ....own_errors import harmless
 from ...job import Job, Reads
 from ...readout import Readout
-from ..census import Counter, Rows, Suspects, Terms, Trace
 from ..current import PASS
-from ..following import RECORD
-from ..loaders import RECENT, Batch, Draw, Epoch, Ticket
-from .culprits import Breach, Culprits, suspects_of
+from ..loaders import Draw, Epoch, Ticket
+from .aftermath import Aftermath
+from .culprits import Breach
 from .directory import Directory, place_of
-from .labels import Place
+from .learning import TAPE, Checked
 from .loops import Loop
 from .pace import Pace
 from .steps import Checks, Step
 from .supply import Supply
-from .tape import TAPE, Checked
 
 _UPDATE_SECONDS = 0.5
-_MOST_LOOSE_FAULTS = 200
 
 
 class _OutOfTime(Exception):
@@ -43,11 +41,10 @@ class Survey:
         self._directory = Directory(job.census_seconds is None, self._after_reading, self._tell_now_and_then)
         self._checks, self._pace, self._readout = Checks(), Pace(), Readout()
         self._loop_of: weakref.WeakKeyDictionary[Epoch, Loop] = weakref.WeakKeyDictionary()
-        self._failing: Loop | None = None
-        self._deadline: float | None = None
+        self.aftermath = Aftermath(self._directory, self._checks)
         self._told_at = time.monotonic()
-        self._steps_seen = self._loose_faults = 0
-        self._has_loose_batches = self._is_finishing = False
+        self._steps_seen, self._process = 0, os.getpid()
+        self._is_finishing = False
         self.is_past_a_fault = job.knows_a_fault
         PASS.before_a_result, PASS.at_end = self._tell_with_the_unread, self._finish
 
@@ -59,6 +56,8 @@ class Survey:
 
     def next_batch(self, epoch: Epoch, draw: Draw) -> Any:
         """The data of the batch that the code gets next."""
+        if os.getpid() != self._process:  # a dataset may have a loader of its own, in a loader's worker
+            return draw().data
         self._end_step(has_left_its_loop=epoch not in self._loop_of)
         loop = self._loop_of.get(epoch) or self._begin_epoch(epoch, draw)
         if loop.supply.epoch is not epoch:  # the code has two iterators over it
@@ -68,7 +67,7 @@ class Survey:
         try:
             if not loop.is_read:
                 self._after_reading(loop)
-            elif loop is self._failing and not self._reads_all:
+            elif loop is self.aftermath.failing and not self._reads_all:
                 self._stop()
             step, data = loop.next_step(self._may_skip(loop), self.is_past_a_fault)
             self._checks.newest = step
@@ -87,48 +86,16 @@ class Survey:
 
     def note_error(self, error: BaseException) -> None:
         """Ends the pass, unless this error may be its finding. A loop that was cut short can cause one."""
-        cut = [loop for loop in self._directory.loops.values() if loop.was_altered and loop.supply.epoch.is_finished]
+        cut = [loop for loop in self._directory.all_loops if loop.was_altered and loop.supply.epoch.is_finished]
         if not isinstance(error, (StopIteration, SystemExit)):
             suspects = [loop for loop in cut if not loop.trains] or cut
             self._readout.whole_loops += [place_of(loop.supply.epoch) for loop in suspects]
         if cut or self.is_past_a_fault:
             self._stop()
 
-    # Faults.
-
-    def place_of_first(self, suspects: Suspects) -> Place | None:
-        """Where the sample behind a finding's own value is."""
-        first, culprits = suspects.owners.get(0), self._culprits_of(suspects)
-        return culprits.place_of(first.index, suspects) if first and culprits else None
-
-    def take_census(self, breach: Breach, suspects: Suspects | None, shown: set[Any]) -> Counter | None:
-        """Begins with the first fault. It gives the census, if that could be taken at once."""
-        terms = Terms(self._job.census_seconds, lambda census: PASS.send("census", census=census and vars(census)))
-        self._deadline = None if terms.seconds is None else time.monotonic() + terms.seconds
-        culprits = self._culprits_of(suspects) if suspects and suspects.found else None
-        step = _step_of(suspects.batch) if suspects else None
-        if not (step or culprits):
-            step = self._step_behind(breach, None)
-        if step:
-            step.loop.note_failure(step, breach.route)
-            step.loop.count_as_read(False)  # the data may have changed since an earlier epoch
-        if not (suspects and culprits):
-            if step:
-                step.loop.leave_unexplained(step.rows)
-            return None
-        culprits.suspects, self._readout.failing = suspects, culprits.split.name
-        culprits.add(list(suspects.found.values()))
-        if counter := culprits.read_column(breach, suspects, shown, terms):
-            return counter
-        terms.send(None)
-        if step:
-            self._failing, step.loop.learns = step.loop, True
-            culprits.begin_census(breach.route, shown, terms)
-        return None
-
     def go_on(self, can_go_on: bool) -> None:
         """Returns only if the code must go on past its fault."""
-        if not (can_go_on and (self._reads_all or self._failing)):
+        if not (can_go_on and (self._reads_all or self.aftermath.failing)):
             self._readout.was_cut_off = not can_go_on
             PASS.end()
         self.is_past_a_fault = True
@@ -138,51 +105,13 @@ class Survey:
 
     def note_fault(self, breach: Breach) -> None:
         """Counts a fault that comes after the first."""
-        view = breach.view if RECORD.is_on else None
-        trace = Trace(view, breach.values, breach.requirement, list(RECENT)) if view else None
-        if not (step := self._step_behind(breach, trace)):
-            self._note_loose_fault(breach, trace)
-            return
-        loop, is_the_first = step.loop, breach.route not in step.loop.failed_routes
-        loop.note_failure(step, breach.route)
-        if loop.learns and breach.route not in loop.culprits.read_routes and (step.is_recorded or is_the_first):
-            loop.note_fault(breach.route, trace, step.rows)
-            if is_the_first and trace and self._reads_all and not loop.is_read:
-                self._read_column(breach, suspects_of(trace, self._directory.program))
-
-    def _step_behind(self, breach: Breach, trace: Trace | None) -> Step | None:
-        if breach.tickets:
-            return cast(Step, breach.tickets[0])
-        batches = [*(one.batch for one in trace.fields), *(one.batch for one in trace.lengths())] if trace else []
-        return _step_of(batches[0]) if batches else self._checks.step_in_use
-
-    def _note_loose_fault(self, breach: Breach, trace: Trace | None) -> None:
-        """Counts a fault in a batch that the code has sliced itself. The record stays on for more of those."""
-        self._loose_faults += 1
-        if self._reads_all and trace and self._loose_faults <= _MOST_LOOSE_FAULTS:
-            suspects = suspects_of(trace, self._directory.program)
-            if (culprits := self._culprits_of(suspects)) and breach.route not in culprits.read_routes:
-                culprits.suspects = suspects
-                culprits.add(list(suspects.found.values()))
-                self._read_column(breach, suspects)
-        self._has_loose_batches = self._loose_faults <= _MOST_LOOSE_FAULTS
+        self.aftermath.note_fault(breach)
         self._switch()
-
-    def _read_column(self, breach: Breach, suspects: Suspects) -> None:
-        if suspects.found and (culprits := self._culprits_of(suspects)):
-            culprits.read_column(breach, suspects, set(), Terms(None, lambda census: None))
-
-    def _culprits_of(self, suspects: Suspects) -> Culprits | None:
-        if isinstance(source := suspects.source, Rows):
-            self._has_loose_batches = True
-            return self._directory.of_variable(source.name, len(source.holder))
-        step = _step_of(suspects.batch)
-        return step.loop.culprits if step else None
 
     # The course of the pass.
 
     def _begin_epoch(self, epoch: Epoch, draw: Draw) -> Loop:
-        for other in self._directory.loops.values():
+        for other in self._directory.all_loops:
             if other.supply.epoch.is_finished:
                 other.close_steps(all_of_them=True)
         loop, is_new = self._directory.loop_of(epoch)
@@ -190,13 +119,14 @@ class Survey:
         if is_new:
             loop.learns = self._reads_all
             loop.detours = list(self._job.detours.get(loop.key, ()))
-        elif loop is self._failing and not self._reads_all:
+        elif loop is self.aftermath.failing and not self._reads_all:
             self._stop()
         last_began = loop.began_at
         loop.begin_epoch(Supply(epoch, draw, loop.split, not is_new and loop.supply.uses_gpu))
         self._loop_of[epoch] = loop
-        self._directory.let_go(self._finish_loop)
-        others = (one for one in self._directory.loops.values() if one is not loop and one.drawn_at > last_began)
+        for gone in self._directory.let_go(self._finish_loop):
+            self._loop_of.pop(gone.supply.epoch, None)
+        others = (one for one in self._directory.all_loops if one is not loop and one.drawn_at > last_began)
         is_done = was_idle and (self._job.reads == Reads.DATA_ONLY or self._pace.has_idled_for_time)
         if self._may_stop and is_done and all(one.is_read or one.supply.epoch.is_finished for one in others):
             self._stop()
@@ -210,8 +140,8 @@ class Survey:
 
     def _skip_if_read_before(self, loop: Loop) -> None:
         """Spares a second reading of a dataset for which another loop has made the very same checks."""
-        if loop.plans.steps <= 4 and loop.plans.is_ready and not loop.is_read:
-            twins = (one for one in self._directory.loops.values() if one.split is loop.split and one is not loop)
+        if loop.plans.is_ready and not loop.is_read:
+            twins = (one for one in self._directory.all_loops if one.split is loop.split and one is not loop)
             loop.count_as_read(any(one.is_read and one.reads_as(loop) for one in twins))
 
     @property
@@ -229,15 +159,15 @@ class Survey:
         loop.drawn_at = now = time.monotonic()
         if now - self._told_at > _UPDATE_SECONDS:
             self._tell(loop if loop.learns and (self._may_stop or self._is_finishing) else None)
-        if self._deadline and now > self._deadline and (self.is_past_a_fault or self._is_finishing):
+        if self.aftermath.deadline and now > self.aftermath.deadline and (self.is_past_a_fault or self._is_finishing):
             raise _OutOfTime
 
     def _switch(self) -> None:
         """Has the tape and the record on while a step needs them."""
         if self._reads_all or self.is_past_a_fault:
-            steps = [step for loop in self._directory.loops.values() for step in loop.open_steps]
+            steps = [step for loop in self._directory.all_loops for step in list(loop.open_steps)]
             TAPE.keep_from(min((step.start for step in steps if step.batch), default=None))
-            self._hold_record(any(step.is_recorded for step in steps) or (self._has_loose_batches and self._reads_all))
+            self._hold_record(any(step.is_recorded for step in steps) or self.aftermath.has_loose_batches)
 
     def _stop(self) -> NoReturn:
         self._readout.stopped_early = True
@@ -253,7 +183,7 @@ class Survey:
         self._readout.stopped_early |= not PASS.ran_to_its_end
         self._checks.end_step(has_left_its_loop=True)
         self._readout.unread = self._directory.unread()
-        for loop in list(self._directory.loops.values()):
+        for loop in self._directory.all_loops:
             self._finish_loop(loop)
         self._readout.is_final = True
         self._tell()
@@ -283,21 +213,14 @@ class Survey:
         self._told_at = time.monotonic()
         splits = {}
         for split in (one for one in self._directory.splits if one.is_fed):
-            loops = [loop for loop in self._directory.loops.values() if loop.split is split and loop.is_fed]
+            loops = [loop for loop in self._directory.all_loops if loop.split is split and loop.is_fed]
             remarks = [remark for loop in loops for remark in loop.remarks()]
             is_read = all(loop.is_read for loop in loops) if loops else split.was_read or split.count == split.samples
             splits[split.name] = split.readout(is_read, remarks)
-        if self._failing:
-            failing = self._failing
-            failing.culprits.send_census(
-                failing.split.count if failing.is_read else failing.supply.seen.count, failing.is_read
-            )
+        self.aftermath.send_census()
+        self._readout.failing = self.aftermath.dataset
         underway = reading.underway() if reading else None
         PASS.send("readout", readout=dataclasses.replace(self._readout, splits=splits, underway=underway).to_dict())
-
-
-def _step_of(batch: Batch | None) -> Step | None:
-    return cast(Step, batch.ticket) if batch else None
 
 
 SURVEY = Survey()

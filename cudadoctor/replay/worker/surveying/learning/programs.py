@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ....rules import Requirement
-from ..cuda import marks
-from ..loaders import Path
-from ..operators import Operator
+from .....rules import Requirement
+from ...cuda import marks
+from ...loaders import Path
+from ...operators import Operator
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 import numpy as np
 from torch import Tensor
 
-from ..loaders import Path
+from ...loaders import Path
 from .programs import Program, Rejection
 from .slicing import Lesson, Unfollowable
 

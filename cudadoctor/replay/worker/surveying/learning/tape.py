@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ....rules import Requirement
-from ..cuda import marks
-from ..following import is_followable
-from ..operators import Operator, operator
+from .....rules import Requirement
+from ...cuda import marks
+from ...following import is_followable
+from ...operators import Operator, operator
 
 _MOST_ENTRIES, _MOST_BYTES = 50_000, 512 << 20
 ALL_VALUES = object()

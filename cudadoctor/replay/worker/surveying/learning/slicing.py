@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ....rules import Requirement
-from ..cuda import marks
-from ..loaders import Batch, Path
+from .....rules import Requirement
+from ...cuda import marks
+from ...loaders import Batch, Path
 from .programs import Check, Constant, Hole, Op, Program, Slot
 from .tape import ALL_VALUES, TAPE, Call, Checked
 
