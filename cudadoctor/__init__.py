@@ -56,7 +56,9 @@ def guard() -> AbstractContextManager[None]:
 
     check_torch()
     from .device.guard import guarding
+    from .replay.fetching import name_samples_of_uncaught_errors
 
+    name_samples_of_uncaught_errors()
     return guarding()
 
 

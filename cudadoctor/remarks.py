@@ -105,6 +105,7 @@ class Topic(enum.Enum):
     BATCHES_UNEXPLAINED = enum.auto()
 
     # Notes on a replay.
+    WENT_STRAIGHT = enum.auto()
     ROWS_MAY_DIFFER = enum.auto()
     NAN_IN_DATA = enum.auto()
     TRACKERS_OFF = enum.auto()

@@ -152,6 +152,7 @@ class Finding:
     comparisons: list[str] = field(default_factory=list)
     dataset: str | None = None
     index: int | str | None = None
+    candidates: list[str] = field(default_factory=list)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Finding:

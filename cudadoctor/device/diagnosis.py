@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from types import FrameType
 
+from ..batches import Lead
 from ..own_errors import harmless, hide
 from ..places import name_places
 from ..remarks import Topic
@@ -24,15 +25,19 @@ def report_of(death: Sticky) -> Report:
 
 def diagnose(
     report: Report, death: Sticky, recorder: Recorder, assert_line: str | None = None, frames: Sequence[FrameType] = ()
-) -> None:
-    """Fills in the report. An error of our own becomes a caveat. `frames` are those that are still running."""
+) -> Lead | None:
+    """Fills in the report, and gives the lead to its first finding's sample.
+
+    An error of our own becomes a caveat. `frames` are those that are still running.
+    """
     tell = Teller(report)
     try:
-        report.findings = recorder.culprits(death, frames)
+        culprits = recorder.culprits(death, frames)
     except Exception as error:
         hide(error)
         tell.caveat(Topic.RECORDER_FAILED(error=str(error)))
-        return
+        return None
+    report.findings = [one.finding for one in culprits]
     if report.findings:
         report.source, report.verdict = "recorder", "found"
     elif assert_line:
@@ -47,3 +52,4 @@ def diagnose(
         tell.caveat(Topic.NO_VALUE_SEEN() if recorder.is_on else Topic.RECORDER_WAS_OFF())
     with harmless():
         name_places(report, recorder.program)
+    return culprits[0].lead if culprits else None

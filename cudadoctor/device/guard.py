@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 from ..advice import Evidence, Layout, explain
+from ..batches import Lead, notes
 from ..own_errors import harmless, hide
 from ..places import name_places
 from ..program import Program, stack
@@ -21,9 +22,10 @@ from ..rules.fault import finding_in_values
 from ..rules.pieces import compact, to_host
 from ..trails import births
 from . import hooks, uncompiled
+from .callers import running_site
 from .probe import sticky_in
 from .ranks import own_rank
-from .recorder import device_of, running_site
+from .recorder import device_of
 
 _LARGEST_COPY = 256 << 10
 
@@ -48,6 +50,7 @@ class Guard:
         elif self.is_on and not on:
             hooks.detach(self._watch)
             uncompiled.release(self._notify)
+        notes.switch(self, on)
         self.is_on = on
 
     def _watch(
@@ -59,6 +62,9 @@ class Guard:
             if check is None:
                 return
             finding = _finding(op, rule, args, check, caller, self._program)
+            lead = None
+            with harmless():
+                lead = Lead(check[1], to_host(check[0]), notes.serial, running_site(caller, self._program).program)
         report = Report("healthy", "guard", "found", findings=[finding])
         with harmless():
             name_places(report, self._program)
@@ -67,8 +73,8 @@ class Guard:
             with harmless():
                 self.show(report)
         # A built-in class, as torch raises on the CPU. Its `report` is public.
-        error: Any = (IndexError if finding.kind == "index" else ValueError)(self.explain(report))
-        error.report = report
+        error: Any = (IndexError if finding.kind == "index" else ValueError)(self.explain(report, lead))
+        error.report, error.lead = report, lead
         publish(report)
         raise error
 
@@ -76,7 +82,7 @@ class Guard:
         """Tells of a bad value ahead of its error, which the code may catch, or take for the end of a sequence."""
         self._notify(f"The guard stopped {short_news(report.findings[0])}")
 
-    def explain(self, report: Report) -> str:
+    def explain(self, report: Report, lead: Lead | None) -> str:
         """The message of the error that is about to be raised."""
         Teller(report).note(Topic.GUARD_STOPPED_IT())
         return "\n  note: ".join([str(report.findings[0]), *report.notes])

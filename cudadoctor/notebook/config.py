@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from traitlets import Bool, Float, Unicode
+from traitlets import Bool, Float, Unicode, default
 from traitlets.config import Configurable
 
 from ..machine.memory import memory_for_a_replay, recently_available_memory
 from ..moment import Limits, Pace
+from ..replay.system import may_fetch_samples
 from ..saves import default_folder
 
 _MB = 1_000_000
@@ -20,6 +21,9 @@ class CudaDoctor(Configurable):
 
     recorder = Bool(True, help="Name the bad value at once when the GPU fails.").tag(config=True)
     guard = Bool(False, help="Raise an error at a bad value, before the GPU sees it.").tag(config=True)
+    name_samples = Bool(
+        help="After a failure, load the last batches again in another process, to name the bad sample."
+    ).tag(config=True)
     snapshots = Bool(True, help="Copy variables before each cell, so that a GPU error cannot lose them.").tag(
         config=True
     )
@@ -47,6 +51,10 @@ class CudaDoctor(Configurable):
     worker_memory_mb = Float(
         None, min=0, allow_none=True, help="The most that a replay may use. The default is 80% of the free memory."
     ).tag(config=True)
+
+    @default("name_samples")
+    def _name_samples(self) -> bool:
+        return may_fetch_samples()
 
     def snapshot_limits(self, patient: bool = False) -> Limits:
         """How much may be copied, and for how long.

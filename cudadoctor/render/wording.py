@@ -187,6 +187,7 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
         f"In {counted(remark['count'], 'batch')} of {dataset_text(remark['dataset'])}, a bad value could not be "
         "traced to a sample. Those samples do not count as checked."
     ),
+    Topic.WENT_STRAIGHT: "The replay went straight to the batch that failed, and skipped the steps before it.",
     Topic.ROWS_MAY_DIFFER: "These row numbers are from the replay. If your code shuffles or splits the data with no "
     "seed, yours are different. So look at a row's value before you delete it.",
     Topic.NAN_IN_DATA: "Some data that went into the model has NaN or infinity in it.",

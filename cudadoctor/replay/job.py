@@ -33,6 +33,18 @@ class ExpectedCall(NamedTuple):
     number: int
 
 
+class Shortcut(NamedTuple):
+    """The batch at which the GPU failed."""
+
+    samples: int
+    """The length of its dataset."""
+    indices: list[int]
+    number: int
+    epoch: int | None
+    passed: list[int]
+    """The numbers of batches of the other loaders that the GPU had gone through to their end."""
+
+
 @dataclass
 class Job:
     """One pass. It runs either `cells` or `script`. With no `archive` it starts from nothing."""
@@ -53,6 +65,8 @@ class Job:
     is_rerun: bool = False
     """Whether the notebook has run this very cell, from the same variables."""
     expected_call: ExpectedCall | None = None
+    shortcut: Shortcut | None = None
+    """If given, each loop over such a dataset starts with this batch, and all loops are cut short."""
     absent: list[str] = field(default_factory=list)
     """The notebook's variables that the archive does not hold."""
     modules: list[str] = field(default_factory=list)
@@ -103,6 +117,6 @@ class Job:
         cells = [Cell(*cell) for cell in data["cells"]]
         script = data["script"] and Command(*data["script"])
         expected_call = data["expected_call"] and ExpectedCall(*data["expected_call"])
-        return cls(
-            **{**data, "cells": cells, "script": script, "expected_call": expected_call, "reads": Reads(data["reads"])}
-        )
+        shortcut = data["shortcut"] and Shortcut(*data["shortcut"])
+        parts = {"cells": cells, "script": script, "expected_call": expected_call, "shortcut": shortcut}
+        return cls(**{**data, **parts, "reads": Reads(data["reads"])})

@@ -32,6 +32,7 @@ class Result:
     """The GPU's random ops on which this result may depend."""
     skipped_arithmetic: bool = False
     skipped_modules: bool = False
+    took_a_shortcut: bool = False
     read_placeholders: bool = False
     record_from: int | None = None
     """Where another pass must begin to record, if the finding is to get its value's trail and its samples."""

@@ -109,6 +109,8 @@ class Session:
         return report
 
     def _replay(self) -> Result:
+        if self._job.shortcut and (straight := self._by_the_shortcut()):
+            return straight
         expected, scan = self._expected, None
         expects_nan = expected is not None and expected.kind == "nonfinite"
         if not (self._request.options.full or expects_nan) and self._may_have_weights() and (scan := self._scan()):
@@ -126,6 +128,20 @@ class Session:
         if confirmed := self._confirmed(result):
             return confirmed
         return dataclasses.replace(result, findings=[], why_stopped=Topic.VALUES_NEEDED(names=result.stand_ins))
+
+    def _by_the_shortcut(self) -> Result | None:
+        """The result of going straight to the batch that failed, if the GPU's very fault comes there again."""
+        expected, options = self._expected, self._request.options
+        if expected and expected.kind != "nonfinite" and not options.full and options.reads == Reads.ONE:
+            stage = "Going to the batch that failed"
+            result = self._pass(SCAN, stage)
+            if _needs_values(result):
+                result = self._pass(FULL, stage)
+            found = next(iter(result.findings), None)
+            if found and found.same_fault(expected) and found.line == expected.line:
+                return result
+        self._job = dataclasses.replace(self._job, shortcut=None)
+        return None
 
     @property
     def _is_for_the_data(self) -> bool:
@@ -176,7 +192,7 @@ class Session:
     def _scan(self) -> Result | None:
         """The result of the fast scan, or None if it has met something that only the full replay can judge."""
         result = self._pass(SCAN, "Fast scan")
-        if result.why_stopped and Topic.of(result.why_stopped) is Topic.VALUES_NEEDED:
+        if _needs_values(result):
             self._job = dataclasses.replace(self._job, can_scan=False)
         trusted = self._trusted(result)
         is_missing = self._expected and not (trusted and trusted.findings)
@@ -288,3 +304,7 @@ class Session:
             if record.status in (Status.READ_LATE, Status.MAY_BE_OLDER) and name not in state.unremarked
         ]
         self._circumstances = self._circumstances._replace(caveats=[*doubts, *self._circumstances.caveats])
+
+
+def _needs_values(scan: Result) -> bool:
+    return scan.why_stopped is not None and Topic.of(scan.why_stopped) is Topic.VALUES_NEEDED

@@ -1,5 +1,6 @@
-"""What the operating system lets the worker do."""
+"""What the operating system and the environment let the worker do."""
 
+import os
 import sys
 
 IS_LINUX = sys.platform == "linux"
@@ -7,3 +8,7 @@ IS_LINUX = sys.platform == "linux"
 
 # On Windows an empty value would count as unset, and hide nothing.
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
+
+
+def may_fetch_samples() -> bool:
+    return os.environ.get("CUDADOCTOR_SAMPLES") != "0"

@@ -93,6 +93,9 @@ def _why_no_verdict(result: Result, circumstances: Circumstances) -> Remark | No
 def _found(tell: Teller, result: Result, circumstances: Circumstances) -> None:
     tell.report.verdict, tell.report.findings, expected = "found", result.findings, circumstances.expected
     is_confirmed = expected and result.findings[0].same_fault(expected)
+    if result.took_a_shortcut and expected:
+        result.findings[0].call = expected.call
+        tell.note(Topic.WENT_STRAIGHT())
     if result.is_out_of_reach:
         tell.note(Topic.ROW_NOT_REACHED())
     elif result.readout.skipped_batches and circumstances.reads == Reads.DATA_ONLY and not is_confirmed:

@@ -35,7 +35,17 @@ def call_of(op: Any, rule: Rule, args: Sequence[Any], check: Check, frame: Frame
         return _functional_call(rule, args, tensor, frame)
     if op is _SCATTER_A_NUMBER and _is_one_hot(args, frame):
         return Call("one_hot", "one_hot", tensor.shape[:-1])
-    return Call(rule.name, "tensor[index]" if rule.name == "index" else op._opname.strip("_"), tensor.shape)
+    return plain_call(op, rule, tensor.shape)
+
+
+def plain_call(op: Any, rule: Rule, shape: Sequence[int]) -> Call:
+    """The call of an op that gets its tensor as the user gave it."""
+    return Call(rule.name, "tensor[index]" if rule.name == "index" else op._opname.strip("_"), shape)
+
+
+def needs_its_frames(op: Any, rule: Rule) -> bool:
+    """Whether only the running frames can tell how the user called this op."""
+    return rule.name in _RESHAPED or op is _SCATTER_A_NUMBER
 
 
 def _functional_call(rule: Rule, args: Sequence[Any], tensor: Tensor, innermost: FrameType | None) -> Call:

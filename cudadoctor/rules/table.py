@@ -20,11 +20,13 @@ Demands = Callable[..., list[Check]]
 class Rule:
     """What CUDA requires of one family of ops."""
 
-    def __init__(self, name: str, demands: Demands, asserts: bool) -> None:
+    def __init__(self, name: str, demands: Demands, asserts: bool, needs_only_its_input: bool) -> None:
         self.name = name
         self.demands = demands
         self.asserts = asserts
         """False where CUDA does not check, and reads or writes out of bounds instead."""
+        self.needs_only_its_input = needs_only_its_input
+        """Whether it can just as well be applied later, to a copy of the first argument."""
         parameters = inspect.signature(demands).parameters.values()
         self._positional = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
         self._keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
@@ -36,14 +38,16 @@ class Rule:
         return [check for check in self.demands(*args[: self._positional], **kwargs) if check[0].numel()]
 
 
-def rule(name: str, *ops: str, asserts: bool = True) -> Callable[[Demands], Demands]:
+def rule(
+    name: str, *ops: str, asserts: bool = True, needs_only_its_input: bool = False
+) -> Callable[[Demands], Demands]:
     """Register a function that takes an op's leading arguments and returns its checks.
 
     An op is "packet.overload", or "packet" for every overload. Its in-place form comes with it.
     """
 
     def register(demands: Demands) -> Demands:
-        entry = Rule(name, demands, asserts)
+        entry = Rule(name, demands, asserts, needs_only_its_input)
         for op in ops or (name,):
             base, _, only = op.partition(".")
             packets = (base,) if only else (base, base + "_")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from . import counted, dataset_text, number_text
+from . import counted, dataset_text, listed, number_text
 
 if TYPE_CHECKING:
     from ..report import BadSample, Census, Coverage, Finding, Step
@@ -32,20 +32,23 @@ def headline(finding: Finding) -> str:
     return f"{value}{place} went into {taker}, which takes {finding.valid_text}"
 
 
-def main_notes(finding: Finding) -> list[str]:
-    """The notes that say when the value came."""
-    notes = []
+def sample_note(finding: Finding) -> str | None:
+    """The batch and the sample in which the value came."""
     about = finding.elements[0].get("about") if finding.elements else None
     item = None if finding.index is None else f"item {finding.index} of {dataset_text(finding.dataset or '')}"
     name = f"`{finding.sample}`" if finding.sample else item
     sample = " ".join(filter(None, [name, about and f"(`{about}`)"]))
     if finding.batch:
         epoch = f" of epoch {finding.epoch:,}" if finding.epoch else ""
-        notes.append(
-            f"It came in batch {finding.batch:,}{epoch} (counting from 1){f', from {sample}' if sample else ''}"
-        )
-    elif sample:
-        notes.append(f"It came from {sample}")
+        return f"It came in batch {finding.batch:,}{epoch} (counting from 1){f', from {sample}' if sample else ''}"
+    if finding.candidates:
+        return f"It may have come from any of these, which all have that value: {listed(finding.candidates)}"
+    return f"It came from {sample}" if sample else None
+
+
+def main_notes(finding: Finding) -> list[str]:
+    """The notes that say when the value came."""
+    notes = list(filter(None, [sample_note(finding)]))
     if finding.forward_line:
         notes.append(f"It happened in `backward()`. The line in the forward pass was `{finding.forward_line}`")
     if finding.origin and finding.origin["line"]:

@@ -100,7 +100,7 @@ def test_its_own_fault_turns_it_off_with_one_notice(kernel, lenient):
     kernel.must(TABLE)
     result = kernel.must("""
         from unittest import mock
-        with mock.patch("cudadoctor.device.recorder.call_of", side_effect=ValueError("broken")):
+        with mock.patch("cudadoctor.device.recorder.device_of", side_effect=ValueError("broken")):
             print(table(ids[:1]).shape, table(ids[:1]).shape)
     """)
     assert result.text.count("turned itself off") == 1 and result.stdout.count("[1, 3, 4]") == 2

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
+from ...batches import Lead
 from ...device import sightings
 from ...device.diagnosis import diagnose, report_of
 from ...device.guard import Guard
@@ -27,6 +28,8 @@ from ...program import Program, stack
 from ...remarks import Topic
 from ...render import terminal
 from ...render.wording import Teller, short_news
+from ...replay.fetching import name_sample
+from ...replay.system import may_fetch_samples
 from ...report import Finding, Report
 from ...rules.sites import traceback_frames
 from ...trails import births
@@ -79,19 +82,19 @@ class Reporter:
         who = "Found" if finding.rank is None else f"Rank {finding.rank} found"
         self.tell(f"{who} {short_news(finding)}", subject=f"{finding.file}:{finding.lineno}")
 
-    def on_bad_value(self, report: Report) -> None:
+    def on_bad_value(self, report: Report, lead: Lead | None) -> None:
         with self._lock, _harmless():
             if self._has_reported:
                 return
             fault = self._post(report, time.time())
             if not self._mailbox.weights_folder:
-                self._conclude(report, fault.time)
+                self._conclude(report, fault.time, lead, _running_frames())
                 return
             from .weights import save_once
 
             with save_once(self._mailbox, _running_frames(), fault) as remarks:
                 Teller(report).note(*remarks)
-                self._conclude(report, fault.time)
+                self._conclude(report, fault.time, lead, _running_frames())
 
     @property
     def where_to_read_on(self) -> str:
@@ -132,14 +135,14 @@ class Reporter:
                 if death := probe():
                     report = report_of(death)
                     self._post(report, seen_at)  # a launcher may end the process before the diagnosis is ready
-                    diagnose(report, death, self._recorder, frames=frames)
+                    lead = diagnose(report, death, self._recorder, frames=frames)
                     if self._mailbox.weights_folder:
                         Teller(report).note(Topic.WEIGHTS_ARE_GONE())
                     if report.findings:
                         self.tell_of(report.findings[0])
                     else:
                         self.tell(f"The GPU has stopped: {death.message}.")
-                    self._conclude(report, seen_at)
+                    self._conclude(report, seen_at, lead, frames)
             finally:
                 self._is_looking = False
 
@@ -150,7 +153,10 @@ class Reporter:
             self._mailbox.post_fault(fault)
         return fault
 
-    def _conclude(self, report: Report, seen_at: float) -> None:
+    def _conclude(self, report: Report, seen_at: float, lead: Lead | None, frames: list[FrameType]) -> None:
+        if may_fetch_samples():
+            self._post(report, seen_at)  # the diagnosis must not wait for its sample
+            name_sample(report, lead, frames)
         if self._mailbox.is_reachable:
             self._post(report, seen_at)
         else:
@@ -165,8 +171,8 @@ class _PostingGuard(Guard):
     def show(self, report: Report) -> None:
         self._reporter.tell_of(report.findings[0])
 
-    def explain(self, report: Report) -> str:
-        self._reporter.on_bad_value(report)
+    def explain(self, report: Report, lead: Lead | None) -> str:
+        self._reporter.on_bad_value(report, lead)
         return f"{report.findings[0].headline}. cudadoctor says more {self._reporter.where_to_read_on}."
 
 

@@ -76,7 +76,7 @@ def recorder_names_the_value() -> Iterator[CheckResult]:
         while launches < 1000:
             F.embedding(good, table)
             launches += 2  # the recorder's copy, and the lookup
-    found = [(finding.value, finding.position) for finding in recorder.culprits(_death())]
+    found = [(finding.value, finding.position) for finding, _ in recorder.culprits(_death())]
     require(found == [(_BAD, [2, 5])], f"It named {found or 'nothing'} instead of {_BAD} at [2, 5].")
     yield CheckResult(PASSED, f"{launches:,} launches ahead")
 
@@ -104,7 +104,7 @@ def large_tensor_is_summarized() -> Iterator[CheckResult]:
     before = torch.cuda.memory_allocated()
     totals.scatter_add_(0, index.expand(-1, 2), ones)
     extra = torch.cuda.max_memory_allocated() - before
-    found = [(one.position, one.count, one.histogram[-1]["label"]) for one in recorder.culprits(_death())]
+    found = [(one.position, one.count, one.histogram[-1]["label"]) for one, _ in recorder.culprits(_death())]
     require(found == [([3_000_000, 0], 6, str(_BAD))], f"The summary was wrong: {found}")
     require(extra <= 16e6, f"It took {extra / 1e6:.1f} MB.")
     yield CheckResult(PASSED, f"{extra / 1e6:.1f} MB for an index of 64 MB")

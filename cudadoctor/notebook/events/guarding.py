@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...device.guard import Guard
 from ...render import markup
 from ...render.wording import short_news
+from ...replay.fetching import name_sample_of
 from ...report import Report
 from ..notebook import Notebook
 from ..outlets import Outlet
@@ -28,6 +29,8 @@ class CellGuard(Guard):
                 outlet.show(markup.NOTHING)
         self._notices.clear()
         self.shown_places.clear()
+        if self._notebook.config.name_samples and (sentence := name_sample_of(error)):
+            Outlet(markup.notice(sentence, markup.BAD))
 
     def _warn(self, text: str) -> None:
         if text not in self._notebook.said_once:

@@ -16,8 +16,10 @@ from ...device.startup import when_cuda_starts
 from ...moment import keep_alive
 from ...places import Cell
 from ...render import markup
+from ...replay.fetching import name_sample
 from ...replay.session import Options
 from ...report import publish
+from ...rules.sites import traceback_frames
 from ...trails import births
 from ..incident import Incident
 from ..notebook import CellNow, Notebook
@@ -188,10 +190,11 @@ class Watch:
         self._replays.note_failure(incident)
         self._failed_cell = cell
         notebook.has_spoken = True
+        lead = None
         try:
             with contextlib.suppress(KeyboardInterrupt):
                 incident.assert_line = self._asserts.own_assert() if death.code == ASSERT else None
-                diagnose(incident.report, death, self._recorder, incident.assert_line)
+                lead = diagnose(incident.report, death, self._recorder, incident.assert_line)
             publish(incident.report)
             prompt = Prompt(notebook, incident, is_saving=autosave)
         finally:
@@ -199,6 +202,11 @@ class Watch:
                 incident.save()
         if autosave:
             prompt.redraw()
+        if notebook.config.name_samples:
+            with contextlib.suppress(KeyboardInterrupt):
+                frames = [frame for frame, _ in traceback_frames(error.__traceback__ if error else None)]
+                incident.shortcut = name_sample(incident.report, lead, frames)
+                prompt.add_sample()
         prompt.offer(cell and Replay(self._replays, [cell]), self._restarter)
         self._replays.warm_up(incident.modules)
 

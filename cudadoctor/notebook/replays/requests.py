@@ -42,6 +42,7 @@ def for_cell(notebook: Notebook, cell: Cell, incident: Incident | None, options:
         history=history,
         typed_history=state.program.typed_cells[: len(history)],
         edited_modules=edited,
+        shortcut=incident.shortcut if incident else None,
     )
     return Request(job, circumstances, options, notebook.config.worker_memory(), state)
 

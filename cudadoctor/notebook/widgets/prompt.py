@@ -9,6 +9,7 @@ from ...render import cards, markup
 from ...render.markup import NOTHING, Markup
 from ...render.wording import caveats_of
 from ...replay.session import Options
+from ...words.findings import sample_note
 from ..incident import Incident
 from ..notebook import Notebook
 from ..outlets import Outlet
@@ -33,6 +34,14 @@ class Prompt:
             self._card.show(self._card_with(self._next_step()))
         else:
             Outlet(self._next_step())
+
+    def add_sample(self) -> None:
+        """Shows the sample, if it has been found since the card was drawn."""
+        note = next(map(sample_note, self._incident.report.findings), None)
+        if note and self._front_end.can_update:
+            self.redraw()
+        elif note:
+            Outlet(markup.sentence(f"{note}."))
 
     def offer(self, replay: Replay | None, restarter: Restarter) -> None:
         """Shows the buttons. `replay` is of the failed cell, if that is known."""

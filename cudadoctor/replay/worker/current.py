@@ -129,6 +129,7 @@ class Pass:
             draws=sorted(self._nan_draws),
             skipped_arithmetic=self.skipped_arithmetic,
             skipped_modules=self.skipped_modules,
+            took_a_shortcut=self.job.shortcut is not None,
             read_placeholders=bool(self.placeholder_reads),
         )
         self.send(event, result=dataclasses.asdict(dataclasses.replace(known, **facts)))

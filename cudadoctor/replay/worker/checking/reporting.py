@@ -62,7 +62,8 @@ def report(fault: Fault, can_go_on: bool) -> None:
             suspects.name_elements(finding.elements)
     if suspects and suspects.batch:
         evidence.passed = [
-            Passed(one.dataset, len(one.indices)) for one in epochs.that_passed(fault.check, suspects.batch.epoch)
+            Passed(one.dataset, one.length or len(one.indices))
+            for one in epochs.that_passed(fault.check, suspects.batch.epoch)
         ]
     if isinstance(evidence.size_origin, HeldSize):
         evidence.size_origin = _as_a_fields(evidence.size_origin, evidence.size)

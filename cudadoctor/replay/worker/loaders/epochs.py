@@ -55,6 +55,7 @@ class Epoch:
     is_finished: bool = False
     is_altered: bool = False
     """Whether the code was given other batches than the loader's own."""
+    was_whole_on_the_gpu: bool = False
     follows_a_whole_one: bool = False
     passed: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
     """How often each check has held while one of its batches was the newest."""
@@ -64,9 +65,10 @@ class Drawn(NamedTuple):
     """A batch as it leaves a loader."""
 
     number: int
-    """Counting from 1. It is 0 for one that was put together outside the loader's order."""
+    """Counting from 1. It is 0 for one that has no place in the loader's order."""
     indices: list[Any]
     data: Any
+    is_put_together: bool = False
 
 
 Draw = Callable[[], Drawn]
@@ -135,7 +137,7 @@ def saw_every_batch() -> bool:
 def that_passed(check: Any, failing: Epoch) -> list[Epoch]:
     """A whole pass through each other dataset, if it made this check for every batch."""
     others = (one for one in _epochs.values() if one.dataset is not failing.dataset and one.is_finished)
-    others = (one for one in others if not one.is_altered)
+    others = (one for one in others if one.was_whole_on_the_gpu or not one.is_altered)
     return list({id(one.dataset): one for one in others if one.passed[check] >= len(one.indices) > 0}.values())
 
 
@@ -185,7 +187,7 @@ def note(batch: Batch) -> None:
     global _operations
     epoch = batch.epoch
     epoch.indices.append(batch.indices)
-    epoch.is_finished |= batch.number == epoch.length
+    epoch.is_finished |= batch.number == epoch.length and not (epoch.is_altered and len(epoch.indices) == 1)
     for view in batch.views.values():
         marks.set_on(view.storage, marks.on(view.storage)._replace(tickets=(batch.ticket,)))
     RECENT.append(batch)

@@ -8,11 +8,13 @@ import zlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from torch.utils.data import default_collate
+
 from ....own_errors import harmless
-from ....program import Program
+from ....program import Program, stack
 from ....rules.sites import site_of
 from ..census.datasets import Selection, identity_of
-from ..loaders import Epoch, unwatched
+from ..loaders import Epoch, Feed, unwatched
 from .culprits import Culprits
 from .labels import Labels, unread_splits, users_frames
 from .loops import Loop
@@ -93,7 +95,7 @@ class Directory:
     def unread(self) -> list[str]:
         """The names of the splits that the code has at hand, and has not gone through."""
         with unwatched(), harmless():
-            frames = users_frames(sys._getframe(), self.program)
+            frames = users_frames(stack(sys._getframe()), self.program)
             scopes = [self.program.namespace, *(frame.f_locals for frame in frames[1:])]
             names = unread_splits(scopes, [known.dataset for known in self._known.values()])
             return [name for name in names if name not in self._names] if self._known else []
@@ -103,7 +105,10 @@ class Directory:
         frame = sys._getframe()
         self._made += 1
         self.program = site_of(frame, Program.main()).program
-        labels = Labels(epoch, frame, self.program, looks_for_names=self._made <= _MOST_NAMED)
+        feed = epoch.feed or Feed(epoch.dataset, default_collate)
+        labels = Labels(
+            feed, users_frames(stack(frame), self.program), self.program, looks_for_names=self._made <= _MOST_NAMED
+        )
         if labels.dataset() in self._names:
             labels.add_arguments()
         name = labels.dataset()

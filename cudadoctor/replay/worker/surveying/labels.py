@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 from ....advice.names import instances, members
 from ....libraries import is_instance
 from ....moment import is_assigned_in_a_loop, locals_of, position_in
-from ....program import Program, is_users_code, stack
+from ....program import Program, is_users_code
 from ..census import Namer
 from ..census.datasets import adapter_for, are_alike, identity_of, inside
-from ..loaders import Epoch, Feed, Path
+from ..loaders import Feed, Path
 
 _MOST_ARGUMENTS = 2
 
@@ -55,16 +55,15 @@ class _Scope(NamedTuple):
 class Labels:
     """The names for one loader's dataset, as they were when the code began to go through it."""
 
-    def __init__(self, epoch: Epoch, innermost: FrameType, program: Program, looks_for_names: bool) -> None:
-        self._feed = epoch.feed or Feed(epoch.dataset, default_collate)
-        self._is_script = program.is_script
+    def __init__(self, feed: Feed, frames: list[FrameType], program: Program, looks_for_names: bool = True) -> None:
+        """`frames` are the user's, the outermost first."""
+        self._feed, self._is_script = feed, program.is_script
         self._namers: dict[Path, list[Namer]] = {}
-        self._line = epoch.lines[0].number if epoch.lines else None
-        frames = users_frames(innermost, program)
+        self._line = frames[-1].f_lineno if frames else None
         self._scopes = []
         for at, frame in enumerate(frames):
-            variables = _variables_of(frame) if looks_for_names else {}
-            objects = Namer.of_use(instances(variables, object, depth=3), epoch.dataset)
+            variables = variables_of(frame) if looks_for_names else {}
+            objects = Namer.of_use(instances(variables, object, depth=3), feed.dataset)
             self._scopes.append(_scope(frames[: at + 1], objects, program))
 
     def add_arguments(self) -> None:
@@ -101,9 +100,9 @@ class Labels:
         return None
 
 
-def users_frames(innermost: FrameType, program: Program) -> list[FrameType]:
-    """The user's running functions and their top level, the outermost first."""
-    inward = itertools.dropwhile(lambda frame: not program.runs_in(frame), reversed(list(stack(innermost))))
+def users_frames(frames: Iterable[FrameType], program: Program) -> list[FrameType]:
+    """Of some frames that come innermost first, the user's functions and their top level, the outermost first."""
+    inward = itertools.dropwhile(lambda frame: not program.runs_in(frame), reversed(list(frames)))
     return [frame for frame in inward if is_users_code(frame.f_code.co_filename)]
 
 
@@ -111,7 +110,7 @@ def _is_top_level(frame: FrameType) -> bool:
     return frame.f_code.co_name.startswith(("<module>", "<cell line", "<timed"))
 
 
-def _variables_of(frame: FrameType) -> dict[str, Any]:
+def variables_of(frame: FrameType) -> dict[str, Any]:
     return frame.f_globals if _is_top_level(frame) else locals_of(frame) or dict(frame.f_locals)
 
 

@@ -14,6 +14,7 @@ import torch
 
 from ....own_errors import harmless
 from ....remarks import Remark, Topic
+from ...job import Shortcut
 from ...readout import Underway
 from ..census import Trace, recording
 from ..cuda import marks
@@ -39,6 +40,8 @@ class Loop:
         self.plans, self.doubts = Plans(), Doubts()
         self.detours: list[list[int]] = []
         """The indices of the batches that the code is to get first."""
+        self.shortcut: Shortcut | None = None
+        """While the pass is on its way to this batch, the loop gets only a few."""
         self.learns = self.is_fed = self.has_closed_a_step = self.trains = self.was_altered = False
         self.open_steps: collections.deque[Step] = collections.deque()
         self.supply: Supply
@@ -112,6 +115,8 @@ class Loop:
         if self.detours:
             drawn = supply.put_together(self.detours.pop(0))
             return drawn, supply.rows_of(drawn), None
+        if self.shortcut and (drawn_ahead := self._take_shortcut(self.shortcut)):
+            return drawn_ahead, supply.rows_of(drawn_ahead), None
         if may_skip and self.is_read and len(supply.epoch.indices) >= _STEPS_IN_A_SHORT_EPOCH:
             supply.end_early()
         if not may_skip or self.is_read or not self.is_fed:
@@ -126,6 +131,16 @@ class Loop:
                     return drawn, rows, rejections
                 supply.epoch.is_altered = True
         supply.end_early()
+
+    def _take_shortcut(self, shortcut: Shortcut) -> Drawn | None:
+        epoch = self.supply.epoch
+        if not epoch.indices and epoch.feed and self.split.samples == shortcut.samples:
+            epoch.number = shortcut.epoch
+            return self.supply.put_together(shortcut.indices, shortcut.number)
+        if len(epoch.indices) >= _STEPS_IN_A_SHORT_EPOCH:
+            epoch.was_whole_on_the_gpu = epoch.length in shortcut.passed
+            self.supply.end_early()
+        return None
 
     def _put_on_their_devices(self, fields: dict[Path, torch.Tensor]) -> None:
         """Marks a batch that was drawn unwatched as the first one was."""

@@ -37,7 +37,7 @@ class Supply:
         self._wanted = epoch.feed.chosen_rows() if epoch.feed and self._has_rows else None
         self._drawn = self._batch_size = self._unreadable = 0
         self._is_used_up = False
-        self._newest: tuple[Drawn, np.ndarray] | None = None
+        self._newest_rows = np.arange(0)
         self._leftovers: Iterator[list[int]] | None = None
 
     @property
@@ -57,8 +57,8 @@ class Supply:
         return self._has_rows and (self.total or 0) <= 2 * self.seen.count
 
     def rows_of(self, drawn: Drawn) -> np.ndarray:
-        is_newest = self._newest and self._newest[0] is drawn
-        return self._newest[1] if self._newest and is_newest else np.array(drawn.indices, np.int64)
+        """For the loader's newest batch, or for one that was put together."""
+        return np.array(drawn.indices, np.int64) if drawn.is_put_together else self._newest_rows
 
     def draw(self) -> Drawn:
         """The loader's own next batch."""
@@ -71,16 +71,16 @@ class Supply:
         rows = np.array(drawn.indices if self._has_rows else self._turns_of(drawn), np.int64)
         self._drawn += len(rows)
         self._batch_size = max(self._batch_size, len(rows))
-        self._newest = drawn, rows
+        self._newest_rows = rows
         if drawn.number == self.epoch.length and not self._has_rows:
             self._is_used_up = True
         return drawn
 
-    def put_together(self, rows: list[int]) -> Drawn:
+    def put_together(self, rows: list[int], number: int = 0) -> Drawn:
         assert self.epoch.feed
         self.epoch.is_altered = True
         self._batch_size = self._batch_size or len(rows)
-        return Drawn(0, rows, self.epoch.feed.collated(self.epoch.feed.samples(rows)))
+        return Drawn(number, rows, self.epoch.feed.collated(self.epoch.feed.samples(rows)), is_put_together=True)
 
     def end_early(self) -> NoReturn:
         self.epoch.is_altered |= not self.epoch.is_finished and len(self.epoch.indices) != self.epoch.length

@@ -64,6 +64,7 @@ class Survey:
             loop.begin_epoch(Supply(epoch, draw, loop.split, loop.supply.uses_gpu))
         loop.close_steps()
         self._skip_if_read_before(loop)
+        loop.shortcut = None if self.is_past_a_fault else self._job.shortcut
         try:
             if not loop.is_read:
                 self._after_reading(loop)
@@ -127,8 +128,12 @@ class Survey:
         for gone in self._directory.let_go(self._finish_loop):
             self._loop_of.pop(gone.supply.epoch, None)
         others = (one for one in self._directory.all_loops if one is not loop and one.drawn_at > last_began)
-        is_done = was_idle and (self._job.reads == Reads.DATA_ONLY or self._pace.has_idled_for_time)
-        if self._may_stop and is_done and all(one.is_read or one.supply.epoch.is_finished for one in others):
+        is_done = was_idle and (self._job.reads != Reads.ALL or self._pace.has_idled_for_time)
+        if (
+            self._may_stop
+            and is_done
+            and all(one.is_read or one.shortcut or one.supply.epoch.is_finished for one in others)
+        ):
             self._stop()
         return loop
 
@@ -147,7 +152,8 @@ class Survey:
     @property
     def _may_stop(self) -> bool:
         """Whether nothing but the survey needs the code to go on."""
-        return self.is_past_a_fault or self._job.is_rereading or self._job.reads == Reads.DATA_ONLY
+        job = self._job
+        return self.is_past_a_fault or job.is_rereading or job.reads == Reads.DATA_ONLY or job.shortcut is not None
 
     def _may_skip(self, loop: Loop) -> bool:
         if not (self._may_stop and loop.learns) or place_of(loop.supply.epoch) in self._job.whole_loops:

@@ -1,0 +1,137 @@
+"""Names the sample behind a fault with no replay. Fetching it runs the user's code, so a fork does that."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import json
+import os
+import select
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple
+
+from ..batches import Lead
+from ..machine import scratch
+from ..own_errors import OwnError, harmless
+from ..render.terminal import notice
+from ..report import BadSample, Report
+from ..rules.sites import traceback_frames
+from ..words.findings import sample_note
+from . import system
+from .job import Shortcut
+
+SECONDS = 1.8
+_CHILD = f"{__package__}.worker.fetching"
+
+
+class Fetched(NamedTuple):
+    """What the fork has found, as JSON data."""
+
+    samples: list[dict[str, Any]]
+    """Those that were seen to hold the value. If there are several, any of them may be the one."""
+    shortcut: Sequence[Any] | None = None
+    own_error: str | None = None
+
+
+def name_sample(report: Report, lead: Lead | None, frames: Sequence[FrameType]) -> Shortcut | None:
+    """Adds the sample to a report's first finding, if that can be found in time. `frames` come innermost first.
+
+    It gives the way straight to the sample's batch, if that is certain.
+    """
+    if not (system.IS_LINUX and lead and lead.sources and report.findings and report.findings[0].has_table):
+        return None
+    with harmless():
+        fetched = _in_a_fork(report, lead, frames)
+        if fetched.own_error:
+            raise OwnError(fetched.own_error)
+        _add_samples(report, [BadSample(**one) for one in fetched.samples])
+        return Shortcut(*fetched.shortcut) if fetched.shortcut else None
+    return None
+
+
+def name_sample_of(error: BaseException | None) -> str | None:
+    """For the guard's error, does the same, and gives a sentence on the sample."""
+    report, lead = getattr(error, "report", None), getattr(error, "lead", None)
+    if not (error and isinstance(report, Report) and isinstance(lead, Lead)):
+        return None
+    del vars(error)["lead"]  # which keeps datasets alive
+    name_sample(report, lead, [frame for frame, _ in traceback_frames(error.__traceback__)])
+    note = sample_note(report.findings[0])
+    return note and f"{note}."
+
+
+@functools.cache
+def name_samples_of_uncaught_errors() -> None:
+    """Has a guard's error that ends the script get its sample, below the traceback."""
+    earlier_hook = sys.excepthook
+
+    def on_uncaught(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        earlier_hook(kind, error, traceback)
+        if system.may_fetch_samples() and (sentence := name_sample_of(error)):
+            notice(sentence)
+
+    sys.excepthook = on_uncaught
+
+
+def _add_samples(report: Report, samples: list[BadSample]) -> None:
+    finding = report.findings[0]
+    if len(samples) == 1:
+        [sample] = report.bad_samples = samples
+        finding.sample, finding.dataset, finding.index = sample.sample, sample.dataset, sample.index
+        finding.elements[0] |= {key: text for key in ("sample", "about") if (text := getattr(sample, key))}
+    else:
+        finding.candidates = [one.sample or f"item {one.index} of {one.dataset}" for one in samples]
+
+
+def _in_a_fork(report: Report, lead: Lead, frames: Sequence[FrameType]) -> Fetched:
+    deadline, folder = time.monotonic() + SECONDS, scratch.new_folder()
+    reading, writing = os.pipe()
+    child = 0
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about threads. A lock that one of them holds costs only the name.
+            child = os.fork()
+        if not child:
+            try:
+                importlib.import_module(_CHILD).main(report.findings[0], lead, frames, str(folder), writing, deadline)
+            finally:
+                os._exit(0)
+        os.close(writing)
+        writing = -1
+        line = _line_from(reading, deadline)
+        return Fetched(*json.loads(line)) if line.endswith(b"\n") else Fetched([])
+    finally:
+        if child:
+            for kill in (os.killpg, os.kill):
+                with contextlib.suppress(OSError):
+                    kill(child, signal.SIGKILL)
+            threading.Thread(target=_clean_up, args=(child, folder), name="cudadoctor", daemon=True).start()
+        else:
+            scratch.remove(folder)
+        for descriptor in {reading, writing} - {-1}:
+            os.close(descriptor)
+
+
+def _line_from(pipe: int, deadline: float) -> bytes:
+    line, poll = b"", select.poll()
+    poll.register(pipe, select.POLLIN)
+    while not line.endswith(b"\n") and poll.poll(max(deadline - time.monotonic(), 0) * 1000):
+        if not (more := os.read(pipe, 1 << 16)):
+            break
+        line += more
+    return line
+
+
+def _clean_up(child: int, folder: Path) -> None:
+    """Waits apart, since a child that hangs on a network drive may outlive its signal."""
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(child, 0)
+    scratch.remove(folder)
