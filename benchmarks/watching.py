@@ -1,25 +1,27 @@
-"""The recorder and the guard, beside plain PyTorch and `CUDA_LAUNCH_BLOCKING=1`.
+"""The recorder, beside plain PyTorch, the released recorder, the guard and `CUDA_LAUNCH_BLOCKING=1`.
 
-Each runs in a process of its own. On hardware it times the steps. On the simulator, whose times mean nothing,
-it counts waits and launches. On both it times the host's own work for one op.
+On hardware it times the steps. On the simulator, whose times mean nothing, it counts waits and launches. On both it
+times the host's own work.
 """
 
 import contextlib
-import json
+import operator
+import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader
 
-import cudadoctor
-from cudadoctor.cli.selftest.race import BLOCKING, MODES, race, serve
-from cudadoctor.device.recorder import Recorder
-from cudadoctor.program import Program
+from cudadoctor.batches import notes
+from cudadoctor.cli.selftest.race import BLOCKING, race, serve
 
-from .common import environment, has_hardware, on_gpu, row, table
+from . import turns
+from .common import environment, has_hardware, on_gpu, released, row, table
+from .turns import GUARD, HOOKS, PLAIN, RECORDER, RELEASED, host_clock, quartiles, seconds_by_turn
 
 
 def training(model, loss):
@@ -33,91 +35,157 @@ def training(model, loss):
     return step
 
 
+def sampling(batch, width=768):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    gpt, ids = GPT2LMHeadModel(GPT2Config(n_embd=width)).cuda().eval(), torch.randint(1000, (batch, 8)).cuda()
+    return lambda: gpt.generate(ids, do_sample=True, min_new_tokens=10, max_new_tokens=10, pad_token_id=0)
+
+
 def workloads(batch, length, side):
     from torchvision.models import resnet50, segmentation
-    from transformers import BertConfig, BertForSequenceClassification, GPT2Config, GPT2LMHeadModel
+    from transformers import BertConfig, BertForSequenceClassification
 
     ids, labels = torch.randint(1000, (batch, length)).cuda(), torch.zeros(2 * batch).long().cuda()
-    bert, gpt = BertForSequenceClassification(BertConfig()).cuda(), GPT2LMHeadModel(GPT2Config()).cuda().eval()
-    options = {"do_sample": True, "min_new_tokens": 10, "max_new_tokens": 10, "pad_token_id": 0}
+    bert = BertForSequenceClassification(BertConfig()).cuda()
     resnet, images = resnet50().cuda(), torch.rand(2 * batch, 3, side, side).cuda()
     fcn, masks = segmentation.fcn_resnet50(weights_backbone=None).cuda(), torch.randint_like(images[:, 0], 21).long()
     return {
         "BERT-base step": training(bert, lambda: bert(ids, labels=labels[:batch]).loss),
-        "GPT-2, 10 tokens": lambda: gpt.generate(ids[:2, :8], **options),
+        "GPT-2, 10 tokens": sampling(2),
         "ResNet-50 step": training(resnet, lambda: F.cross_entropy(resnet(images), labels)),
         "FCN-ResNet-50 step": training(fcn, lambda: F.cross_entropy(fcn(images)["out"], masks)),
     }
 
 
-def counts():
+def ratio(times, mode):
+    low, middle, high = quartiles(times, mode, operator.truediv)
+    return f"{middle:.3f}× ({low:.3f} to {high:.3f})"
+
+
+def added(times, mode):
+    return quartiles(times, mode, operator.sub)[1] * 1e6
+
+
+def steps(modes):
+    table("Time, and its quartiles", "Plain", "Recorder", "Released recorder", "Guard")
+    for name, step in workloads(16, 128, 224).items():
+        times = seconds_by_turn(modes, step, rounds=30, calls=3)
+        ratios = (ratio(times, mode) for mode in (RECORDER, RELEASED, GUARD))
+        row(name, f"{statistics.median(times[PLAIN]) * 1000:.1f} ms", *ratios)
+
+
+def counts(modes):
     import gpusim
 
-    def count(step):
-        step()
-        before = gpusim.syncs(), gpusim.launches()
-        step()
-        return gpusim.syncs() - before[0], gpusim.launches() - before[1]
+    def count(step, mode):
+        with modes[mode]():
+            step()
+            before = gpusim.syncs(), gpusim.launches()
+            step()
+            return gpusim.syncs() - before[0], gpusim.launches() - before[1]
 
-    return {name: count(step) for name, step in workloads(2, 16, 32).items()}
+    table("Waits / launches", "Plain", "Added by the recorder", "By the guard")
+    for name, step in workloads(2, 16, 32).items():
+        (waits, launches), *others = (count(step, mode) for mode in (PLAIN, RECORDER, GUARD))
+        row(name, f"{waits:,} / {launches:,}", *(f"{one[0] - waits:,} / {one[1] - launches:,}" for one in others))
 
 
-def host_microseconds():
-    """The best of many short rounds, so that the host never waits for room in the device's queue."""
-    tables = {device: torch.nn.Embedding(9, 1).to(device) for device in ("cuda", "cpu")}
-    ids = {device: torch.zeros(16, 128, dtype=torch.int64).to(device) for device in tables}
+def one_op(modes):
+    """Rounds are short, so that the host never waits for room in the device's queue."""
+    lookup, loss = torch.nn.Embedding(9, 1).cuda(), torch.nn.CrossEntropyLoss()
+    ids, labels = torch.zeros(16, 128).long().cuda(), torch.zeros(16).long().cuda()
+    scores, column = torch.zeros(16, 10).cuda(), labels[:, None]
     calls = {
-        "A checked op": lambda: tables["cuda"](ids["cuda"]),
-        "Another op": ids["cuda"].neg,
-        "A checked op on CPU tensors": lambda: tables["cpu"](ids["cpu"]),
+        "`Embedding`": lambda: lookup(ids),
+        "`CrossEntropyLoss`": lambda: loss(scores, labels),
+        "`gather`": lambda: scores.gather(1, column),
+        "`x[index]`": lambda: scores[labels],
     }
-
-    def once(call):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for _ in range(100):
-            call()
-        return (time.perf_counter() - started) * 1e4
-
-    return {name: min(once(call) for _ in range(300)) for name, call in calls.items()}
+    table("Host time", "Plain", "Added by the recorder", "Released", "Ratio", "The hooks alone", "The guard")
+    for name, call in calls.items():
+        times = seconds_by_turn(modes, call, rounds=100, calls=100)
+        now, before, hooks, guard = (added(times, mode) for mode in (RECORDER, RELEASED, HOOKS, GUARD))
+        figures = f"{now:.0f} µs", f"{before:.0f} µs", f"{now / before:.2f}×", f"{hooks:.0f} µs", f"{guard:.0f} µs"
+        row(name, f"{statistics.median(times[PLAIN]) * 1e6:.0f} µs", *figures)
 
 
-def in_new_process(measure, mode, **variables):
-    with tempfile.TemporaryDirectory() as folder:
-        env = environment(folder, CUDA_LAUNCH_BLOCKING=str(int(mode == BLOCKING)), **variables)
-        command = on_gpu(sys.executable, "-m", __name__, measure.__name__, mode)
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+class Stopwatch:
+    """The host's time inside some functions."""
+
+    def __init__(self):
+        self.seconds = 0
+
+    def timed(self, function):
+        def call(*args, **kwargs):
+            self.seconds -= host_clock()
+            result = function(*args, **kwargs)
+            self.seconds += host_clock()
+            return result
+
+        return call
+
+
+def generation(modes):
+    """What is added to the two checked ops of `generate`, over its whole time, which varies by more than that.
+
+    The model is narrow, which changes no op, so that the host sets the pace.
+    """
+    modes, watch = {mode: modes[mode] for mode in (PLAIN, RECORDER, RELEASED)}, Stopwatch()
+    table("GPT-2, 10 tokens, on the host", "Plain", "Added by the recorder", "Released")
+    for batch in (2, 4):
+        generate = sampling(batch, width=48)
+        whole = statistics.median(seconds_by_turn({PLAIN: modes[PLAIN]}, generate, rounds=3)[PLAIN])
+        with mock.patch.multiple(
+            torch, embedding=watch.timed(torch.embedding), multinomial=watch.timed(torch.multinomial)
+        ):
+            times = seconds_by_turn(modes, generate, rounds=7, clock=lambda: watch.seconds)
+        shares = (quartiles(times, mode, operator.sub) for mode in (RECORDER, RELEASED))
+        texts = (f"{middle / whole:.1%} ({low / whole:.1%} to {high / whole:.1%})" for low, middle, high in shares)
+        row(f"Batch of {batch}", f"{whole * 1000:.0f} ms", *texts)
+
+
+def noting(_):
+    @contextlib.contextmanager
+    def noted():
+        notes.switch(noted, True)
+        yield
+        notes.switch(noted, False)
+
+    loader = DataLoader(range(4000), 4, collate_fn=len)
+    times = seconds_by_turn({PLAIN: contextlib.nullcontext, RECORDER: noted}, lambda: list(loader), rounds=100)
+    print(f"Noting a batch's indices adds {added(times, RECORDER) / len(loader):.1f} µs.")
+
+
+def in_new_process(folder, *parts, **variables):
+    with tempfile.TemporaryDirectory() as scratch:
+        command = on_gpu(sys.executable, "-m", __name__, folder, *(part.__name__ for part in parts))
+        subprocess.run(command, env=environment(scratch, **variables), check=True)
+
+
+def blocking():
+    """CUDA reads the variable as it starts, so this one needs a process of its own."""
+    times = race([sys.executable, "-m", __name__], [PLAIN, BLOCKING], seconds=20)
+    table("Time", f"`{BLOCKING}`")
+    for name, plain in times[PLAIN].items():
+        row(name, f"{times[BLOCKING][name] / plain:.2f}×")
 
 
 def main():
+    with released() as folder:
+        in_new_process(folder, steps if has_hardware() else counts, generation)
+        # Without its stand-in kernels the simulator runs torch's own code up to each launch, as hardware does.
+        in_new_process(folder, one_op, noting, GPUSIM_KERNELS="0")
     if has_hardware():
-        times = race([sys.executable, "-m", __name__, "steps"], MODES, seconds=45)
-        table("Time", "plain", *MODES[1:])
-        for name, plain in times["plain"].items():
-            row(name, f"{plain * 1000:.1f} ms", *(f"{times[mode][name] / plain:.3f}×" for mode in MODES[1:]))
-    else:
-        plain, *others = (in_new_process(counts, mode) for mode in MODES)
-        table("Waits / launches", "plain", *(f"added by {mode}" for mode in MODES[1:]))
-        for name, (waits, launches) in plain.items():
-            added = (f"{other[name][0] - waits:,} / {other[name][1] - launches:,}" for other in others)
-            row(name, f"{waits:,} / {launches:,}", *added)
-    print()
-    # Without its stand-in kernels the simulator runs torch's own code up to each launch, as hardware does.
-    plain, *others = (in_new_process(host_microseconds, mode, GPUSIM_KERNELS="0") for mode in MODES[:3])
-    table("Host time", "plain", "added by the recorder", "by the guard")
-    for name, microseconds in plain.items():
-        row(name, f"{microseconds:.1f} µs", *(f"{other[name] - microseconds:.1f} µs" for other in others))
+        blocking()
 
 
 if __name__ == "__main__":
-    measure, mode = sys.argv[1:]
-    if measure == "steps":
-        serve(mode, workloads(16, 128, 224))
+    if len(sys.argv) == 2:
+        serve(sys.argv[1], workloads(16, 128, 224))
     else:
-        recorder = Recorder(Program.main())
-        recorder.switch(mode == "recorder")
-        with cudadoctor.guard() if mode == "guard" else contextlib.nullcontext():
-            print(json.dumps(globals()[measure]()))
-        assert recorder.is_on == (mode == "recorder") and not recorder.skipped
+        torch.cuda.init()
+        all_modes = turns.modes(sys.argv[1])
+        for part in sys.argv[2:]:
+            globals()[part](all_modes)
+            print()

@@ -29,7 +29,8 @@ def running_site(frame: FrameType | None, program: Program) -> Site:
 class _Known(NamedTuple):
     site: Site
     """Its module is that of the first call."""
-    line: Hashable
+    counts: dict[int, int] | None
+    """Of its line's calls, for each module. None once there are too many lines to count."""
     codes: list[CodeType]
     """They are kept so that their ids stay their own."""
 
@@ -40,7 +41,7 @@ class Callers:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._known: dict[tuple[int, ...], _Known] = {}
-        self._counts: dict[Hashable, int] = {}
+        self._counts: dict[Hashable, dict[int, int]] = {}
 
     def forget(self) -> None:
         self._known.clear()
@@ -48,7 +49,7 @@ class Callers:
 
     def note(self, rule: Rule, caller: FrameType | None) -> tuple[Site, weakref.ref[Any] | None, int | None]:
         """The site, its module, and how often that line has reached this op by this route."""
-        steps: list[int] = []
+        steps = [id(rule)]
         module, frame, namespace = None, caller, self._program.namespace
         while frame is not None:
             code = frame.f_code
@@ -59,17 +60,19 @@ class Callers:
             elif code.co_name == "<module>" and frame.f_globals is namespace:
                 break
             frame = frame.f_back
-        site, line, _ = self._known.get(key := tuple(steps)) or self._meet(key, caller)
+        site, counts, _ = self._known.get(key := tuple(steps)) or self._meet(key, rule, caller)
         # As in `Site.route`, only a module with state tells routes apart.
-        route = rule, line, id(module) if module is not None and (module._parameters or module._modules) else 0
-        count = self._counts.get(route, 0) + 1
-        if count > 1 or len(self._counts) < _MOST_KNOWN:
-            self._counts[route] = count
-        return site, None if module is None else weakref.ref(module), self._counts.get(route)
+        route = id(module) if module is not None and (module._parameters or module._modules) else 0
+        count = None
+        if counts is not None and (route in counts or len(counts) < _MOST_KNOWN):
+            count = counts[route] = counts.get(route, 0) + 1
+        return site, None if module is None else weakref.ref(module), count
 
-    def _meet(self, key: tuple[int, ...], caller: FrameType | None) -> _Known:
+    def _meet(self, key: tuple[int, ...], rule: Rule, caller: FrameType | None) -> _Known:
         site = running_site(caller, self._program)
-        known = _Known(site, (site.route[1:], caller and caller.f_lasti), [one.f_code for one in stack(caller)])
+        line = rule, site.route[1:], caller and caller.f_lasti
+        counts = self._counts.setdefault(line, {}) if len(self._counts) < _MOST_KNOWN else self._counts.get(line)
+        known = _Known(site, counts, [one.f_code for one in stack(caller)])
         if len(self._known) >= _MOST_KNOWN:
             self._known.clear()
         if torch._C._current_autograd_node() is None:  # otherwise the site may be another thread's

@@ -114,7 +114,7 @@ def _finding(
     tensor, requirement = check
     try:
         site, values = running_site(caller, program), to_host(tensor)
-        finding = finding_in_values(call_of(op, rule, args, check, caller), requirement, site, values)
+        finding = finding_in_values(call_of(op, rule, args, *check, caller), requirement, site, values)
         finding.rank, finding.device = own_rank(), f"cuda:{device_of(tensor, args)}"
         explain(Evidence(finding, site, list(stack(caller)), requirement, Layout.of(tensor), values))
     except Exception as error:

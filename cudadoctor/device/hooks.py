@@ -46,7 +46,7 @@ _is_installed = False
 
 
 class _Nesting(threading.local):
-    inside = False  # `embedding` calls `index_select`, and only the outer call is the user's
+    inside = False  # `embedding` calls `index_select`. Only the outer call is the user's, and only it is watched.
 
 
 _thread = _Nesting()
@@ -130,7 +130,7 @@ def must_stand_aside() -> bool:
 
     A graph capture would replay our copies and cannot wait; a trace would keep our ops.
     """
-    return torch.cuda.is_current_stream_capturing() or torch._C._is_tracing()
+    return torch._C._cuda_isCurrentStreamCapturing() or torch._C._is_tracing()
 
 
 unobserved = torch._C.DisableTorchFunction

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,15 +20,15 @@ from ..batches import notes
 from ..own_errors import hide
 from ..program import Program
 from ..render.terminal import notice
-from ..rules import Requirement, Rule
-from ..rules.calls import call_of, needs_its_frames
+from ..rules import Check, Requirement, Rule
+from ..rules.calls import NEED_THEIR_FRAMES, call_of
 from ..rules.pieces import compact
 from ..rules.summary import SUMMARY_BYTES, summarize
 from . import hooks
 from .callers import Callers
 from .pinned import PinnedMemory
 from .probe import ASSERT, ILLEGAL_ADDRESS, LAUNCH_FAILURE, Sticky, sticky_in
-from .records import Copy, Culprit, Launch, culprit_in, is_suspect
+from .records import Copy, Culprit, Demand, Launch, culprit_in, is_suspect
 from .ring import Ring, Slot
 
 RING_BYTES = 16 << 20
@@ -79,18 +79,18 @@ class Recorder:
             if hooks.must_stand_aside():
                 return None
             with hooks.unobserved(), self._lock:
-                ring = self.ring or self._new_ring()
-                checks: Sequence[tuple[Tensor, Requirement | None]]
-                if rule.needs_only_its_input and _can_copy(args[0].nbytes, ring) and args[0].numel():
-                    checks = ((args[0], None),)
-                elif not (checks := rule.checks(args, kwargs)):
+                launch: object
+                tensor = None if rule.reads is None else args[rule.reads]
+                if tensor is not None and tensor.is_cuda and self._can_copy(tensor.nbytes):
+                    device = tensor.get_device()
+                    launch = op, rule, self._callers.note(rule, caller), device, notes.serial
+                    call = call_of(op, rule, args, tensor, None, caller) if op in NEED_THEIR_FRAMES else None
+                    facts = [arg.shape if isinstance(arg, Tensor) else arg for arg in args[: rule.positional]]
+                    self._record(device, launch, call, tensor, facts)
+                elif checks := rule.checks(args, kwargs):
+                    launch = self._record_checks(op, rule, args, checks, caller)
+                else:
                     return None
-                device = device_of(checks[0][0], args)
-                stream = device, torch._C._cuda_getCurrentRawStream(device)
-                launch = Launch(op, rule, *self._callers.note(rule, caller), device, notes.serial)
-                for check in checks:
-                    call = call_of(op, rule, args, check, caller) if needs_its_frames(op, rule) else None  # type: ignore[arg-type]
-                    self._record(ring, stream, launch, call, *check)
                 return functools.partial(self._note_error, launch)
         except torch.OutOfMemoryError:
             self.skipped += 1
@@ -102,28 +102,44 @@ class Recorder:
                 self._notify(f"The recorder has turned itself off after an error of its own: {error}")
         return None
 
-    def _record(
-        self, ring: Ring, stream: Any, launch: Launch, call: Any, tensor: Tensor, requirement: Requirement | None
-    ) -> None:
-        strides, is_cuda = tensor.stride(), tensor.is_cuda
-        values = compact(tensor) if 0 in strides else tensor
-        if values.requires_grad:
-            values = values.detach()
-        if requirement and not is_cuda and requirement.holds(values):
-            return  # an index on the CPU can be checked at once
-        size, dtype, shape = values.nbytes, values.dtype, values.shape
-        is_summary = requirement is not None and not _can_copy(size, ring)
-        place = weakref.ref(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, strides
-        copy = Copy(requirement, call, place, dtype, shape, is_summary)
-        if requirement and is_summary:
-            values = summarize(values, requirement)
+    def _record_checks(
+        self, op: Any, rule: Rule, args: tuple[Any, ...], checks: list[Check], caller: FrameType | None
+    ) -> object:
+        """Records an op whose rule had to be applied at once, and gives its launch."""
+        device = device_of(checks[0][0], args)
+        launch = op, rule, self._callers.note(rule, caller), device, notes.serial
+        for tensor, requirement in checks:
+            if tensor.is_cuda or not requirement.holds(tensor.detach()):  # an index on the CPU can be checked at once
+                call = call_of(op, rule, args, tensor, requirement, caller) if op in NEED_THEIR_FRAMES else None
+                self._record(device, launch, call, tensor, requirement)
+        return launch
+
+    def _record(self, device: int, launch: Any, call: Any, tensor: Tensor, demand: Demand) -> None:
+        """`launch` and the slot's note are plain tuples with the fields of `Launch` and `Copy`, to be quick to make."""
+        values, shape, strides = tensor, tensor.shape, tensor.stride()
+        layout = weakref.ref(tensor.untyped_storage()), tensor.storage_offset(), shape, strides
+        if 0 in strides or tensor.requires_grad:
+            values = compact(tensor.detach())
+            shape = values.shape
+        size, dtype = values.nbytes, values.dtype
+        is_summary = isinstance(demand, Requirement) and not self._can_copy(size)
+        copy = demand, call, layout, dtype, shape, is_summary
+        if is_summary:
+            values = summarize(values, cast(Requirement, demand))
             size, dtype, shape = values.nbytes, values.dtype, values.shape
-        if slot := ring.reserve(size, stream, launch, copy, is_cuda):
+        stream = device, torch._C._cuda_getCurrentRawStream(device)
+        if slot := (self.ring or self._new_ring()).reserve(size, stream, launch, copy, values.is_cuda):
             self._memory.view(slot.start, dtype, shape).copy_(values, True)
         else:
             self.skipped += 1
 
-    def _note_error(self, launch: Launch, error: Exception) -> None:
+    def _can_copy(self, size: int) -> bool:
+        """Whether this many bytes are copied as they are, and not summarized."""
+        if size <= SUMMARY_BYTES:
+            return size > 0
+        return size <= _LARGEST_COPY and not (self.ring and self.ring.is_crowded())
+
+    def _note_error(self, launch: object, error: Exception) -> None:
         """An ordinary error means that no kernel ran, so these values cannot be the culprit."""
         with self._lock:
             for slot in self.ring.slots if self.ring and not sticky_in(error) else ():
@@ -140,14 +156,15 @@ class Recorder:
         found: dict[Any, Culprit] = {}
         with self._lock, hooks.unobserved():
             for slot in self.ring.slots if self.ring else ():
-                may_be_first = slot.stream not in found and death.code in _CAN_CAUSE[slot.launch.rule.asserts]
+                launch = Launch(*slot.launch)
+                may_be_first = slot.stream not in found and death.code in _CAN_CAUSE[launch.rule.asserts]
                 if may_be_first and self.ring and self.ring.is_filled(slot) and self._is_suspect(slot):
-                    found[slot.stream] = culprit_in(slot.launch, slot.note, self._read(slot), frames)
+                    found[slot.stream] = culprit_in(launch, Copy(*slot.note), self._read(slot), frames)
         return list(found.values())
 
     def newest_suspect(self) -> object | None:
         """The launch that was the last to arrive on its stream, if that had a bad value. It makes no CUDA call."""
-        newest: dict[Any, Launch] = {}
+        newest: dict[Any, object] = {}
         with self._lock, hooks.unobserved():
             for slot in reversed(self.ring.slots) if self.ring else ():
                 may_be_newest = newest.get(slot.stream, slot.launch) is slot.launch
@@ -170,18 +187,13 @@ class Recorder:
 
     def _is_suspect(self, slot: Slot) -> bool:
         """Whether a filled slot shows an illegal value that went into a kernel."""
-        return slot.note is not None and is_suspect(slot.launch, slot.note, self._read(slot))
+        return slot.note is not None and is_suspect(Launch(*slot.launch), Copy(*slot.note), self._read(slot))
 
     def _read(self, slot: Slot) -> Tensor:
-        copy: Copy = slot.note
+        copy = Copy(*slot.note)
         if copy.is_summary:
             return self._memory.view(slot.start, torch.int64, (SUMMARY_BYTES // 8,)).clone()
         return self._memory.view(slot.start, copy.dtype, copy.compact_shape).clone()
-
-
-def _can_copy(size: int, ring: Ring) -> bool:
-    """Whether this many bytes are copied as they are, and not summarized."""
-    return size <= SUMMARY_BYTES or (size <= _LARGEST_COPY and not ring.is_crowded())
 
 
 def device_of(checked: Tensor, args: tuple[Any, ...]) -> int:

@@ -20,16 +20,17 @@ from ..rules.sites import Site
 from ..rules.summary import count_illegal, read_summary
 from .ranks import own_rank
 
+Demand = Requirement | list[Any]
+"""What a copy must satisfy, or else the arguments for its rule, with a shape in the place of each tensor."""
+
 
 class Launch(NamedTuple):
     """One call of one op."""
 
     op: Any
     rule: Rule
-    site: Site
-    module: weakref.ref[Any] | None
-    number: int | None
-    """Which of its line's calls it was."""
+    caller: tuple[Site, weakref.ref[Any] | None, int | None]
+    """Its site, its module, and which of its line's calls it was."""
     device: int
     moment: int
     """How many batches had been noted."""
@@ -38,8 +39,7 @@ class Launch(NamedTuple):
 class Copy(NamedTuple):
     """What a slot's bytes mean."""
 
-    requirement: Requirement | None
-    """None for an op's whole input, to which its rule has yet to be applied."""
+    demand: Demand
     call: Call | None
     """Only where the caller's frames were needed to tell it."""
     layout: tuple[Any, ...]
@@ -61,17 +61,27 @@ def is_suspect(launch: Launch, copy: Copy, recorded: Tensor) -> bool:
 
 def _violated(launch: Launch, copy: Copy, recorded: Tensor) -> Check | None:
     values = recorded.expand(Layout(*copy.layout).shape)
-    checks = [(values, copy.requirement)] if copy.requirement else launch.rule.checks((values,), {})
+    if isinstance(copy.demand, Requirement):
+        checks = [(values, copy.demand)]
+    else:
+        args = [_blank(fact) if isinstance(fact, torch.Size) else fact for fact in copy.demand]
+        args[launch.rule.reads or 0] = values
+        checks = launch.rule.checks(args, {})
     return next(((tensor, requirement) for tensor, requirement in checks if not requirement.holds(tensor)), None)
+
+
+def _blank(shape: torch.Size) -> Tensor:
+    return torch.empty((), device="cpu").expand(shape)
 
 
 def culprit_in(launch: Launch, copy: Copy, recorded: Tensor, running: Sequence[FrameType]) -> Culprit:
     """For a copy that is suspect. `running` are the frames that have not ended since."""
-    site, layout = launch.site._replace(module=launch.module or launch.site.module), Layout(*copy.layout)
+    site, module, number = launch.caller
+    site, layout = site._replace(module=module or site.module), Layout(*copy.layout)
     values = tally = None
     if copy.is_summary:
-        requirement = copy.requirement
-        assert requirement
+        requirement = copy.demand
+        assert isinstance(requirement, Requirement)
         summary = read_summary(recorded, copy.dtype, requirement, copy.compact_shape, layout.shape)
         call = copy.call or plain_call(launch.op, launch.rule, layout.shape)
         finding, tally = finding_in_summary(call, requirement, site, summary), summary.tally
@@ -82,7 +92,7 @@ def culprit_in(launch: Launch, copy: Copy, recorded: Tensor, running: Sequence[F
         layout = layout if values.shape == layout.shape else Layout.of(values)
         call = copy.call or plain_call(launch.op, launch.rule, values.shape)
         finding = finding_in_values(call, requirement, site, values)
-    finding.call, finding.rank, finding.device = launch.number, own_rank(), f"cuda:{launch.device}"
+    finding.call, finding.rank, finding.device = number, own_rank(), f"cuda:{launch.device}"
     frames = [frame for frame in running if any(frame.f_code is line.code for line in site.lines)]
     explain(Evidence(finding, site, frames, requirement, layout, values, tally, readable=lambda one: one.is_cpu))
     return Culprit(finding, Lead(requirement, values, launch.moment, site.program))

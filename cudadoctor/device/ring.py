@@ -9,24 +9,29 @@ from typing import Any
 
 _ALIGNMENT = 64
 _UNFILLED = bytes.fromhex("a7c3e19b5d3f8d6b")
+_STRETCHES = 16
 
 
 class Slot:
     """The place of one copy. Until the copy arrives, its last bytes hold a mark."""
 
-    __slots__ = ("end", "is_queued", "launch", "mark", "note", "start", "stream")
+    __slots__ = ("end", "is_queued", "launch", "note", "start", "stream")
 
     def __init__(self, start: int, end: int, stream: Hashable, launch: Any, note: Any, is_queued: bool) -> None:
-        self.start, self.end, self.stream, self.launch, self.note = start, end, stream, launch, note
+        self.start = start
+        self.end = end
+        self.stream = stream
+        self.launch = launch
+        self.note = note
         self.is_queued = is_queued
         """False for a copy that the host makes itself, whose arrival says nothing about the stream."""
-        self.mark = _UNFILLED[: end - start]
 
 
 class Ring:
     """Slots in the order of their launches. Not thread-safe.
 
-    The host runs on after a fault, so a slot is given up only once it is known not to hold the culprit.
+    The host runs on after a fault, so a slot is given up only once it is known not to hold the culprit. Room is
+    made a stretch at a time, so that most copies need no look at any other slot.
     """
 
     def __init__(self, memory: mmap.mmap, most_slots: int, is_harmless: Callable[[Slot], bool]) -> None:
@@ -35,20 +40,28 @@ class Ring:
         self._memory, self._size, self._most_slots = memory, len(memory), most_slots
         self._is_harmless = is_harmless
         self._awaited = 0  # how many of the newest slots have not been seen to be filled
+        self._next = self._stretch_end = self._slots_left = 0
 
     def reserve(self, size: int, stream: Hashable, launch: Any, note: Any, is_queued: bool) -> Slot | None:
         """A slot for the caller to copy into, or None if no room can be made."""
-        start = self._make_room(size)
-        if start is None:
+        if not (self._slots_left and self._next + size <= self._stretch_end) and not self._make_room(size):
             return None
-        slot = Slot(start, start + size, stream, launch, note, is_queued)
-        self._memory[slot.end - len(slot.mark) : slot.end] = slot.mark
-        self.slots.append(slot)
+        start = self._next
+        end = start + size
+        self._next = end + -end % _ALIGNMENT
+        self._slots_left -= 1
         self._awaited += 1
+        if size < 8:
+            self._memory[start:end] = _UNFILLED[:size]
+        else:
+            self._memory[end - 8 : end] = _UNFILLED
+        slot = Slot(start, end, stream, launch, note, is_queued)
+        self.slots.append(slot)
         return slot
 
     def is_filled(self, slot: Slot) -> bool:
-        return self._memory[slot.end - len(slot.mark) : slot.end] != slot.mark
+        mark = _UNFILLED[: slot.end - slot.start]
+        return self._memory[slot.end - len(mark) : slot.end] != mark
 
     def is_crowded(self) -> bool:
         """Whether copies that have yet to arrive may hold half of the ring."""
@@ -59,20 +72,37 @@ class Ring:
         self._awaited = awaited
         return awaited > 0 and (slots[-1].end - 1 - slots[-awaited].start) % self._size > self._size // 2
 
-    def _make_room(self, size: int) -> int | None:
-        slots = self.slots
-        while slots:
-            oldest = slots[0]
-            if len(slots) < self._most_slots:
-                head, tail = oldest.start, -(-slots[-1].end // _ALIGNMENT) * _ALIGNMENT
-                if tail + size <= (self._size if head < tail else head):
-                    return tail
-                if size <= head < tail:
-                    return 0
+    def _make_room(self, size: int) -> bool:
+        """Finds the next stretch. Where a whole one cannot be had, there may still be room for this copy."""
+        self._drop_passed()
+        while not self._find_stretch(size):
+            oldest = self.slots[0]
             if not (self._has_passed(oldest) or (self.is_filled(oldest) and self._is_harmless(oldest))):
-                return None
-            slots.popleft()
-        return 0
+                return False
+            self.slots.popleft()
+        return True
+
+    def _find_stretch(self, size: int) -> bool:
+        slots = self.slots
+        start, end = 0, self._size
+        if slots:
+            head, tail = slots[0].start, slots[-1].end + -slots[-1].end % _ALIGNMENT
+            if head >= tail:
+                start, end = tail, head
+            elif tail + size <= self._size:
+                start = tail
+            else:
+                end = head
+        self._next, self._stretch_end, self._slots_left = start, end, self._most_slots - len(slots)
+        return start + size <= end and self._slots_left > 0
+
+    def _drop_passed(self) -> None:
+        """Gives up the oldest slots at once, as far as one later copy shows that their ops ran without a fault."""
+        slots = self.slots
+        witness = slots[len(slots) // _STRETCHES] if slots else None
+        if witness and witness.is_queued and self.is_filled(witness):
+            while slots[0].launch is not witness.launch and slots[0].stream == witness.stream:
+                slots.popleft()
 
     def _has_passed(self, slot: Slot) -> bool:
         """Whether the op behind this slot ran without a fault: a later op's copy on its stream has arrived."""

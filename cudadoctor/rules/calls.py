@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from ..program import OUR_FOLDER, stack
-from .requirement import Check
+from .requirement import Requirement
 from .sites import TORCH_FOLDER
-from .table import Rule
+from .table import RULES, Rule
 
 # Rules whose tensor torch.nn.functional may reshape, and that tensor's name there.
 _RESHAPED = {"nll_loss": "target", "embedding_bag": "input", "max_unpool": "indices"}
 _FUNCTIONAL = torch.nn.functional.__file__
 _SCATTER_A_NUMBER = torch.ops.aten.scatter_.value
+NEED_THEIR_FRAMES = {op for op, rule in RULES.items() if rule.name in _RESHAPED} | {_SCATTER_A_NUMBER}
+"""The ops of which only the running frames can tell how the user called them."""
 
 
 class Call(NamedTuple):
@@ -29,9 +31,10 @@ class Call(NamedTuple):
     shape: Sequence[int]
 
 
-def call_of(op: Any, rule: Rule, args: Sequence[Any], check: Check, frame: FrameType | None) -> Call:
-    tensor, requirement = check
-    if rule.name in _RESHAPED and requirement.argument != "offsets":
+def call_of(
+    op: Any, rule: Rule, args: Sequence[Any], tensor: Tensor, requirement: Requirement | None, frame: FrameType | None
+) -> Call:
+    if rule.name in _RESHAPED and not (requirement and requirement.argument == "offsets"):
         return _functional_call(rule, args, tensor, frame)
     if op is _SCATTER_A_NUMBER and _is_one_hot(args, frame):
         return Call("one_hot", "one_hot", tensor.shape[:-1])
@@ -41,11 +44,6 @@ def call_of(op: Any, rule: Rule, args: Sequence[Any], check: Check, frame: Frame
 def plain_call(op: Any, rule: Rule, shape: Sequence[int]) -> Call:
     """The call of an op that gets its tensor as the user gave it."""
     return Call(rule.name, "tensor[index]" if rule.name == "index" else op._opname.strip("_"), shape)
-
-
-def needs_its_frames(op: Any, rule: Rule) -> bool:
-    """Whether only the running frames can tell how the user called this op."""
-    return rule.name in _RESHAPED or op is _SCATTER_A_NUMBER
 
 
 def _functional_call(rule: Rule, args: Sequence[Any], tensor: Tensor, innermost: FrameType | None) -> Call:

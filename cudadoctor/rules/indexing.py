@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -19,7 +20,12 @@ MASK_TYPES = (torch.bool, torch.uint8)
 def _within(index: Tensor, size: int, argument: str = "index", negatives: bool = False) -> list[Check]:
     if index.dtype not in INDEX_TYPES or size <= 0:
         return []
-    return [(index, Requirement(argument, -size if negatives else 0, size - 1))]
+    return [(index, _index_range(argument, size, negatives))]
+
+
+@functools.lru_cache(maxsize=1024)
+def _index_range(argument: str, size: int, negatives: bool) -> Requirement:
+    return Requirement(argument, -size if negatives else 0, size - 1)
 
 
 def _along(source: Tensor, dim: int, index: Tensor, negatives: bool = False) -> list[Check]:
@@ -57,7 +63,7 @@ def broadcast_size(*shapes: Sequence[int]) -> int:
     return size
 
 
-@rule("embedding")
+@rule("embedding", reads=1)
 def embedding(weight: Tensor, indices: Tensor) -> list[Check]:
     """`indices` in `[0, rows)`; `padding_idx` exempts nothing"""
     return _rows(weight, indices)
@@ -78,13 +84,13 @@ def embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor) -> list[Chec
     return checks
 
 
-@rule("index_select")
+@rule("index_select", reads=2)
 def index_select(source: Tensor, dim: int, index: Tensor) -> list[Check]:
     """`index` in `[0, n)`"""
     return _along(source, dim, index) if index.dim() <= 1 else []
 
 
-@rule("gather")
+@rule("gather", reads=2)
 def gather(source: Tensor, dim: int, index: Tensor) -> list[Check]:
     """`index` in `[0, n)`; also reached by `take_along_dim`, `quantile` and `Categorical.log_prob`"""
     return _along(source, dim, index) if _fits_beside(source, dim, index) else []

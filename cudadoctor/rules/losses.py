@@ -13,7 +13,7 @@ from .requirement import Check, Requirement
 from .table import rule
 
 
-@rule("nll_loss", "nll_loss_forward", "nll_loss2d_forward")
+@rule("nll_loss", "nll_loss_forward", "nll_loss2d_forward", reads=1)
 def nll_loss(scores: Tensor, target: Tensor, weight: Tensor | None, _: int, ignore_index: int) -> list[Check]:
     """`cross_entropy` too: `target` in `[0, classes)`, or equal to `ignore_index`"""
     shape = scores.shape
@@ -28,7 +28,7 @@ def nll_loss(scores: Tensor, target: Tensor, weight: Tensor | None, _: int, igno
     return [(target, Requirement("target", 0, classes - 1, ignore_index))]
 
 
-@rule("nll_loss_backward", "nll_loss_backward", "nll_loss2d_backward")
+@rule("nll_loss_backward", "nll_loss_backward", "nll_loss2d_backward", reads=2)
 def nll_loss_backward(
     _: Tensor, scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
 ) -> list[Check]:

@@ -15,7 +15,7 @@ def _floats(values: Tensor, requirement: Requirement) -> list[Check]:
     return [(values, requirement)] if values.is_floating_point() else []
 
 
-@rule("multinomial", needs_only_its_input=True)
+@rule("multinomial", reads=0)
 def multinomial(weights: Tensor) -> list[Check]:
     """also `Categorical.sample` and sampled generation: weights finite and not negative, no row all zero"""
     if not weights.is_floating_point() or weights.dim() not in (1, 2) or not weights.numel():

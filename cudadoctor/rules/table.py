@@ -20,34 +20,35 @@ Demands = Callable[..., list[Check]]
 class Rule:
     """What CUDA requires of one family of ops."""
 
-    def __init__(self, name: str, demands: Demands, asserts: bool, needs_only_its_input: bool) -> None:
+    def __init__(self, name: str, demands: Demands, asserts: bool, reads: int | None) -> None:
         self.name = name
         self.demands = demands
         self.asserts = asserts
         """False where CUDA does not check, and reads or writes out of bounds instead."""
-        self.needs_only_its_input = needs_only_its_input
-        """Whether it can just as well be applied later, to a copy of the first argument."""
+        self.reads = reads
+        """The one argument whose values it reads, if it needs only the shapes of other tensors and no setting.
+
+        Such a rule can just as well be applied later, to a copy.
+        """
         parameters = inspect.signature(demands).parameters.values()
-        self._positional = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+        self.positional = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
         self._keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
 
     def checks(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Check]:
         """What CUDA requires of these arguments. Nothing, where torch rejects the call on the host."""
         if kwargs:
             kwargs = {name: kwargs[name] for name in self._keywords if name in kwargs}
-        return [check for check in self.demands(*args[: self._positional], **kwargs) if check[0].numel()]
+        return [check for check in self.demands(*args[: self.positional], **kwargs) if check[0].numel()]
 
 
-def rule(
-    name: str, *ops: str, asserts: bool = True, needs_only_its_input: bool = False
-) -> Callable[[Demands], Demands]:
+def rule(name: str, *ops: str, asserts: bool = True, reads: int | None = None) -> Callable[[Demands], Demands]:
     """Register a function that takes an op's leading arguments and returns its checks.
 
     An op is "packet.overload", or "packet" for every overload. Its in-place form comes with it.
     """
 
     def register(demands: Demands) -> Demands:
-        entry = Rule(name, demands, asserts, needs_only_its_input)
+        entry = Rule(name, demands, asserts, reads)
         for op in ops or (name,):
             base, _, only = op.partition(".")
             packets = (base,) if only else (base, base + "_")

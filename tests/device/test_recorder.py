@@ -86,7 +86,7 @@ def test_it_stands_aside_during_a_graph_capture(kernel):
         """
         from unittest import mock
         RECORDER = sys.modules['cudadoctor.notebook']._loaded.doctor.watch._recorder
-        with mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
+        with mock.patch("torch._C._cuda_isCurrentStreamCapturing", lambda: True):
             table(ids[:1])
         during = len(RECORDER.ring.slots) if RECORDER.ring else 0
         table(ids[:1])

@@ -86,7 +86,7 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Pas
                 SURVEY.note_fault(breach)
             continue
         finding = finding_in_values(
-            call_of(info.op, info.rule, args, (tensor, requirement), frame), requirement, site, values
+            call_of(info.op, info.rule, args, tensor, requirement, frame), requirement, site, values
         )
         finding.call = None if SURVEY.has_skipped_batches else _calls[route]
         finding.forward_line = training.forward_line()
