@@ -100,7 +100,7 @@ def test_its_own_fault_turns_it_off_with_one_notice(kernel, lenient):
     kernel.must(TABLE)
     result = kernel.must("""
         from unittest import mock
-        with mock.patch("cudadoctor.device.recorder.device_of", side_effect=ValueError("broken")):
+        with mock.patch("cudadoctor.device.hooks.must_stand_aside", side_effect=ValueError("broken")):
             print(table(ids[:1]).shape, table(ids[:1]).shape)
     """)
     assert result.text.count("turned itself off") == 1 and result.stdout.count("[1, 3, 4]") == 2
@@ -183,7 +183,7 @@ def test_a_process_that_never_uses_cuda_has_no_hooks(new_kernel):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "broken", ["cudadoctor.device.recorder.finding_in_values", "cudadoctor.advice.causes.cause.Advice.hint"]
+    "broken", ["cudadoctor.device.records.finding_in_values", "cudadoctor.advice.causes.cause.Advice.hint"]
 )
 def test_a_bug_in_the_diagnosis_stops_neither_the_card_nor_the_save(new_kernel, broken):
     patch = f"__import__('unittest.mock').mock.patch({broken!r}, None).start();"

@@ -14,7 +14,7 @@ SCRIPT = f"import torch; from torch import nn\n{BREAK_THE_ADVICE}\n{TABLE}\n{LOO
 
 def test_in_a_kernel(kernel):
     kernel.must(TABLE, "from unittest import mock")
-    result = kernel.run("with mock.patch('cudadoctor.device.recorder.device_of', None):\n    table(ids[:1])")
+    result = kernel.run("with mock.patch('cudadoctor.device.hooks.must_stand_aside', None):\n    table(ids[:1])")
     assert result.error == "TypeError: 'NoneType' object is not callable"
 
 
