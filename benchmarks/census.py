@@ -33,7 +33,7 @@ OTHERS = {
     "`ImageFolder`": (5000, IMAGES, ""),
     "`ImageFolder`, with 2 workers": (5000, IMAGES, "num_workers=2"),
 }
-LOOP = """%%cudacheck --all
+LOOP = """%%cudacheck
 for batch in loader:
     y = batch["y"] if isinstance(batch, dict) else batch[1]
     F.cross_entropy(model(torch.zeros(len(y), 4).cuda()), y.cuda())

@@ -104,8 +104,12 @@ def scan(old):
 def data_only():
     table("A batch of 20,000", "The loader alone", "`--data-only`", "Ratio", "Goal")
     for name, (data, loop) in JOBS.items():
-        alone, _ = batch_seconds(data + ALONE, [], 20_000, imports="")
-        now, _ = batch_seconds(data + loop, [*CHECK, "--data-only"], 20_000)
+        ways = [(data + ALONE, [], ""), (data + loop, [*CHECK, "--data-only"], TRANSFORMERS)]
+        rounds = [
+            [batch_seconds(code, command, 20_000, imports=imports)[0] for code, command, imports in ways]
+            for _ in range(3)
+        ]
+        alone, now = map(min, zip(*rounds))
         row(name, f"{alone * 1000:.2f} ms", f"{now * 1000:.2f} ms", f"{now / alone:.1f}×", "at most 3×")
 
 

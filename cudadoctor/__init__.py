@@ -63,12 +63,14 @@ def guard() -> AbstractContextManager[None]:
 
 
 def load_ipython_extension(shell: Any) -> None:
+    """Starts watching a notebook's cells. IPython calls it for `%load_ext cudadoctor`."""
     from .notebook import load
 
     load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
+    """Stops watching a notebook's cells. IPython calls it for `%unload_ext cudadoctor`."""
     from .notebook import unload
 
     unload()

@@ -6,8 +6,10 @@ around the class's module, so it still holds when the library moves its private 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import platform
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +21,19 @@ OPTIMIZER = "torch.optim.Optimizer"
 SCHEDULER = "torch.optim.LRScheduler"
 SCALER = "torch.amp.GradScaler"
 ARRAY = "numpy.ndarray"
+_REPORTED = ("cudadoctor", "torch", "torchvision", "transformers", "lightning")
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    """What a question about an error should say of this computer."""
+    import importlib.metadata  # slow, and needed only after a fault
+
+    found = {"Python": f"{platform.python_version()} on {platform.system()}"}
+    for name in _REPORTED:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
 
 
 def is_instance(value: Any, *names: str) -> bool:

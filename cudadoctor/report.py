@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
+from .libraries import versions
 from .words import findings as words
+from .words.sharing import markdown_of
 
 if TYPE_CHECKING:
     import pandas
@@ -16,6 +18,7 @@ MAX_ELEMENTS = 10_000
 MAX_HINT = 400
 MAX_BAD_VALUES = 100
 EXTRA_COLUMNS = ("variable", "meaning", "batch", "sample", "about")
+SAMPLE_COLUMNS = ("sample", "dataset", "index", "values", "count", "about", "split")
 
 Number = int | float | str
 
@@ -23,6 +26,16 @@ Number = int | float | str
 def plain_number(value: float) -> Number:
     """A number for a report. Strict JSON has no NaN or infinity, so those become "nan", "inf" and "-inf"."""
     return value if math.isfinite(value) else str(value)
+
+
+class Picture(TypedDict, total=False):
+    """A bad value in its place: a `png` in base64, or the `marked` text with what comes `before` and `after` it."""
+
+    caption: str
+    png: str
+    before: str
+    marked: str
+    after: str
 
 
 @dataclass
@@ -99,11 +112,16 @@ class BadSample:
     count: int
     about: str | None
     split: str
+    picture: Picture | None = None
 
 
 @dataclass
 class Finding:
-    """One fault. docs/usage.md describes each field."""
+    """One bad value, or one ordinary error that a replay met. `print(finding)` explains it.
+
+    The `value` at `position` went into the operation `op`, which takes only the range `valid`. That was on your
+    `line`, and `sample` is the code for the sample that it came from. docs/usage.md describes every field.
+    """
 
     kind: str
     op: str | None = None
@@ -153,12 +171,14 @@ class Finding:
     dataset: str | None = None
     index: int | str | None = None
     candidates: list[str] = field(default_factory=list)
+    picture: Picture | None = None
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Finding:
+        """The finding that this part of a report's `to_dict()` was made from, in any release."""
         parts: dict[str, Any] = {
             "fix": data["fix"] and Fix(**data["fix"]),
-            "census": data["census"] and Census(**data["census"]),
+            "census": data.get("census") and Census(**data["census"]),
         }
         parts |= {key: [Step(**step) for step in data.get(key, ())] for key in ("limit_trail", "value_trail")}
         return cls(**{**data, **parts})
@@ -170,6 +190,7 @@ class Finding:
 
     @property
     def has_table(self) -> bool:
+        """Whether it is about elements of a tensor, which can be listed."""
         return bool(self.elements) and not self.message
 
     @property
@@ -179,10 +200,12 @@ class Finding:
 
     @property
     def valid_text(self) -> str:
+        """The valid range in words, such as "0 to 9"."""
         return words.valid_text(self)
 
     @property
     def headline(self) -> str:
+        """One sentence with the value, the operation and the valid range."""
         return words.headline(self)
 
     @property
@@ -192,13 +215,16 @@ class Finding:
 
     @property
     def main_notes(self) -> list[str]:
+        """The notes that say when and from where the value came."""
         return words.main_notes(self)
 
     @property
     def minor_notes(self) -> list[str]:
+        """The notes that a card folds away."""
         return words.minor_notes(self)
 
     def same_fault(self, other: Finding) -> bool:
+        """Whether another finding has the same value, in the same position, against the same range."""
         if (self.kind, self.position, self.valid) != (other.kind, other.position, other.valid):
             return False
         if isinstance(self.value, float) and isinstance(other.value, float):
@@ -211,7 +237,11 @@ class Finding:
 
 @dataclass
 class Report:
-    """The outcome of one replay, one stop by the guard, or one dead context."""
+    """A diagnosis: the outcome of one replay, one stop by the guard, or one failure of the GPU.
+
+    Its `verdict` is "found", "clean" or "inconclusive", and `findings` has what was found. `samples()` lists the bad
+    samples, and `to_markdown()` is for asking someone else. docs/usage.md describes every field.
+    """
 
     context: str
     source: str
@@ -231,8 +261,10 @@ class Report:
     coverage: list[Coverage] = field(default_factory=list)
     covers_all: bool = False
     bad_samples: list[BadSample] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=lambda: dict(versions()))
 
     def add_caveats(self, *caveats: str) -> None:
+        """Adds sentences on how this may differ from a GPU run, which makes `exact` false."""
         for caveat in caveats:
             self.exact = False
             if caveat not in self.caveats:
@@ -244,12 +276,22 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Report:
+        """The report that `to_dict()` made this from, in any release."""
         parts: dict[str, Any] = {
+            "versions": data.get("versions", {}),
             "findings": list(map(Finding.from_dict, data["findings"])),
             "coverage": [Coverage(**one) for one in data.get("coverage", ())],
             "bad_samples": [BadSample(**one) for one in data.get("bad_samples", ())],
         }
         return cls(**{**data, **parts})
+
+    def to_markdown(self, samples: bool = False) -> str:
+        """The diagnosis with your versions, as text to paste into a question or a bug report.
+
+        Your home folder becomes `~`, and what looks like a secret becomes `***`. The files, texts and pictures of
+        your samples are left out, unless you pass `samples=True`. It still has lines of your code, so read it first.
+        """
+        return markdown_of(self, samples)
 
     def samples(self) -> pandas.DataFrame:
         """A frame with one row for each bad sample of every dataset that was read.
@@ -264,10 +306,13 @@ class Report:
         rows: dict[object, dict[str, Any]] = {}
         for at, one in enumerate(self.bad_samples):  # several folds may share a sample
             rows.setdefault(at if one.index is None else (one.dataset, one.index), vars(one))
-        return pandas.DataFrame(rows.values(), columns=[one.name for one in dataclasses.fields(BadSample)])
+        return pandas.DataFrame(rows.values(), columns=list(SAMPLE_COLUMNS))
 
     def to_frame(self) -> pandas.DataFrame:
-        """A row per bad element, up to 10,000, and one per further bad sample. `attrs["count"]` has the true count."""
+        """A frame with a row for each bad element, up to 10,000, and then one for each further bad sample.
+
+        `attrs["count"]` has the true count.
+        """
         import pandas
 
         rows = [{**element, "valid": one.valid} for one in self.findings for element in one.rows]
@@ -288,5 +333,5 @@ def publish(report: Report) -> None:
 
 
 def last_report() -> Report | None:
-    """The newest report, or None."""
+    """The newest diagnosis as a `Report`, or None. After a restart, `%cudadoctor resume` brings it back."""
     return _last

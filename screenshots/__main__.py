@@ -1,6 +1,7 @@
 """python -m screenshots: takes every picture here afresh, from the notebooks, in a real JupyterLab."""
 
 import base64
+import contextlib
 import html
 import re
 import shutil
@@ -59,6 +60,16 @@ def card_in(cell):
     return outputs.filter(has_text="context is corrupted"), outputs.filter(has_text="Replay on the CPU")
 
 
+@contextlib.contextmanager
+def dark_and_narrow(tab):
+    tab.command("apputils:change-theme", theme="JupyterLab Dark")
+    tab.page.set_viewport_size({"width": 480, "height": 1500})
+    tab.page.wait_for_timeout(3000)
+    yield
+    tab.command("apputils:change-theme", theme="JupyterLab Light")
+    tab.page.wait_for_timeout(1000)
+
+
 def added_token(lab):
     without = notebook("added_token")
     without.cells[1].source = "%xmode Minimal"  # in place of the extension, and to keep local paths out
@@ -69,17 +80,17 @@ def added_token(lab):
         card = card_in(tab.run(0, 1, 2))
         save(tab, "card", {"": picture(tab, *card)})
         save(tab, "before-and-after", {"Without cudadoctor": bare, "With cudadoctor": picture(tab, *card)})
-        tab.command("apputils:change-theme", theme="JupyterLab Dark")
-        tab.page.set_viewport_size({"width": 480, "height": 1500})
-        tab.page.wait_for_timeout(3000)
-        save(tab, "card-dark-narrow", {"": picture(tab, *card)}, dark=True)
-        tab.command("apputils:change-theme", theme="JupyterLab Light")
+        with dark_and_narrow(tab):
+            save(tab, "card-dark-narrow", {"": picture(tab, *card)}, dark=True)
 
 
 def table(lab):
-    with lab.open(notebook("quickstart"), width=WIDTH, scale=1.5) as tab:
-        expect(tab.run(0, 1, 2)).to_contain_text("Rows 1 to")
-        save(tab, "table", {"": picture(tab, tab.cell(2))})
+    with lab.open(notebook("masks"), width=WIDTH, scale=1.5) as tab:
+        rows = tab.run(0, 1, 2, 3).locator(".cudadoctor-table")
+        expect(rows).to_contain_text("Rows 1 to")
+        save(tab, "table", {"": picture(tab, rows)})
+        with dark_and_narrow(tab):
+            save(tab, "table-dark-narrow", {"": picture(tab, rows)}, dark=True)
 
 
 def resume(lab):

@@ -40,7 +40,7 @@ def missing_among(packages):
 
 
 def pytest_configure(config):
-    if missing := missing_among(["IPython", "ipywidgets", "pandas", "cloudpickle", "psutil", "filelock"]):
+    if missing := missing_among(["IPython", "ipywidgets", "pandas", "cloudpickle", "psutil", "filelock", "PIL"]):
         raise pytest.UsageError(f"Install what cudadoctor itself needs, or most tests would fail: {missing}")
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(FailuresAtOnce(config))

@@ -92,6 +92,7 @@ floats = torch.tensor([float("nan"), float("inf"), -float("inf"), 1e30, -2.5]).c
 print(floats.long().tolist(), torch.zeros(5).int().cuda().copy_(floats).tolist())
 """
 CAST_BY_CUDA = f"{[-(2**63), 2**63 - 1, -(2**63), 2**63 - 1, -2]} {[0, 2**31 - 1, -(2**31), 2**31 - 1, -2]}\n"
+AS_COLAB = "get_ipython().__class__ = type('Shell', (type(get_ipython()),), {'__module__': 'google.colab._shell'})"
 EVERY_STEP = "%config CudaDoctor.checkpoint_seconds = 0"
 LOOP = """
 model = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 3)).cuda(); optimizer = torch.optim.Adam(model.parameters())

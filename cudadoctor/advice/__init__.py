@@ -14,13 +14,14 @@ from .evidence import Evidence
 from .facts import Comparison, Fact, HeldSize, MadeSize, Passed
 from .meanings import meanings, witnesses
 from .names import Layout
+from .picturing import picture_of
 
 __all__ = ["Evidence", "Fact", "HeldSize", "Layout", "MadeSize", "Passed", "explain", "witnesses"]
 
 
 def explain(evidence: Evidence) -> None:
     """Fills in the finding. These steps read the user's objects, and one that fails costs only itself."""
-    for step in (_name_module, _name_variable, _list_bad_values, _name_values, _lay_trails):
+    for step in (_name_module, _name_variable, _list_bad_values, _name_values, _lay_trails, _draw):
         with harmless():
             step(evidence)
     _guess(evidence, evidence.facts | _compare(evidence))
@@ -70,6 +71,10 @@ def _name_values(evidence: Evidence) -> None:
 def _lay_trails(evidence: Evidence) -> None:
     evidence.finding.value_trail = [link.step for link in evidence.value_links]
     evidence.finding.limit_trail = [link.step for link in evidence.limit.links]
+
+
+def _draw(evidence: Evidence) -> None:
+    evidence.finding.picture = picture_of(evidence)
 
 
 def _compare(evidence: Evidence) -> set[Fact]:

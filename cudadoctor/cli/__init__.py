@@ -25,7 +25,7 @@ def main(arguments: list[str] | None = None) -> int:
         epilog="For help with one command, run `cudadoctor COMMAND --help`. In a notebook, use `%load_ext cudadoctor`.",
     )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for add in (_add_run, _add_check, _add_selftest):
+    for add in (_add_run, _add_check, _add_show, _add_selftest):
         add(commands)
     options = parser.parse_args(arguments)
     try:
@@ -114,6 +114,26 @@ def _add_check(commands: Any) -> None:
         help="a command with python, torchrun or accelerate launch, of which one process is checked; or a .py file "
         "and its arguments; or an .ipynb file",
     )
+    parser.set_defaults(start=start)
+
+
+def _add_show(commands: Any) -> None:
+    def start(options: argparse.Namespace) -> int:
+        from . import show
+
+        return show.main(options.file, all_rows=options.all, as_markdown=options.markdown)
+
+    parser = commands.add_parser(
+        "show",
+        help="print a report that was written with --report",
+        description="Prints a saved report, from this release or an earlier one. Example: cudadoctor show report.json",
+        epilog="The exit code is 0 if it was printed, and 2 if the file is not a report.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("file", metavar="REPORT.json")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--all", action="store_true", help="list every bad sample")
+    either.add_argument("--markdown", action="store_true", help="print it as text to paste into a question")
     parser.set_defaults(start=start)
 
 

@@ -25,12 +25,14 @@ class FrontEnd(NamedTuple):
     has_buttons: bool = True
     can_update: bool = True
     """It shows widgets, and can replace an output."""
+    hears_threads: bool = True
+    """It shows what a thread sends after its cell has ended."""
 
 
 TERMINAL = FrontEnd("quit IPython and start it again in the same folder", has_buttons=False, can_update=False)
 VS_CODE = FrontEnd("press Restart in the notebook's toolbar")
 KAGGLE = FrontEnd("choose Run > Restart & clear cell outputs", relaunches=True)
-COLAB = FrontEnd("choose Runtime > Restart session", relaunches=True)
+COLAB = FrontEnd("choose Runtime > Restart session", relaunches=True, hears_threads=False)
 JUPYTER = FrontEnd("choose Kernel > Restart Kernel", relaunches=True)
 BATCH = FrontEnd("run the notebook again", has_buttons=False)
 UNKNOWN = FrontEnd("choose Restart in your notebook's menu")

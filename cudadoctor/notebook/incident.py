@@ -32,6 +32,7 @@ class Incident:
         self.frozen = frozen
         self._notebook = notebook
         self.report = report_of(death)
+        notebook.findings.note_failure(self.report)
         self.saved: Saved | None = None
         self.save_error: BaseException | None = None
         self._cells_run = len(notebook.program.cells)
@@ -93,10 +94,14 @@ class Incident:
             self._at_save = dict(self._notebook.program.namespace)
             self._edited_since_save.clear()
             self._notebook.copying.note_saved(self.saved)
+            self.keep_the_diagnosis()
             self.after_cell()
         except (Exception, KeyboardInterrupt) as error:
             self.save_error = error
             hide(error)
+
+    def keep_the_diagnosis(self) -> None:
+        self._notebook.findings.keep_with(self.saved.file if self.saved else None)
 
     def after_cell(self) -> None:
         """Notes beside the save what it is too old to have, since the user may restart from the menu."""

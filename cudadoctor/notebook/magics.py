@@ -16,6 +16,7 @@ from ..machine.memory import size_text
 from ..render import markup
 from ..render.wording import UNCOMPILED
 from ..words import counted, seconds
+from . import report_commands
 from .events.doctor import Doctor
 from .notebook import Notebook
 from .outlets import Outlet
@@ -27,7 +28,8 @@ _CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full] [--all] [--data-onl
 _CUDADOCTOR_USAGE = (
     "%cudadoctor [status | save | restart [--discard] | resume [N|PATH] [--here] | resume --drop "
     "| restore [N|PATH] [--latest] [--overwrite] [--only NAME...] "
-    "| export FOLDER [N|PATH] [--latest] | delete [N] | guard on|off | recorder on|off]"
+    "| export FOLDER [N|PATH] [--latest] | delete [N] | show [N|PATH] | csv FILE | share "
+    "| guard on|off | recorder on|off]"
 )
 _GUARD_IS_ON = f"It raises an error at a bad value before the GPU sees it, so you lose nothing. {UNCOMPILED}"
 _PINNED_BATCH_CAN_ABORT = (
@@ -69,6 +71,11 @@ class DoctorMagics(Magics):
         """Rerun code on the CPU, and show the value that the GPU would fail on.
 
         `%%cudacheck` at the top of a cell replays that cell. `%cudacheck` alone replays the cell that failed.
+        For example, this lists every sample whose label is out of range::
+
+            %%cudacheck --all
+            for x, y in loader:
+                loss = F.cross_entropy(model(x.cuda()), y.cuda())
 
         The replay runs in another process, on a copy of your variables: from before the failed cell if the
         GPU has failed, and otherwise as they are now. Code that uses CUDA runs unedited, even with no GPU.
@@ -116,6 +123,12 @@ class DoctorMagics(Magics):
             Write a `state_dict` file for each saved model and optimizer. It overwrites nothing.
         %cudadoctor delete [N]
             Delete one of this notebook's saves from the disk, or all of them.
+        %cudadoctor show [N | PATH]
+            Show the newest diagnosis and its list of bad samples again, also after a restart.
+        %cudadoctor csv FILE
+            Write that list to a new file.
+        %cudadoctor share
+            Print the diagnosis as text to paste into a question.
         %cudadoctor guard on|off
             Raise at a bad value before the GPU sees it, so that no restart is needed. Off by default, since
             it waits for the GPU at each checked operation.
@@ -152,6 +165,12 @@ class DoctorMagics(Magics):
                 commands.export(folder, "".join(which), latest="--latest" in flags)
             case ["delete", *which] if len(which) < 2:
                 commands.delete("".join(which))
+            case ["show", *which] if len(which) < 2:
+                report_commands.show(self.notebook, "".join(which))
+            case ["csv", file]:
+                report_commands.write_csv(self.notebook, file)
+            case ["share"]:
+                report_commands.share(self.notebook)
             case _:
                 raise UsageError(f"%cudadoctor does not take `{line.strip()}`\nusage: {_CUDADOCTOR_USAGE}")
 

@@ -10,6 +10,7 @@ from ..program import Program
 from ..saves import Brought, Store, default_folder
 from . import front_ends
 from .config import CudaDoctor
+from .findings import Findings
 from .outlets import LiveWidgets
 from .saves.copying import Copying
 from .saves.identity import Identity, Lookup
@@ -30,6 +31,7 @@ class Notebook:
         self.config = CudaDoctor(parent=shell)
         self.program = Program(shell.user_ns)
         self.identity = Identity(shell)
+        self.findings = Findings()
         self.widgets = LiveWidgets()
         self.copying = Copying(self.program, self.config, lambda: self.identity.owner, can_update=self.has_kernel)
         self.brought = Brought(self.program, self.copying.steps)

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 from ..program import short_path
-from ..report import EXTRA_COLUMNS, BadSample, Census, Finding, Report, Step
+from ..report import Census, Finding, Report, Step
 from ..words import counted, number_text
-from . import markup
+from . import figures, markup, tables
 from .markup import NOTHING, Markup
 from .wording import caveats_of, coverage_lines, what_was_checked
 
-PAGE_ROWS = 10
-_MOST_VALUES = 4
 _RUN_AGAIN = markup.sentence("Then run that cell again, and the cells after it.")
 _RESTART = markup.sentence("Then run `%cudadoctor restart`, which says how to go on.")
 
 
-def diagnosis(finding: Finding, *more_details: Markup, then: Markup = _RUN_AGAIN, read: Markup = NOTHING) -> Markup:
+def diagnosis(
+    finding: Finding, *more_details: Markup, then: Markup = _RUN_AGAIN, read: Markup = NOTHING, has_rows: bool = True
+) -> Markup:
     """`then` says what to do once a cell has been edited, and `read` what was found in the rest of the data."""
     parts = [markup.heading(finding.headline)]
     if finding.line:
@@ -28,6 +28,8 @@ def diagnosis(finding: Finding, *more_details: Markup, then: Markup = _RUN_AGAIN
         parts += [markup.aside(f"That line led to {place}:"), markup.code(inner["line"] or "")]
     parts += [
         _sentences(finding.main_notes),
+        figures.picture(finding.picture),
+        figures.histogram(finding),
         _trail("Where the limit came from:", finding.limit_trail),
         _trail("Where the value came from:", finding.value_trail),
         markup.sentence(" ".join(finding.comparisons), lead="To compare:") if finding.comparisons else NOTHING,
@@ -36,8 +38,7 @@ def diagnosis(finding: Finding, *more_details: Markup, then: Markup = _RUN_AGAIN
     ]
     details = markup.join(
         _sentences(finding.minor_notes),
-        markup.histogram(finding.histogram),
-        first_rows(finding),
+        tables.of_elements(finding).first_page() if has_rows and finding.has_table else NOTHING,
         _value_counts(finding.census),
         *more_details,
     )
@@ -86,48 +87,21 @@ def _advice(finding: Finding, then: Markup) -> Markup:
     )
 
 
-def first_rows(finding: Finding) -> Markup:
-    """The start of the table of bad values, which needs no widget."""
-    if not finding.has_table:
+def first_rows(report: Report, is_kept: bool) -> Markup:
+    """The start of the table, which needs no kernel. `is_kept` if the rest can be had after a restart."""
+    listing = next(iter(tables.listings(report)), None)
+    if not listing:
         return NOTHING
-    shown = finding.rows[:PAGE_ROWS]
-    share = "" if len(shown) == finding.row_count else f" ({len(shown)} of {finding.row_count:,})"
-    return markup.join(markup.aside(f"Bad values{share}:"), bad_values(finding, shown))
+    has_more = is_kept and len(listing.rows) > tables.PAGE_ROWS
+    rest = markup.aside("`%cudadoctor show` lists them all, also after the restart.") if has_more else NOTHING
+    return markup.box(markup.PLAIN, listing.first_page(), rest, slim=True)
 
 
-def bad_values(finding: Finding, rows: list[dict[str, Any]]) -> Markup:
-    extra = [key for key in EXTRA_COLUMNS if any(_text(row.get(key)) for row in rows)]
-    cells = [
-        [_text(row["position"]), number_text(row["value"]), finding.valid_text, *(_text(row.get(key)) for key in extra)]
-        for row in rows
-    ]
-    return markup.grid(["position", "value", "valid range", *extra], cells)
-
-
-def bad_samples(samples: list[BadSample]) -> Markup:
-    """A table with a row for each sample."""
-    columns = {
-        "sample": list(map(_sample_text, samples)),
-        "about": [one.about or "" for one in samples],
-        "values": list(map(_values_text, samples)),
-        "count": [f"{one.count:,}" for one in samples],
-        "split": [one.split for one in samples] if len({one.split for one in samples}) > 1 else [],
-    }
-    columns = {name: cells for name, cells in columns.items() if any(cells)}
-    return markup.grid(list(columns), zip(*columns.values()))
-
-
-def _sample_text(sample: BadSample) -> str:
-    return sample.sample or ("" if sample.index is None else f"item {sample.index} of {sample.dataset}")
-
-
-def _values_text(sample: BadSample) -> str:
-    more = ", …" if len(sample.values) > _MOST_VALUES else ""
-    return ", ".join(map(number_text, sample.values[:_MOST_VALUES])) + more
-
-
-def _text(value: Any) -> str:
-    return "" if value is None else str(value)
+def to_share(report: Report) -> Markup:
+    how = markup.aside("It has lines of your code, so read it first. `%cudadoctor share` prints the same.")
+    return markup.folded(
+        "Copy this diagnosis, to ask for help", how._replace(text=""), markup.copyable(report.to_markdown())
+    )
 
 
 def so_far(report: Report) -> Markup:
@@ -137,22 +111,27 @@ def so_far(report: Report) -> Markup:
     return markup.notice(f"{report.summary}.")
 
 
-def replay_card(report: Report) -> Markup:
+def report_card(report: Report, then: Markup | None = None) -> Markup:
+    """The card that stands above a table. `then` replaces what it says to do after the fix."""
+    then = _then(report) if then is None else then
     if report.findings:
-        others = (
-            markup.folded(f"Also: {one.headline}", diagnosis(one, then=_then(report))) for one in report.findings[1:]
-        )
-        first = diagnosis(report.findings[0], then=_then(report), read=_coverage(report))
-        tone, answer = markup.BAD, markup.join(first, *others)
+        finding, *others = report.findings
+        if any(one.picture for one in report.bad_samples):  # the table has those
+            finding = dataclasses.replace(finding, picture=None)
+        first = diagnosis(finding, then=then, read=_coverage(report), has_rows=bool(tables.of_samples(report)))
+        rest = (markup.folded(f"Also: {one.headline}", diagnosis(one, then=then)) for one in others)
+        tone, answer = markup.BAD, markup.join(first, *rest)
     elif report.verdict == "clean":
         tone, answer = markup.GOOD if report.exact else markup.UNSURE, markup.heading(report.summary or "")
     else:
-        heading = markup.heading("The replay could not tell")
+        heading = markup.heading("The replay could not tell" if report.source == "replay" else "No bad value is known")
         tone, answer = markup.UNSURE, markup.join(heading, markup.sentence(report.summary or ""))
-    checked = "" if report.findings else what_was_checked(report)
+    checked = what_was_checked(report) if report.source == "replay" and not report.findings else ""
     sentences = map(markup.sentence, filter(None, [checked, *report.notes]))
     read = NOTHING if report.findings else _coverage(report)
-    return markup.box(tone, answer, read, *sentences, markup.divider(), _about_the_replay(report))
+    foot = _about_the_replay(report) if report.source == "replay" else markup.bullets(caveats_of(report))
+    share = NOTHING if report.verdict == "clean" else to_share(report)
+    return markup.box(tone, answer, read, *sentences, markup.divider(), foot, share)
 
 
 def _then(report: Report) -> Markup:

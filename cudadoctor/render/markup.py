@@ -6,8 +6,6 @@ Styles are inline, with inherited text on translucent tints, so they suit any th
 from __future__ import annotations
 
 import html
-import itertools
-import math
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -16,7 +14,7 @@ from typing import Any, NamedTuple
 BAD, GOOD, UNSURE, PLAIN = "229,72,77", "48,164,108", "230,150,20", "128,128,128"
 _LINE = "1px solid rgba(128,128,128,.3)"
 _MONO = "font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace;color:inherit;background:rgba(128,128,128,.16)"
-_BARS_HEIGHT = 36
+_LONGEST_UNBROKEN = 14
 
 
 class Markup(NamedTuple):
@@ -118,44 +116,51 @@ def divider() -> Markup:
 def folded(title: str, *parts: Markup) -> Markup:
     inner = join(*parts)
     summary = f'<summary style="cursor:pointer;font-size:.9em;opacity:.8">{_inline(title)}</summary>'
-    return Markup(f'<details style="margin:4px 0">{summary}{inner.html}</details>', f"{title}:\n{inner.text}")
+    return Markup(
+        f'<details style="margin:4px 0">{summary}{inner.html}</details>',
+        f"{title}:\n{inner.text}" if inner.text else "",
+    )
 
 
-def grid(columns: Sequence[str], rows: Iterable[Sequence[str]], prose: bool = False) -> Markup:
-    """A table. With `prose`, the last column holds sentences."""
-    rows = [list(row) for row in rows]
-    cell = f"text-align:left;padding:3px 18px 3px 0;border-bottom:{_LINE};max-width:none;vertical-align:top"
+def verbatim(text: str) -> Markup:
+    """A user's own text, in which a backtick means nothing."""
+    return Markup(html.escape(text), text)
 
-    def line(values: Sequence[str], tag: str) -> str:
-        cells = [f'<{tag} style="{cell};white-space:nowrap">{html.escape(value)}</{tag}>' for value in values]
+
+def copyable(text: str) -> Markup:
+    """A text with a button that copies it. A notebook that is not trusted loses the script, and so hides the button."""
+    script = (
+        "getSelection().selectAllChildren(this.nextElementSibling);"
+        "this.textContent=document.execCommand('copy')?'Copied':'Now press Ctrl+C'"
+    )
+    style = f"display:none;color:inherit;background:none;border:{_LINE};border-radius:3px;padding:2px 16px;margin:2px 0"
+    shown = "<style>.cudadoctor-copy{display:inline-block!important;cursor:pointer}</style>"
+    button = f'<button type="button" class="cudadoctor-copy" style="{style}" onclick="{script}">Copy</button>'
+    return Markup(f"<div>{shown}{button}{code(text).html}</div>")
+
+
+def grid(
+    columns: Sequence[str], rows: Iterable[Sequence[str | Markup]], prose: bool = False, wraps: bool = False
+) -> Markup:
+    """A table. With `prose`, the last column holds sentences. One that `wraps` fits a narrow window."""
+    lines = [[verbatim(one) if isinstance(one, str) else one for one in row] for row in (columns, *rows)]
+    cell = f"text-align:left;padding:3px 12px 3px 0;border-bottom:{_LINE};max-width:none;vertical-align:top"
+
+    def line(values: Sequence[Markup], tag: str) -> str:
+        cells = [f'<{tag} style="{cell};{wrapping(one, tag)}">{one.html}</{tag}>' for one in values]
         if prose:
-            cells[-1] = f'<{tag} style="{cell};min-width:12em">{_inline(values[-1])}</{tag}>'
+            cells[-1] = f'<{tag} style="{cell};min-width:12em">{_inline(values[-1].text)}</{tag}>'
         return f'<tr style="background:none">{"".join(cells)}</tr>'
 
+    def wrapping(value: Markup, tag: str) -> str:
+        if not wraps:
+            return "white-space:nowrap"
+        is_short = tag == "th" or len(value.html) <= _LONGEST_UNBROKEN
+        return "white-space:normal;" + ("overflow-wrap:normal" if is_short else "min-width:6em")
+
     style = "border-collapse:collapse;table-layout:auto;margin:4px 0;color:inherit;font-size:inherit;line-height:1.5"
-    body = line(columns, "th") + "".join(line(row, "td") for row in rows)
-    widths = [max(map(len, column)) for column in zip(columns, *rows)]
-    text = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *rows)]
+    body = line(lines[0], "th") + "".join(line(row, "td") for row in lines[1:])
+    texts = [[one.text for one in row] for row in lines]
+    widths = [max(map(len, column)) for column in zip(*texts)]
+    text = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in texts]
     return Markup(f'<div style="overflow-x:auto"><table style="{style}">{body}</table></div>', "\n".join(text))
-
-
-def histogram(bars: Sequence[dict[str, Any]]) -> Markup:
-    """A bar chart. Each run of legal or illegal bars has its own caption, so colour alone carries nothing."""
-    tallest = max((bar["count"] for bar in bars), default=0)
-    runs = []
-    for valid, group in itertools.groupby(bars, lambda bar: bar["valid"]):
-        run, tone = list(group), GOOD if valid else BAD
-        columns = "".join(
-            f'<span title="{html.escape(bar["label"])}: {bar["count"]:,}" style="display:inline-block;width:9px;'
-            f"margin-right:1px;vertical-align:bottom;background:rgb({tone});"
-            f'height:{math.ceil(_BARS_HEIGHT * math.sqrt(bar["count"] / tallest))}px"></span>'
-            for bar in run
-        )
-        ends = dict.fromkeys((run[0]["label"].split(" to ")[0], run[-1]["label"].split(" to ")[-1]))
-        caption = f"{sum(bar['count'] for bar in run):,} {'valid' if valid else 'bad'}: {' to '.join(ends)}"
-        runs.append(
-            '<div style="display:inline-block;vertical-align:bottom;margin:4px 14px 2px 0">'
-            f'<div style="line-height:0;border-bottom:1px solid rgb({tone});white-space:nowrap">{columns}</div>'
-            f'<div style="font-size:.85em;opacity:.8">{html.escape(caption)}</div></div>'
-        )
-    return Markup(f'<div class="cudadoctor-histogram">{"".join(runs)}</div>' if runs else "")

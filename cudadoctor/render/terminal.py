@@ -10,8 +10,10 @@ from typing import NamedTuple, TextIO
 
 from ..program import short_path
 from ..report import Finding, Report, Step
-from .cards import bad_samples, with_new_lines
+from ..words.findings import picture_text
+from .cards import with_new_lines
 from .markup import printable
+from .tables import sample_grid
 from .wording import caveats_of, coverage_lines, what_was_checked
 
 _RED, _GREEN, _YELLOW, _BLUE, _BOLD = "1;31", "1;32", "1;33", "1;34", "1"
@@ -78,7 +80,8 @@ def _read(report: Report, style: _Style, all_rows: bool = False) -> list[str]:
     if len(samples) > 1:
         shown = samples if all_rows else samples[:_MOST_ROWS]
         more = f"The first {len(shown)}. `--all` lists them all, and so does `--report`." * (len(shown) < len(samples))
-        lines.append(style.remark("bad samples", f"{more}\n{bad_samples(shown).text}"))
+        grid = sample_grid(shown, with_split=len({one.split for one in samples}) > 1, with_pictures=False)
+        lines.append(style.remark("bad samples", f"{more}\n{grid.text}"))
     return lines
 
 
@@ -93,10 +96,14 @@ def _diagnosis(finding: Finding, style: _Style, read: list[str]) -> list[str]:
     if finding.rank is not None:
         lines.append(style.remark("note", f"Rank {finding.rank} failed first, on `{finding.device}`."))
     lines += [style.remark("note", f"{note}.") for note in finding.notes]
+    if text := picture_text(finding.picture):
+        lines.append(style.remark("in the text", text))
     for label, steps in (("the limit", finding.limit_trail), ("the value", finding.value_trail)):
         lines += [style.remark(label, "\n".join(_trail(steps)))] if steps else []
     lines += [style.remark("note", text) for text in finding.comparisons]
     lines += read
+    if finding.hint and not finding.explanation:  # a report from the first release
+        return [*lines, style.remark("help", finding.hint)]
     if finding.explanation:
         lines.append(style.remark("a guess at why" if finding.guess else "why", finding.explanation))
     if fix := finding.fix:

@@ -242,7 +242,7 @@ class Teller:
 
 def caveats_of(report: Report) -> list[str]:
     """The report's caveats, without the one that is also its summary."""
-    return [remark["text"] for remark in report.remarks if remark["role"] == "caveat"]
+    return [caveat for caveat in report.caveats if caveat != report.summary]
 
 
 def what_was_checked(report: Report) -> str:

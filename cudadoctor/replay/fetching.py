@@ -86,6 +86,7 @@ def _add_samples(report: Report, samples: list[BadSample]) -> None:
     if len(samples) == 1:
         [sample] = report.bad_samples = samples
         finding.sample, finding.dataset, finding.index = sample.sample, sample.dataset, sample.index
+        finding.picture = sample.picture or finding.picture
         finding.elements[0] |= {key: text for key in ("sample", "about") if (text := getattr(sample, key))}
     else:
         finding.candidates = [one.sample or f"item {one.index} of {one.dataset}" for one in samples]

@@ -74,6 +74,11 @@ class Save:
         """The file of the values that were assigned after the failure."""
         return later_of(self.path)
 
+    @property
+    def report_path(self) -> Path:
+        """The file of the newest diagnosis."""
+        return report_of(self.path)
+
     def open(self) -> Archive:
         return self._open(self.path.resolve())
 
@@ -138,12 +143,16 @@ class Save:
         if self.holds_only_weights:
             scratch.remove(self.path.parent)
         old_mark = [self.path.with_suffix(".restored")] if self.path.suffix == ".state" else []
-        for path in (self.path, label_of(self.path), self.later_path, *old_mark):
+        for path in (self.path, label_of(self.path), self.later_path, self.report_path, *old_mark):
             path.unlink(missing_ok=True)
 
 
 def later_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.later")
+
+
+def report_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.report")
 
 
 def label_of(path: Path) -> Path:

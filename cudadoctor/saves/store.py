@@ -14,13 +14,13 @@ from typing import IO
 
 from ..machine import scratch
 from .owners import Owner
-from .save import DAY, KEPT_DAYS, Label, Save, label_of, later_of
+from .save import DAY, KEPT_DAYS, Label, Save, label_of, later_of, report_of
 
 MOST_SAVES = 5
 SHARE_OF_DISK = 0.25
 """Of the space that would be free without them, for one notebook's saves."""
 _SAVE = re.compile(r"[0-9a-f]{24}(-\d+)?\.(state|previous)")
-_LEFTOVER = re.compile(r"[0-9a-f]{24}.*\.(partial|json|later|restored|folder)")
+_LEFTOVER = re.compile(r"[0-9a-f]{24}.*\.(partial|json|later|report|restored|folder)")
 
 
 def default_folder() -> Path:
@@ -167,7 +167,8 @@ def _thin_out(saves: list[Save]) -> list[Save]:
 
 
 def _sweep(folder: Path) -> None:
-    companions = {of(path) for path in _matching(folder, _SAVE) for of in (label_of, later_of)}  # they go after it
+    # These go after their save.
+    companions = {of(path) for path in _matching(folder, _SAVE) for of in (label_of, later_of, report_of)}
     for path in {*_matching(folder, _SAVE), *_matching(folder, _LEFTOVER)} - companions:
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > (1 if path.suffix == ".partial" else KEPT_DAYS) * DAY:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from . import counted, dataset_text, listed, number_text
 
 if TYPE_CHECKING:
-    from ..report import BadSample, Census, Coverage, Finding, Step
+    from ..report import BadSample, Census, Coverage, Finding, Picture, Step
 
 _MOST_NAMED = 3
+_MOST_VALUES = 4
 
 
 def valid_text(finding: Finding) -> str:
@@ -118,6 +119,22 @@ def coverage_text(coverage: Coverage) -> str:
         read = f"only {coverage.checked:,} of {counted(coverage.samples, 'sample')}"
     bad = f"{coverage.bad:,} have" if coverage.bad > 1 else f"{coverage.bad or 'none'} has"
     return f"{read} {'was' if coverage.checked == 1 else 'were'} checked, and {bad} a bad value"
+
+
+def picture_text(picture: Picture | None) -> str:
+    """What can be said of a picture without showing it."""
+    if not picture or "png" in picture:
+        return ""
+    return " ".join(f"{picture['before']} >>{picture['marked']}<< {picture['after']} {picture['caption']}".split())
+
+
+def sample_name(sample: BadSample) -> str:
+    return sample.sample or ("" if sample.index is None else f"item {sample.index} of {sample.dataset}")
+
+
+def values_text(sample: BadSample) -> str:
+    more = ", …" if len(sample.values) > _MOST_VALUES else ""
+    return ", ".join(map(number_text, sample.values[:_MOST_VALUES])) + more
 
 
 def samples_text(samples: Sequence[BadSample]) -> str:

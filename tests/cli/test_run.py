@@ -277,3 +277,24 @@ def test_colour_is_for_terminals_that_want_it(variables, has_colour):
     environment = {**os.environ, "TERM": "xterm", "NO_COLOR": "", **variables}
     shown = pexpect.spawn(PYTHON, ["-c", code], env=environment, encoding="utf-8").read()
     assert bool(re.search(r"\x1b\[1;31m", shown)) == has_colour and "a ?[5m b" in shown
+
+
+@gpu
+@pytest.mark.long
+def test_each_failing_test_gets_its_own_diagnosis(tmp_path):
+    tests = """
+        import torch
+
+        def test_words():
+            words = torch.nn.Embedding(5, 2).cuda()
+            words(torch.tensor([41]).cuda())
+
+        def test_tags():
+            tags = torch.nn.Embedding(9, 2).cuda()
+            tags(torch.tensor([42]).cuda())
+    """
+    terminal = Terminal(tmp_path, {"test_model.py": tests})
+    done = terminal.run("run", "--report", "report.json", sys.executable, "-m", "pytest", "--tb=short", gpu=True)
+    _, words, tags = re.split(r"_+ test_\w+ _+", done.stdout)
+    assert "41 at" in words and "has 5 rows" in words and "42 at" in tags and "has 9 rows" in tags
+    assert done.returncode == 1 and [one["value"] for one in terminal.report["findings"]] == [41]

@@ -13,6 +13,22 @@ from ..programs import CLASSIFIER, EVERY_STEP, IS_TRUE, LOOKUP, LOOP, TABLE, TRA
 pytestmark = [pytest.mark.gpu, pytest.mark.browser]
 RESTORE = f"{LOAD}\n%cudadoctor restore"
 BUTTONS = ".jp-OutputArea button:visible"
+SHOW = f"{LOAD}\n%cudadoctor show"
+MASKS = """
+class Scans(Dataset):
+    def __len__(self): return 30
+    def __getitem__(self, at):
+        mask = torch.zeros(48, 48, dtype=torch.long)
+        mask[30, 5] = mask[2, 33] = 255 * (at % 2)
+        return torch.rand(3, 48, 48), mask, f"a/long/way/down/to/the/files/scan-{at}.png"
+scans, net = Scans(), nn.Conv2d(3, 2, 1).cuda()
+train, valid = torch.utils.data.Subset(scans, range(20)), torch.utils.data.Subset(scans, range(20, 30))
+"""
+SEGMENT = """
+for part in (train, valid):
+    for x, mask, _ in DataLoader(part, 4):
+        F.cross_entropy(net(x.cuda()), mask.cuda()).item()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +130,47 @@ def test_the_buttons_tell_the_truth(lab):
         expect(failed.get_by_text("model not found").first).to_be_attached()
         expect(failed).not_to_contain_text("model not found", use_inner_text=True)
         expect(visible.filter(has_text="went into cross_entropy")).to_have_count(1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("app", ["lab", "notebook"])
+def test_the_table_of_masks_outlives_the_kernel(lab, app):
+    with lab.open(notebook_of(LOAD, IMPORTS + MASKS, SEGMENT, "%cudacheck --all", SHOW), app, width=520) as tab:
+        card = tab.run(0, 1, 2).locator(".cudadoctor").first
+        expect(card.get_by_role("img", name="Red: 2 of 48×48 pixels")).to_be_visible()
+        expect(card.get_by_text("limit: 1")).to_be_visible()
+        card.get_by_text("Copy this diagnosis").click()
+        card.get_by_role("button", name="Copy").click()
+        tab.page.context.grant_permissions(["clipboard-read"])
+        copied = tab.page.evaluate("navigator.clipboard.readText()")
+        assert "went into `cross_entropy`" in copied and "Versions: Python" in copied and "scan-" not in copied
+
+        checked = tab.run(3)
+        table, rows = checked.locator(".cudadoctor-table"), checked.locator("table:visible tr")
+        expect(table).to_contain_text("Rows 1 to 10 of 15")
+        expect(rows.first.locator("th")).to_have_text(["sample", "file or text", "bad values", "how many", "split"])
+        expect(rows).to_have_count(11)
+        assert rows.nth(1).locator("img").evaluate("image => image.naturalHeight") == 88
+        assert table.locator("table").evaluate("table => table.offsetWidth <= table.parentElement.clientWidth")
+        table.get_by_role("button", name="Next").focus()
+        tab.page.keyboard.press("Enter")
+        expect(table).to_contain_text("Rows 11 to 15 of 15")
+        table.locator("select").first.focus()
+        tab.page.keyboard.press("End")
+        expect(table).to_contain_text("Rows 1 to 5 of 5")
+        with tab.page.expect_download() as download:
+            table.get_by_role("link", name="Download as CSV").click()
+        assert len(download.value.path().read_text().splitlines()) == 16
+        table.get_by_role("button", name="Show elements").click()
+        expect(rows.first).to_contain_text("position")
+
+        tab.restart_from_the_menu()
+        for step in (lambda: None, tab.save_and_reload):
+            step()
+            expect(checked.locator(f"{BUTTONS}, select:visible, a:visible")).to_have_count(0)
+            expect(rows).to_have_count(11)
+            expect(rows.nth(1).locator("img")).to_be_visible()
+        expect(tab.run(4).locator(".cudadoctor-table")).to_contain_text("Rows 1 to 10 of 15")
 
 
 @pytest.mark.long

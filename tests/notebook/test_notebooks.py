@@ -15,6 +15,7 @@ STORIES = {
         "No bad value",
     ],
     "trainer_labels": ["train_set[1203]"],
+    "masks": ["scans[12]", "scans[33]", "scans[40]"],
     "nan_into_bce": ["Traced back to `rates = clicks / views`"],
     "resume": ["step 80: loss 0.2", "went into `model` (from step 90), `optimizer`.", "step 0: loss 0.2"],
 }

@@ -7,11 +7,10 @@ import pexpect
 import pytest
 
 from ..kernels import LOAD, environment, eventually, on_gpu
-from ..programs import LOOKUP, TABLE
+from ..programs import AS_COLAB, LOOKUP, TABLE
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ipython]
 
-AS_COLAB = "get_ipython().__class__ = type('Shell', (type(get_ipython()),), {'__module__': 'google.colab._shell'})"
 BUSY_THREAD = "import threading, time; threading.Thread(target=time.sleep, args=(600,)).start()"
 
 
@@ -22,7 +21,7 @@ def buttons(kernel):
 def test_jupyter_restarts_on_request_even_with_a_thread_alive(new_kernel):
     kernel = new_kernel(TABLE, BUSY_THREAD, JPY_SESSION_NAME="a.ipynb")
     card = kernel.run(LOOKUP)
-    assert buttons(kernel)[0] == "Restart the kernel" and card.widgets
+    assert "Restart the kernel" in buttons(kernel) and card.widgets
     assert "died or crashed. That is expected" in kernel.must("%cudadoctor restart").text
     assert not card.widgets
     assert eventually(lambda: not kernel.manager.is_alive())
@@ -40,7 +39,7 @@ def test_jupyter_restarts_on_request_even_with_a_thread_alive(new_kernel):
 def test_hosted_notebooks_have_a_button_that_saves_and_restarts(new_kernel, setup, variables, menu):
     kernel = new_kernel(setup, "%config CudaDoctor.autosave = False", TABLE, **variables)
     kernel.run(LOOKUP)
-    assert buttons(kernel) == ["Save and restart", "Replay on the CPU", "Stop the replay"]
+    assert buttons(kernel) == ["Replay on the CPU", "Stop the replay", "Save and restart"]
     assert menu in kernel.value("sys.modules['cudadoctor.notebook']._loaded.notebook.front_end.restart")
     kernel.click("Save and restart")
     assert eventually(lambda: not kernel.manager.is_alive())

@@ -85,6 +85,8 @@ class Reporter:
     def on_bad_value(self, report: Report, lead: Lead | None) -> None:
         with self._lock, _harmless():
             if self._has_reported:
+                if _is_in_a_test() and may_fetch_samples():
+                    name_sample(report, lead, _running_frames())
                 return
             fault = self._post(report, time.time())
             if not self._mailbox.weights_folder:
@@ -173,7 +175,13 @@ class _PostingGuard(Guard):
 
     def explain(self, report: Report, lead: Lead | None) -> str:
         self._reporter.on_bad_value(report, lead)
+        if _is_in_a_test():  # pytest prints the error of each test that fails, and the command has only one report
+            return f"{report.findings[0].headline}\n{terminal.text_of(report)}"
         return f"{report.findings[0].headline}. cudadoctor says more {self._reporter.where_to_read_on}."
+
+
+def _is_in_a_test() -> bool:
+    return "PYTEST_CURRENT_TEST" in os.environ and "pytest" in sys.modules
 
 
 def _running_frames() -> list[FrameType]:

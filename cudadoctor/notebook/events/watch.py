@@ -207,6 +207,7 @@ class Watch:
                 frames = [frame for frame, _ in traceback_frames(error.__traceback__ if error else None)]
                 incident.shortcut = name_sample(incident.report, lead, frames)
                 prompt.add_sample()
+                incident.keep_the_diagnosis()
         prompt.offer(cell and Replay(self._replays, [cell]), self._restarter)
         self._replays.warm_up(incident.modules)
 

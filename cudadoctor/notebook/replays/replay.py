@@ -51,6 +51,10 @@ class Replays:
             self.end()
             raise
 
+    def publish(self, report: Report) -> None:
+        publish(report)
+        self._notebook.findings.note_replay(report)
+
     def end(self) -> None:
         if not self._incident:
             self.dismiss_worker()
@@ -83,5 +87,5 @@ class Replay:
             report = session.run(listener)
         finally:
             self._replays.end()
-        publish(report)
+        self._replays.publish(report)
         return report

@@ -56,7 +56,7 @@ class SaveCommands:
             )
         if result.exhausted:
             _mark_as_restored(save, Best.RESTORE_LATEST if archive.is_latest else Best.RESTORE)
-        about = save_list.about(store, save)
+        about = [*save_list.about(store, save), notebook.findings.bring_back(save)]
         if latest and not archive.is_latest:
             about.append(markup.sentence("This save has only one moment, so `--latest` changes nothing."))
         suggests_guard = archive.manifest["is_after_a_failure"] and not notebook.config.guard
@@ -70,7 +70,7 @@ class SaveCommands:
         store = self._notebook.store
         if self._doctor.incident():
             raise UsageError("The CUDA context is still corrupted. Restart the kernel first, with %cudadoctor restart.")
-        return _named(store, which) if which else store.usual() or next(iter(store.survivors()), None)
+        return named_save(store, which) if which else store.usual() or next(iter(store.survivors()), None)
 
     @contextlib.contextmanager
     def restoring(self, save: Save, latest: bool = True) -> Iterator[Watch]:
@@ -122,7 +122,7 @@ class SaveCommands:
         store = self._notebook.store
         if which and not which.isdecimal():
             raise UsageError("%cudadoctor delete takes the number of a save, or nothing to delete them all.")
-        saves = [_named(store, which)] if which else [*store.saves(), *store.survivors()]
+        saves = [named_save(store, which)] if which else [*store.saves(), *store.survivors()]
         text = (
             f"Deleted: {'; '.join(map(save_list.described, saves))}."
             if saves
@@ -148,7 +148,7 @@ class SaveCommands:
                 save=file,
             )
             sources += [later, before] if latest else [before, later]
-        if save := _named(store, which) if which else newest:
+        if save := named_save(store, which) if which else newest:
             sources += reversed(_moments_of(save)) if latest else _moments_of(save)
         elif not incident:
             sources.append(_Source("as they are now", self._copying.present_weights))
@@ -183,7 +183,7 @@ def _moments_of(save: Save) -> list[_Source]:
     ]
 
 
-def _named(store: Store, which: str) -> Save:
+def named_save(store: Store, which: str) -> Save:
     """The save with this number or path."""
     if which.isdecimal():
         saves = store.saves()

@@ -88,4 +88,5 @@ class Restarter:
         is_repeat = self._refusal and notebook.shell.execution_count <= self._refusal[1] + 1
         replacing = self._refusal[0].file if self._refusal and is_repeat else None
         saved = notebook.copying.save_the_present(notebook.store, replacing)
+        notebook.findings.keep_with(saved.file)
         return saved, save_cards.what_is_safe(saved, notebook.store, save_cards.AS_THEY_ARE)

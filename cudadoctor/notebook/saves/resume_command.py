@@ -77,7 +77,7 @@ class ResumeCommand:
             resuming.mark_as_failed_cell(notebook.cell_now)
         notebook.copying.adopt_restored_variables()
         resuming.enter_cell(notebook.cell_now, has_started=True)
-        about = save_list.about(store, save)
+        about = [*save_list.about(store, save), notebook.findings.bring_back(save)]
         Outlet(resume_cards.resumed_card(restored, outcome, waiting, about, is_here=resuming.is_in_failed_cell))
         if here:
             self._check_the_mark()

@@ -16,7 +16,8 @@ from ..outlets import Outlet
 from ..replays.replay import Replay
 from ..saves import next_steps, save_cards
 from ..saves.restart import Restarter
-from .panel import Panel, button
+from .controls import beside_its_command, button
+from .panel import Panel
 from .showing import ReplayButton
 
 
@@ -53,14 +54,15 @@ class Prompt:
             panel.note_click()
             restarter.restart(panel.say, self._incident)
 
-        buttons = []
+        controls = []
+        if replay_button := replay and ReplayButton("Replay on the CPU", "%cudacheck", replay, Options()):
+            controls.append(replay_button.control)
         if self._front_end.relaunches:
-            buttons.append(button("Restart the kernel" if self._incident.saved else "Save and restart", "primary"))
-            buttons[0].on_click(restart)
-        if replay_button := replay and ReplayButton("Replay on the CPU", replay, Options()):
-            buttons += replay_button.widgets
-        if buttons:
-            panel = Panel(self._notebook, buttons)
+            restart_button = button("Restart the kernel" if self._incident.saved else "Save and restart", "primary")
+            restart_button.on_click(restart)
+            controls.append(beside_its_command("%cudadoctor restart", restart_button))
+        if controls:
+            panel = Panel(self._notebook, controls)
             if replay_button:
                 replay_button.place(panel)
 
@@ -74,6 +76,7 @@ class Prompt:
                 lead="The CUDA context is corrupted.",
             ),
             next_step,
+            cards.to_share(self._incident.report),
         )
 
     def _answer(self) -> Markup:

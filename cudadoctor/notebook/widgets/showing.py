@@ -21,8 +21,8 @@ from ...report import Report
 from ..notebook import Notebook
 from ..outlets import Outlet
 from ..replays.replay import Replay
-from .panel import Panel, button
-from .table import tabled_finding
+from .controls import beside_its_command, button, row
+from .panel import Panel, show_report
 
 _FIND_ALL, _STOP = "Find all bad samples", "Stop the replay"
 
@@ -31,10 +31,10 @@ def _progress_line(progress: Progress) -> Markup:
     return markup.notice(f"Replaying on the CPU. {progress}")
 
 
-def _has_more(report: Report) -> bool:
-    """Whether `--all` would find more bad samples."""
+def _command_for_more(report: Report) -> str | None:
+    """The command with `--all`, if that would find more bad samples."""
     offers = (one for one in report.remarks if Topic.of(one) in (Topic.MORE_TO_READ, Topic.SPLITS_NOT_READ))
-    return bool(report.findings) and any(one["command"] for one in offers)
+    return next((one["command"] for one in offers if one["command"] and report.findings), None)
 
 
 class InCell:
@@ -90,33 +90,36 @@ def replay_in_cell(notebook: Notebook, replay: Replay, options: Options) -> None
         raise UsageError(f"The replay could not start: {error}. Your kernel was not affected.") from None
     finally:
         listener.finish()
-    if not (front_end.can_update and tabled_finding(report)):
-        Outlet(cards.replay_card(report))
-    elif front_end.has_buttons and _has_more(report):
-        find_all = ReplayButton(_FIND_ALL, replay, options._replace(all=True, data_only=False, timeout=None))
-        find_all.place(Panel(notebook, find_all.widgets, report))
-    else:
-        Panel(notebook, [], report)
+    command = _command_for_more(report) if front_end.has_buttons else None
+    for_all = options._replace(all=True, data_only=False, timeout=None)
+    find_all = ReplayButton(_FIND_ALL, command, replay, for_all) if command else None
+    panel = show_report(notebook, report, cards.report_card(report), [find_all.control] if find_all else [])
+    if panel and find_all:
+        find_all.place(panel)
 
 
 class ReplayButton:
     """A button that starts a replay, and one that stops it.
 
-    The replay runs in a thread, because an interrupt does not reach a button's handler everywhere.
+    The replay runs in a thread, because an interrupt does not reach a button's handler everywhere. Colab would show
+    nothing of that, so there it runs in the handler, and an interrupt stops it.
     """
 
-    def __init__(self, label: str, replay: Replay, options: Options) -> None:
+    def __init__(self, label: str, command: str, replay: Replay, options: Options) -> None:
         self._start_button, self._stop_button = button(label), button(_STOP)
         self._start_button.on_click(self._start)
         self._stop_button.on_click(lambda _: self._stop())
-        self.widgets = [self._start_button, self._stop_button]
+        self.control = row()
+        self._offer(label, command)
         self._replay = replay
         self._options = options
         self._printed, self._known, self._shown = "", NOTHING, NOTHING
+        self._uses_a_thread = True
         self._set_running(is_running=False)
 
     def place(self, panel: Panel) -> None:
         self._panel = panel
+        self._uses_a_thread = panel.front_end.hears_threads
 
     def progress(self, progress: Progress) -> None:
         if self._is_stopping:
@@ -133,10 +136,14 @@ class ReplayButton:
     def so_far(self, report: Report) -> None:
         self._known = cards.so_far(report)
 
+    def _offer(self, label: str, command: str) -> None:
+        self._start_button.description = label
+        self.control.children = beside_its_command(command, self._start_button, self._stop_button).children
+
     def _set_running(self, is_running: bool) -> None:
         self._is_running, self._is_stopping = is_running, False
         self._start_button.disabled = is_running
-        self._stop_button.layout.display = None if is_running else "none"
+        self._stop_button.layout.display = None if is_running and self._uses_a_thread else "none"
 
     def _stop(self) -> None:
         self._is_stopping = self._is_running
@@ -154,18 +161,22 @@ class ReplayButton:
         except Exception as error:
             self._complain(error)
             self._set_running(is_running=False)
-        else:
+            return
+        if self._uses_a_thread:
             threading.Thread(target=self._run, name="cudadoctor", daemon=True).start()
+        else:
+            self._run()
 
     def _run(self) -> None:
         try:
             report = self._replay.run(self)
-            self._panel.show(cards.replay_card(report))
+            self._panel.show(cards.report_card(report))
             self._panel.show_table(report)
-            if _has_more(report):
-                self._start_button.description, self._options = _FIND_ALL, self._options._replace(all=True)
+            if command := _command_for_more(report):
+                self._options = self._options._replace(all=True)
+                self._offer(_FIND_ALL, command)
             elif self._options.all and report.findings:
-                self._start_button.layout.display = "none"  # there is nothing more to find
+                self.control.layout.display = "none"  # there is nothing more to find
         except Exception as error:
             self._complain(error)
         finally:

@@ -1,70 +1,103 @@
-"""The table of bad elements: a widget that sorts and pages a pandas frame."""
+"""The table of bad samples: a widget that filters, sorts and pages them, and offers them as a file."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import base64
+from typing import Any
 
 import ipywidgets as widgets
 
-from ...render import cards, markup
-from ...render.cards import PAGE_ROWS
-from ...report import Finding, Report
+from ...render import markup, tables
+from ...render.files import csv_of
+from ...render.tables import PAGE_ROWS
+from ...report import Report
+from .controls import beside_its_command, button, row
 
-if TYPE_CHECKING:
-    import pandas
-
-
-def tabled_finding(report: Report) -> Finding | None:
-    return next((finding for finding in report.findings if finding.has_table), None)
+_SMALL = {"width": "auto", "flex": "none", "max_width": "100%"}
+_MOST_ROWS_FOR_A_LINK = 1000
 
 
 class Table(widgets.VBox):
-    """The bad values of a report, a page at a time."""
+    """A report's rows, a page at a time. Only that page is sent to the browser."""
 
-    def __init__(self, report: Report) -> None:
-        self._finding = next(finding for finding in report.findings if finding.elements)
-        self._all_rows = self._finding.rows
-        self._frame: pandas.DataFrame = report.to_frame()
-        self._start = 0
-        small = {"width": "auto", "flex": "none"}
-        self._rows, self._counter = widgets.HTML(), widgets.Label()
-        columns = [name for name in self._frame.columns if name != "valid"]
-        self._column = widgets.Dropdown(options=[(f"Sort by {name}", name) for name in columns], layout=small)
-        self._descending = widgets.ToggleButton(description="Descending", layout=small)
-        self._back = widgets.Button(description="Previous", layout=small)
-        self._forward = widgets.Button(description="Next", layout=small)
-        for control in (self._column, self._descending):
-            control.observe(self._sort, "value")
+    def __init__(self, report: Report, style: str = "") -> None:
+        """`style` is CSS that holds for as long as the table is on the page."""
+        self._report, self._style = report, style
+        self._listings = tables.listings(report)
+        self._listing = self._listings[0]
+        self._page, self._counter, self._controls = widgets.HTML(), widgets.Label(), row()
+        self._order = widgets.Dropdown(layout=_SMALL)
+        self._descending = widgets.ToggleButton(description="Descending", layout=_SMALL)
+        names = dict.fromkeys(one.split for one in report.bad_samples)
+        self._split = widgets.Dropdown(options=[("All splits", ""), *((f"Only {one}", one) for one in names)])
+        self._split.layout = _SMALL
+        self._back, self._forward, self._switch = button("Previous"), button("Next"), button("")
         self._back.on_click(lambda _: self._turn_to(self._start - PAGE_ROWS))
         self._forward.on_click(lambda _: self._turn_to(self._start + PAGE_ROWS))
-
-        controls = [self._column, self._descending] if len(self._frame) > 1 else []
-        controls += [self._back, self._forward] if len(self._frame) > PAGE_ROWS else []
-        controls += [self._counter] if self._finding.row_count != 1 else []
-        super().__init__([self._rows, widgets.HBox(controls, layout={"flex_flow": "row wrap"})])
+        self._switch.on_click(lambda _: self._list(self._other))
+        super().__init__([self._page, self._controls, _download(report, len(self._listing.rows))])
         self.add_class("cudadoctor-table")
         self.add_class("cudadoctor-widget")
-        self._turn_to(0)
+        self._list(self._listing)
+        for control in (self._order, self._descending, self._split):
+            control.observe(self._arrange, "value")
 
-    def _sort(self, _: Any) -> None:
-        rows, ascending = self._frame.sort_index(), not self._descending.value
-        if self._column.value in ("position", "variable"):  # row-major, where text would put [10] before [2]
-            self._frame = rows.sort_index(ascending=ascending)
+    @property
+    def _other(self) -> tables.Listing:
+        return self._listings[1] if self._listing is self._listings[0] else self._listings[0]
+
+    @property
+    def _can_filter(self) -> bool:
+        return self._listing.noun == tables.SAMPLE and len(self._split.options) > 2
+
+    def _list(self, listing: tables.Listing) -> None:
+        self._listing = listing
+        self._order.options = [(f"Sort by {name}", name) for name in listing.orders]
+        self._order.index = 0
+        controls = [self._back, self._forward] if len(listing.rows) > PAGE_ROWS else []
+        controls += [self._counter] if listing.total > 1 else []
+        controls += [self._split] if self._can_filter else []
+        controls += [self._order, self._descending] if len(listing.rows) > 1 else []
+        if len(self._listings) > 1:
+            self._switch.description = "Show elements" if listing.noun == tables.SAMPLE else "Show samples"
+            controls.append(self._switch)
+        self._controls.children = controls
+        self._arrange()
+
+    def _arrange(self, _: Any = None) -> None:
+        rows, self._total = self._listing.rows, self._listing.total
+        if self._can_filter and (split := self._split.value):
+            rows = [one for one in rows if one.split == split]
+            self._total = max([len(rows), *(one.bad for one in self._report.coverage if one.dataset == split)])
+        if key := self._listing.orders.get(self._order.value):
+            self._rows = sorted(rows, key=key, reverse=self._descending.value)
         else:
-            key = _natural_order if self._column.value == "sample" else None
-            self._frame = rows.sort_values(self._column.value, ascending=ascending, kind="stable", key=key)
+            self._rows = list(reversed(rows) if self._descending.value else rows)
+        self._start = 0
         self._turn_to(0)
 
     def _turn_to(self, start: int) -> None:
-        kept, total = len(self._frame), self._frame.attrs["count"]
+        kept = len(self._rows)
         self._start = start if 0 <= start < kept else self._start  # clicks can outrun the disabling
         end = min(self._start + PAGE_ROWS, kept)
-        rows = [self._all_rows[at] for at in self._frame.index[self._start : end]]
-        self._rows.value = markup.box(markup.PLAIN, cards.bad_values(self._finding, rows), slim=True).html
-        of = f"the first {kept:,} of {total:,}" if kept < total else f"{total:,}"
+        page = markup.box(markup.PLAIN, self._listing.draw(self._rows[self._start : end]), slim=True)
+        self._page.value = f"<style>{self._style}</style>{page.html}"
+        of = f"the first {kept:,} of {self._total:,}" if kept < self._total else f"{self._total:,}"
         self._counter.value = f"Rows {self._start + 1:,} to {end:,} of {of}"
         self._back.disabled, self._forward.disabled = not self._start, end == kept
 
 
-def _natural_order(samples: pandas.Series) -> pandas.Series:
-    return samples.map(lambda text: (len(str(text)), str(text)))
+def _download(report: Report, rows: int) -> widgets.Widget:
+    """A link that holds the file itself, since no other way works on every host. A large one is made on request."""
+    link, make = widgets.HTML(), button("Make a CSV file")
+
+    def offer(_: Any = None) -> None:
+        address = f"data:text/csv;base64,{base64.b64encode(csv_of(report)).decode()}"
+        style = "color:inherit;text-decoration:underline;margin-right:8px"
+        link.value = f'<a download="bad_samples.csv" href="{address}" style="{style}">Download as CSV</a>'
+        make.layout.display = "none"
+
+    make.on_click(offer)
+    if rows <= _MOST_ROWS_FOR_A_LINK:
+        offer()
+    return beside_its_command("%cudadoctor csv bad_samples.csv", make, link)

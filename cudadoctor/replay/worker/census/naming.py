@@ -57,9 +57,9 @@ class Namer:
         if not texts and (place := self.place(sample.index)):
             texts = adapter_for(place[0].holder).texts(place[1])
         tokens = numbers_of(leaves.get(("input_ids",)))
-        if not texts and tokens is not None and self._tokenizer:
-            known = [one for one in tokens.reshape(-1)[:_FIRST_TOKENS].tolist() if 0 <= one < len(self._tokenizer)]
-            texts = [self._tokenizer.decode(known, skip_special_tokens=True)]
+        if not texts and tokens is not None and self.tokenizer:
+            known = [one for one in tokens.reshape(-1)[:_FIRST_TOKENS].tolist() if 0 <= one < len(self.tokenizer)]
+            texts = [self.tokenizer.decode(known, skip_special_tokens=True)]
         return shortened(max(texts, key=len, default="")) or None
 
     def dataset_name(self) -> str | None:
@@ -87,7 +87,7 @@ class Namer:
         return [*(entry for entry in self._objects if entry[0].isidentifier()), *parts, *self._objects]
 
     @functools.cached_property
-    def _tokenizer(self) -> Any:
+    def tokenizer(self) -> Any:
         """The user's tokenizer, if there is no doubt which."""
         found = {
             id(value): value for _, value in self._objects if not isinstance(value, Tensor) and is_tokenizer(value)

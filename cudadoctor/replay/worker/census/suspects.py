@@ -14,7 +14,7 @@ import torch
 from ....advice import Evidence
 from ....advice.names import instances
 from ....own_errors import harmless
-from ....report import Number, plain_number
+from ....report import Number, Picture, plain_number
 from ..cuda import marks
 from ..following import How
 from ..following.story import is_a_constant
@@ -22,6 +22,7 @@ from ..loaders import Batch, Epoch, Feed, Sample, as_in_a_loader
 from .counting import Bad
 from .datasets import Concatenation, Table, Tensors, adapter_for, unwrapped
 from .naming import Namer
+from .picturing import fields_of, with_limit_marked, with_values_marked
 from .records import records_behind
 from .rereading import Rereading
 from .sources import Columns, Field, Length, Rows, Trace, is_written_out
@@ -126,6 +127,21 @@ class Suspects:
             self._abouts[bad.index] = self._about_in_table(bad.index)
         return self._abouts[bad.index]
 
+    def picture_of(self, bad: Bad) -> Picture | None:
+        """It loads the sample once more."""
+        source = self.source
+        if isinstance(source, Rows):
+            return with_values_marked({(): source.array[bad.index]}, (), self._stored_values(bad, source), None)
+        if not (source and source.batch.indices):
+            return None
+        with self.reading():
+            fields = {}
+            with contextlib.suppress(Exception):  # the dataset's own
+                fields = fields_of(self._feed.samples([bad.index])[0], self._feed)
+            if isinstance(source, Length):
+                return with_limit_marked(fields, source.limit, self._namer.tokenizer)
+            return with_values_marked(fields, source.path, self._stored_values(bad, source), self._namer.tokenizer)
+
     def name_of(self, index: Any) -> str | None:
         if not self.may_name or (self.batch and not self.batch.indices):
             return None
@@ -178,6 +194,12 @@ class Suspects:
         shown = max(len(self.evidence.finding.elements), 1)
         self.owners = {number: bad for number, bad in pairs if bad and number < shown}
         self.found = {bad.index: bad for _, bad in pairs if bad}
+
+    def _stored_values(self, bad: Bad, source: Field | Rows) -> list[Number]:
+        """A sample's bad values as it holds them. If the code alters them, only the first batch's are known."""
+        given = self.trace.values.reshape(-1)[self.trace.bad[source.ids]]
+        stored, given_values = ({*map(plain_number, one.unique().tolist())} for one in (source.values, given))
+        return bad.values if stored == given_values else list(stored)
 
     def _own_value(self, bad: Bad) -> Number:
         """What a sample holds in the place of its first bad value."""

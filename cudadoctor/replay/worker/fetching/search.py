@@ -19,6 +19,7 @@ from ....rules.pieces import ravel
 from ...fetching import Fetched
 from ...job import Shortcut
 from ..census import Field, Namer, Trace
+from ..census.picturing import fields_of, with_limit_marked, with_values_marked
 from ..census.verifying import length_of, samples_behind
 from ..following import View
 from ..loaders import Batch, Epoch, Path, Sample, leaves_of, numbers_of
@@ -40,6 +41,8 @@ class _Hit(NamedTuple):
     sample: Sample
     path: Path
     count: int  # type: ignore[assignment]
+    limit: int | None = None
+    """The greatest legal length, if the sample is too long."""
 
 
 class Search:
@@ -77,9 +80,10 @@ class Search:
         if same_hits := [hit for hit in hits if hit.likeness is Likeness.SAME]:
             # Had an earlier batch had it, that one would have failed.
             hit = min((one for one in same_hits if one.batch.source is same_hits[0].batch.source), key=_number)
-            return Fetched([vars(self._named(hit))], self._shortcut_to(hit.batch))
+            return Fetched([vars(self._named(hit, has_picture=True))], self._shortcut_to(hit.batch))
         distinct = {(id(hit.batch.feed.dataset), hit.sample.index): hit for hit in sorted(hits, key=_number)}
-        return Fetched([vars(self._named(hit)) for hit in list(distinct.values())[:_MOST_CANDIDATES]])
+        chosen = list(distinct.values())[:_MOST_CANDIDATES]
+        return Fetched([vars(self._named(hit, has_picture=len(chosen) == 1)) for hit in chosen])
 
     def _hits_in(self, batch: Candidate) -> Iterator[_Hit]:
         samples, known_rows = self._fetch(batch)
@@ -135,9 +139,9 @@ class Search:
         for source in trace.lengths():
             length, sample = max(((length_of(one, source), one) for one in samples), key=lambda one: one[0])
             if length > source.limit:
-                yield _Hit(Likeness.SAME, batch, sample, source.path, length - source.limit)
+                yield _Hit(Likeness.SAME, batch, sample, source.path, length - source.limit, source.limit)
 
-    def _named(self, hit: _Hit) -> BadSample:
+    def _named(self, hit: _Hit, has_picture: bool) -> BadSample:
         feed, index, program = hit.batch.feed, hit.sample.index, self._lead.program
         namer = Namer(list(instances(program.namespace, object, depth=3)), feed, hit.path)
         labels = Labels(feed, self._frames, program)
@@ -148,7 +152,13 @@ class Search:
         position = place.index if type(place.index) is int else repr(place.index)
         assert self._finding.value is not None
         values, about = [self._finding.value], namer.about(hit.sample)
-        return BadSample(place.expression, place.dataset, position, values, hit.count, about, labels.dataset())
+        sample = BadSample(place.expression, place.dataset, position, values, hit.count, about, labels.dataset())
+        if has_picture and hit.limit is not None:
+            sample.picture = with_limit_marked(fields_of(hit.sample, feed), hit.limit, namer.tokenizer)
+        elif has_picture:
+            marked = [*values, *self._finding.bad_values]
+            sample.picture = with_values_marked(fields_of(hit.sample, feed), hit.path, marked, namer.tokenizer)
+        return sample
 
     def _shortcut_to(self, batch: Candidate) -> Shortcut | None:
         """The way to a batch that a replay would take long to come to."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, cast
 
@@ -20,6 +21,9 @@ from ..pristine import is_true_name
 from .labels import Labels, Place
 from .splits import Split
 from .steps import Step
+
+_MOST_PICTURES, _SECONDS_FOR_PICTURES = 30, 2.0
+_COST_OF_NO_PICTURE = 10  # so that data which has none is soon left alone
 
 
 class Breach(NamedTuple):
@@ -44,6 +48,8 @@ class Culprits:
         """The checks whose field has been read for the whole dataset, as a column."""
         self.split, self._labels, self._program, self._on_news = split, labels, program, on_news
         self._census: tuple[Hashable, Counter] | None = None
+        self._pictures_left = _MOST_PICTURES
+        self._seconds_for_pictures = _SECONDS_FOR_PICTURES
 
     def add_batch(self, route: Hashable, trace: Trace, is_ours: Callable[[Any], bool]) -> bool:
         """Adds the samples behind the bad values of one step, and says whether there were any."""
@@ -120,7 +126,14 @@ class Culprits:
     def _sample_of(self, bad: Bad) -> BadSample:
         assert self.suspects
         place, about = self.place_of(bad.index, self.suspects), self.suspects.about_bad(bad)
-        return BadSample(place.expression, place.dataset, place.index, bad.values, bad.count, about, self.split.name)
+        sample = BadSample(place.expression, place.dataset, place.index, bad.values, bad.count, about, self.split.name)
+        if self._pictures_left > 0 and self._seconds_for_pictures > 0 and bad.index not in self.split.bad:
+            began = time.monotonic()
+            with harmless():
+                sample.picture = self.suspects.picture_of(bad)
+            self._seconds_for_pictures -= time.monotonic() - began
+            self._pictures_left -= 1 if sample.picture else _COST_OF_NO_PICTURE
+        return sample
 
 
 def suspects_of(trace: Trace, program: Program) -> Suspects:

@@ -1,0 +1,54 @@
+"""The newest diagnosis. It is kept beside the save, so that its list of samples needs no second replay."""
+
+from __future__ import annotations
+
+import contextlib
+
+from ..machine import scratch
+from ..render import markup
+from ..render.files import NotAReport, json_of, read_report
+from ..render.markup import NOTHING, Markup
+from ..report import Report, last_report, publish
+from ..saves import Save
+
+
+class Findings:
+    """The report that `%cudadoctor show` shows, and the save that it is kept with."""
+
+    def __init__(self) -> None:
+        self.report: Report | None = None
+        self._save: Save | None = None
+
+    def note_failure(self, report: Report) -> None:
+        """Takes the report on a dead context, which has no save yet."""
+        self.report = report
+        self._save = None
+
+    def note_replay(self, report: Report) -> None:
+        """Takes a replay's report, unless that has less to say, as when the user is trying a fix."""
+        if report.findings and (report.bad_samples or not (self.report and self.report.bad_samples)):
+            self.report = report
+            self.keep_with(self._save)
+
+    def keep_with(self, save: Save | None) -> None:
+        self._save = save
+        if save and self.report and self.report.findings and save.path.exists():
+            try:
+                with scratch.replacing(save.report_path) as file:
+                    file.write(json_of(self.report).encode())
+            except OSError:  # the disk may be full, and the save matters more
+                self._save = None
+
+    def is_kept(self, report: Report) -> bool:
+        return report is self.report and self._save is not None and self._save.report_path.exists()
+
+    def bring_back(self, save: Save) -> Markup:
+        """Takes the report of a save that is being restored, unless there is a newer one. It says so, if that helps."""
+        with contextlib.suppress(NotAReport):
+            if not self.report:
+                self.report = read_report(save.report_path)
+                if not last_report():
+                    publish(self.report)
+                if self.report.bad_samples:
+                    return markup.aside("`%cudadoctor show` lists the bad samples again.")
+        return NOTHING

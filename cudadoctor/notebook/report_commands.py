@@ -1,0 +1,60 @@
+"""The commands that use the newest diagnosis: `%cudadoctor show`, `csv` and `share`. They need no torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from IPython.core.error import UsageError
+
+from ..render import cards, markup, tables
+from ..render.files import NotAReport, csv_of, read_report
+from ..report import Report, last_report, publish
+from ..words import counted
+from .notebook import Notebook
+from .outlets import Outlet
+from .saves.commands import named_save
+
+
+def show(notebook: Notebook, which: str) -> None:
+    from .widgets.panel import show_report  # ipywidgets is slow to import
+
+    report = _chosen(notebook, which)
+    publish(report)
+    show_report(notebook, report, cards.report_card(report, then=markup.NOTHING), [])
+
+
+def write_csv(notebook: Notebook, file: str) -> None:
+    report = _chosen(notebook, "")
+    listing = next(iter(tables.listings(report)), None)
+    if not listing:
+        raise UsageError("The newest diagnosis has no table, so nothing was written.")
+    path = Path(file).expanduser()
+    try:
+        with path.open("xb") as opened:
+            opened.write(csv_of(report))
+    except OSError as error:
+        raise UsageError(f"{path} was not written: {error.strerror}. Give another name.") from None
+    of = f" of {listing.total:,}" if listing.total > len(listing.rows) else ""
+    Outlet(markup.notice(f"`{path}` has {counted(len(listing.rows), listing.noun)}{of}."))
+
+
+def share(notebook: Notebook) -> None:
+    print(markup.printable((last_report() or _chosen(notebook, "")).to_markdown()))
+
+
+def _chosen(notebook: Notebook, which: str) -> Report:
+    """`which` is the number or the path of a save, or the path of a report."""
+    if not which and (report := notebook.findings.report or last_report()):
+        return report
+    if which.endswith(".json"):
+        path = Path(which).expanduser()
+    else:
+        save = named_save(notebook.store, which) if which else notebook.store.usual()
+        if not (save and save.report_path.exists()):
+            raise UsageError("No diagnosis is kept. To make one, put %%cudacheck at the top of the cell that fails.")
+        path = save.report_path
+    try:
+        notebook.findings.report = read_report(path)
+    except NotAReport as error:
+        raise UsageError(str(error)) from None
+    return notebook.findings.report

@@ -1,0 +1,59 @@
+"""A report in a file: all of it as JSON, or its table as CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from ..report import EXTRA_COLUMNS, SAMPLE_COLUMNS, Report
+from . import cards, tables, terminal
+
+_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+class NotAReport(ValueError):
+    """A file that cannot be shown. Its message says why."""
+
+
+def json_of(report: Report) -> str:
+    """The text of `to_dict()`, without its copy of every row."""
+    return json.dumps(report, default=vars)
+
+
+def read_report(path: Path) -> Report:
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)  # so that a model's weights are not read whole
+            data = json.loads(start + file.read()) if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") else None
+        report = Report.from_dict(data)  # type: ignore[arg-type]
+        if report.verdict not in ("found", "clean", "inconclusive"):
+            raise ValueError(report.verdict)
+        terminal.text_of(report)  # a key with the wrong kind of value shows only here
+        cards.report_card(report)
+    except OSError as error:
+        raise NotAReport(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise NotAReport(f"{path} is not a report from cudadoctor. `--report FILE` writes one.") from None
+    return report
+
+
+def csv_of(report: Report) -> bytes:
+    """The bad samples, or else the bad elements. It starts with the mark by which Excel knows UTF-8."""
+    columns: tuple[str, ...]
+    if tables.of_samples(report):
+        columns, rows = SAMPLE_COLUMNS, [vars(one) for one in report.bad_samples]
+    else:
+        rows = [row for finding in report.findings if finding.has_table for row in finding.rows]
+        columns = ("position", "value", *(key for key in EXTRA_COLUMNS if any(row.get(key) for row in rows)))
+    text = io.StringIO()
+    csv.writer(text).writerows([columns, *([_as_text(row.get(key)) for key in columns] for row in rows)])
+    return text.getvalue().encode("utf-8-sig", "backslashreplace")
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run a text such as `=A1` as a formula, unless a quote comes first."""
+    is_risky = isinstance(value, str) and value.lstrip(" ").startswith(_STARTS_A_FORMULA)
+    return f"'{value}" if is_risky else value

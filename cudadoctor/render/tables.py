@@ -1,0 +1,108 @@
+"""The rows of a report's table: one for each bad sample, or one for each bad element."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..report import EXTRA_COLUMNS, BadSample, Finding, Report
+from ..words import counted, number_text
+from ..words.findings import sample_name, values_text
+from . import figures, markup
+from .markup import NOTHING, Markup
+
+PAGE_ROWS = 10
+SAMPLE, ELEMENT = "bad sample", "bad value"
+
+
+class Listing(NamedTuple):
+    """Some rows, and how to sort and draw them."""
+
+    noun: str
+    rows: Sequence[Any]
+    total: int
+    """How many rows there would be if none were left out."""
+    orders: dict[str, Callable[[Any], Any] | None]
+    """A sort key for each column. None keeps the rows as they are, and comes first."""
+    draw: Callable[[Sequence[Any]], Markup]
+
+    def first_page(self) -> Markup:
+        shown = self.rows[:PAGE_ROWS]
+        share = "" if len(shown) == self.total else f", the first {len(shown)}"
+        return markup.join(markup.aside(f"{counted(self.total, self.noun)}{share}:"), self.draw(shown))
+
+
+def listings(report: Report) -> list[Listing]:
+    """The samples if they can be told apart, and then the elements."""
+    finding = next((finding for finding in report.findings if finding.has_table), None)
+    return [*filter(None, [of_samples(report), of_elements(finding) if finding else None])]
+
+
+def of_samples(report: Report) -> Listing | None:
+    samples = report.bad_samples
+    if not any(one.sample or one.about or one.index is not None for one in samples):
+        return None
+    has_pictures = any(one.picture for one in samples)
+    orders: dict[str, Callable[[BadSample], Any] | None] = {"pictures first": None} if has_pictures else {}
+    orders["sample"] = (lambda one: _natural(one.dataset, one.index)) if has_pictures else None
+    if any(one.about for one in samples):
+        orders["file or text"] = lambda one: one.about or ""
+    orders["bad value"] = lambda one: _numeric(one.values[0])
+    orders["how many"] = lambda one: one.count
+    total = max(len(samples), sum(one.bad for one in report.coverage))
+    draw = functools.partial(sample_grid, with_split=len(report.coverage) > 1 or _has_splits(samples))
+    return Listing(SAMPLE, sorted(samples, key=lambda one: not one.picture), total, orders, draw)
+
+
+def of_elements(finding: Finding) -> Listing:
+    rows = finding.rows
+    orders: dict[str, Callable[[Any], Any] | None] = {"position": None, "value": lambda row: _numeric(row["value"])}
+    for key in EXTRA_COLUMNS[1:]:  # `variable` is in the order of `position`
+        if any(row.get(key) for row in rows):
+            orders[key] = functools.partial(lambda key, row: _natural("", row.get(key)), key)
+    return Listing(ELEMENT, rows, finding.row_count, orders, functools.partial(_element_grid, finding))
+
+
+def sample_grid(samples: Sequence[BadSample], with_split: bool, with_pictures: bool = True) -> Markup:
+    columns: dict[str, Sequence[str | Markup]] = {
+        "sample": list(map(sample_name, samples)),
+        "file or text": [_about(one) if with_pictures and one.picture else one.about or "" for one in samples],
+        "bad values": list(map(values_text, samples)),
+        "how many": [f"{one.count:,}" for one in samples],
+        "split": [one.split for one in samples] if with_split else [],
+    }
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    return markup.grid(list(columns), zip(*columns.values()), wraps=True)
+
+
+def _about(sample: BadSample) -> Markup:
+    picture = figures.picture(sample.picture)
+    about = markup.verbatim(sample.about) if sample.about else NOTHING
+    return Markup(about.html + picture.html, about.text or picture.text)
+
+
+def _has_splits(samples: Sequence[BadSample]) -> bool:
+    return any(one.split != one.dataset for one in samples)
+
+
+def _element_grid(finding: Finding, rows: Sequence[dict[str, Any]]) -> Markup:
+    extra = [key for key in EXTRA_COLUMNS if any(_text(row.get(key)) for row in rows)]
+    cells = [
+        [_text(row["position"]), number_text(row["value"]), finding.valid_text, *(_text(row.get(key)) for key in extra)]
+        for row in rows
+    ]
+    return markup.grid(["position", "value", "valid range", *extra], cells)
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else str(value)
+
+
+def _natural(group: str, value: Any) -> tuple[str, int, str]:
+    """Puts `data[2]` before `data[10]`."""
+    return group, len(_text(value)), _text(value)
+
+
+def _numeric(value: Any) -> tuple[bool, float]:
+    return value == "nan", 0 if value == "nan" else float(value)

@@ -1,0 +1,50 @@
+"""The picture of one bad sample."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ....pictures import channel_axis, is_a_plane, texts
+from ....report import Number, Picture
+from ..loaders import Feed, Path, Sample, numbers_of
+
+_TOKENS = ("input_ids",)
+
+Fields = dict[Path, np.ndarray]
+
+
+def fields_of(sample: Sample, feed: Feed) -> Fields:
+    """A sample's fields as its loader gives them, without the batch's axis. Empty if it cannot be a batch alone."""
+    with contextlib.suppress(Exception):  # the collate function's own
+        arrays = {path: numbers_of(tensor) for path, tensor in feed.batch_of([sample]).items()}
+        return {path: array[0] for path, array in arrays.items() if array is not None and array.shape[:1] == (1,)}
+    return {}
+
+
+def with_values_marked(fields: Fields, path: Path, values: Sequence[Number], tokenizer: Any) -> Picture | None:
+    """The field with these values marked. For a label of the whole sample, it is the sample's image."""
+    if (field := fields.get(path)) is None:
+        return None
+    bad = np.isin(field, [float(one) for one in values]) | (("nan" in values) & (field != field))
+    if not bad.any():
+        return None  # a random crop may have left them out this time
+    if path == _TOKENS and field.ndim == 1 and tokenizer is not None:
+        return texts.bad_token(field.tolist(), int(bad.argmax()), texts.decoder_of(tokenizer))
+    image = next((one for own, one in fields.items() if own != path and channel_axis(one.shape) is not None), None)
+    has_pixels = is_a_plane(field.shape) or channel_axis(field.shape) is not None
+    if image is None and not has_pixels:
+        return None
+    from ....pictures import images
+
+    return images.marked(field, bad, beside=image) if has_pixels or image is None else images.plain(image)
+
+
+def with_limit_marked(fields: Fields, limit: int, tokenizer: Any) -> Picture | None:
+    ids = fields.get(_TOKENS)
+    if ids is None or tokenizer is None or ids.ndim != 1 or len(ids) <= limit:
+        return None
+    return texts.past_the_limit(ids.tolist(), limit, texts.decoder_of(tokenizer))
