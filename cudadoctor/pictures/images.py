@@ -14,7 +14,7 @@ from . import channel_axis
 
 _SIDE, _GAP, _RING = 88, 4, 6
 _RED = (255, 32, 32)
-_DARKEST, _LIGHTEST = 24, 216
+_DARKEST, _LIGHTEST = 56, 224
 _MOST_RINGS = 12
 _MOST_VALUES = 4
 

@@ -43,9 +43,9 @@ def of_samples(report: Report) -> Listing | None:
     samples = report.bad_samples
     if not any(one.sample or one.about or one.index is not None for one in samples):
         return None
-    has_pictures = any(one.picture for one in samples)
-    orders: dict[str, Callable[[BadSample], Any] | None] = {"pictures first": None} if has_pictures else {}
-    orders["sample"] = (lambda one: _natural(one.dataset, one.index)) if has_pictures else None
+    some_have_pictures = len({bool(one.picture) for one in samples}) > 1
+    orders: dict[str, Callable[[BadSample], Any] | None] = {"picture": None} if some_have_pictures else {}
+    orders["sample"] = (lambda one: _natural(one.dataset, one.index)) if some_have_pictures else None
     if any(one.about for one in samples):
         orders["file or text"] = lambda one: one.about or ""
     orders["bad value"] = lambda one: _numeric(one.values[0])

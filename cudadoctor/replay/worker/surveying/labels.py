@@ -121,6 +121,7 @@ def _scope(frames: list[FrameType], objects: list[tuple[str, Any]], program: Pro
     position = position_in(spots[:-1], program)
     roots = {re.split(r"\W", name)[0] for name, _ in objects}
     rebuilt = {name for name in roots if is_assigned_in_a_loop(name, code, frame.f_lasti)}
+    objects = sorted(objects, key=lambda entry: entry[0] in rebuilt)  # `train` says more than a loop's name for it
     function = None if _is_top_level(frame) else code.co_name
     return _Scope(objects, function, position, position_in(spots, program), rebuilt, dict(numbers[:_MOST_ARGUMENTS]))
 
