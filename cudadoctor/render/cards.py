@@ -111,13 +111,18 @@ def so_far(report: Report) -> Markup:
     return markup.notice(f"{report.summary}.")
 
 
-def report_card(report: Report, then: Markup | None = None) -> Markup:
-    """The card that stands above a table. `then` replaces what it says to do after the fix."""
+def report_card(report: Report, then: Markup | None = None, above: Finding | None = None) -> Markup:
+    """The card that goes with a table. `then` replaces what it says to do after the fix.
+
+    It does not repeat the limit's trail of a finding that stands just `above` it.
+    """
     then = _then(report) if then is None else then
     if report.findings:
         finding, *others = report.findings
         if any(one.picture for one in report.bad_samples):  # the table has those
             finding = dataclasses.replace(finding, picture=None)
+        if above and above.limit_trail == finding.limit_trail:
+            finding = dataclasses.replace(finding, limit_trail=[])
         first = diagnosis(finding, then=then, read=_coverage(report), has_rows=bool(tables.of_samples(report)))
         rest = (markup.folded(f"Also: {one.headline}", diagnosis(one, then=then)) for one in others)
         tone, answer = markup.BAD, markup.join(first, *rest)

@@ -15,6 +15,7 @@ BAD, GOOD, UNSURE, PLAIN = "229,72,77", "48,164,108", "230,150,20", "128,128,128
 _LINE = "1px solid rgba(128,128,128,.3)"
 _MONO = "font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace;color:inherit;background:rgba(128,128,128,.16)"
 _LONGEST_UNBROKEN = 14
+_LONGEST_COMMAND = 48
 
 
 class Markup(NamedTuple):
@@ -36,9 +37,13 @@ def printable(text: str) -> str:
 
 
 def _inline(text: str) -> str:
-    # As a block, a command moves to the next line whole, and is not broken at a hyphen.
-    style = f"{_MONO};font-size:.92em;padding:0 4px;border-radius:3px;white-space:pre-wrap;display:inline-block"
-    return re.sub(r"`([^`]+)`", rf'<code style="{style}">\1</code>', html.escape(text))
+    def as_code(found: re.Match[str]) -> str:
+        # As a block, a command moves to the next line whole, and is not broken at a hyphen.
+        display = "inline-block" if len(found[1]) <= _LONGEST_COMMAND else "inline"
+        style = f"{_MONO};font-size:.92em;padding:0 4px;border-radius:3px;white-space:pre-wrap;display:{display}"
+        return f'<code style="{style}">{found[1]}</code>'
+
+    return re.sub(r"`([^`]+)`", as_code, html.escape(text))
 
 
 def join(*parts: Markup) -> Markup:

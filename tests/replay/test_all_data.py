@@ -52,6 +52,15 @@ def test_a_split_that_was_not_read_is_named_with_its_command(kernel):
     kernel.wait_until(lambda: "In `valid`" in card.text)
 
 
+@pytest.mark.parametrize("use", ["return", "fit(DataLoader(valid, 64, drop_last=True))"])
+def test_a_functions_split_that_gives_no_batch_is_named_as_not_read(kernel, use):
+    making = "train, valid = TensorDataset(X[:160], Y[:160]), TensorDataset(X[160:], Y[160:])"
+    kernel.must(DATA, f"def main():\n    {making}\n    fit(DataLoader(train, 8))\n    {use}")
+    report = kernel.clean("main()", "--data-only")
+    [name] = remarks(report)["splits_not_read"]["names"]
+    assert name.startswith("valid") and not report["covers_all"]
+
+
 def test_a_clean_verdict_says_what_it_covers(kernel):
     kernel.must(DATA, "Y[137] = 99")
     assert coverage(kernel.clean("fit(DataLoader(dataset, 8), steps=6)")) == [("dataset", 200, 48, 0)]

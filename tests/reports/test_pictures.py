@@ -57,6 +57,14 @@ def test_a_bad_mask_stands_beside_its_image(kernel, target):
 
 @pytest.mark.gpu
 @pytest.mark.long
+def test_stray_pixels_are_not_taken_for_another_class(kernel):
+    kernel.must(MASKS, "masks = torch.arange(12 * 1600).view(12, 40, 40) % 2; masks[3, 5, 5] = 2")
+    loop = "for x, y in DataLoader(TensorDataset(torch.rand(12, 3, 40, 40), masks), 4):"
+    assert kernel.finding(f"{loop} F.cross_entropy(net(x.cuda()), y.cuda())")["cause"] != "too_few_outputs"
+
+
+@pytest.mark.gpu
+@pytest.mark.long
 def test_a_bad_label_shows_its_image_with_nothing_marked(kernel):
     kernel.must(MASKS)
     report = kernel.check("for x, _, y in DataLoader(scans, 4): F.cross_entropy(net(x.cuda()).mean((2, 3)), y.cuda())")

@@ -14,6 +14,8 @@ from ..fixes.sizes import with_size
 from ..splits import classes_of_dataset
 from .cause import Advice, cause_unless
 
+_RAREST_CLASS = 0.001
+
 
 def _classes_needed(evidence: Evidence) -> tuple[int, str] | None:
     """How many, and what says so: the dataset's own list, or all its labels if they have few gaps."""
@@ -22,9 +24,17 @@ def _classes_needed(evidence: Evidence) -> tuple[int, str] | None:
     if classes := classes_of_dataset(evidence):
         return len(classes.numbers), f"`{classes.expression}` has {len(classes.numbers)} classes"
     labels = evidence.distinct
-    if evidence.is_whole and labels[:1] == [0] and labels[-1] < 1.25 * len(labels):
+    if evidence.is_whole and labels[:1] == [0] and labels[-1] < 1.25 * len(labels) and not _are_strays(evidence):
         return labels[-1] + 1, f"The labels run from 0 to {labels[-1]}"
     return None
+
+
+def _are_strays(evidence: Evidence) -> bool:
+    """Whether the bad labels are too rare to be taken for a class, as a few pixels among all the masks are."""
+    tally = evidence.population
+    if not (tally and tally.illegal and tally.legal):
+        return False
+    return sum(tally.illegal.values()) < _RAREST_CLASS * sum(tally.legal.values())
 
 
 def _has_class_weights(evidence: Evidence) -> bool:

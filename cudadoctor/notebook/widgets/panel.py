@@ -21,6 +21,8 @@ _HIDE_THE_DEAD = (
     ".jp-OutputArea-output.jupyter-widgets:not(:has(*))){display:none}"
     ".jp-OutputArea:has(.cudadoctor-widget.jupyter-widgets-disconnected) .cudadoctor-output{display:block}</style>"
 )
+# Notebook 7 puts a long output in a low box that scrolls, where the card would be out of sight.
+_MAKE_ROOM = "<style>.jp-CodeCell.jp-mod-outputsScrolled .jp-Cell-outputArea:has(.cudadoctor){max-height:none}</style>"
 
 
 class Panel:
@@ -71,7 +73,7 @@ class Panel:
 
     def _named(self, output: Markup, part: str) -> Markup:
         classes = f"cudadoctor-output {self._name}-{part}"
-        return output._replace(html=f'{_HIDE_THE_DEAD}<div class="{classes}">{output.html}</div>')
+        return output._replace(html=f'{_HIDE_THE_DEAD}{_MAKE_ROOM}<div class="{classes}">{output.html}</div>')
 
     def _hiding(self, part: str) -> str:
         return f".{self._name}-{part}{{display:none}}"

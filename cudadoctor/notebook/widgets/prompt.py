@@ -64,7 +64,7 @@ class Prompt:
         if controls:
             panel = Panel(self._notebook, controls)
             if replay_button:
-                replay_button.place(panel)
+                replay_button.place(panel, above=next(iter(self._incident.report.findings), None))
 
     def _card_with(self, next_step: Markup) -> Markup:
         return markup.box(

@@ -17,7 +17,7 @@ from ...render import cards, markup
 from ...render.markup import NOTHING, Markup
 from ...replay.progress import Progress
 from ...replay.session import Options
-from ...report import Report
+from ...report import Finding, Report
 from ..notebook import Notebook
 from ..outlets import Outlet
 from ..replays.replay import Replay
@@ -117,7 +117,9 @@ class ReplayButton:
         self._uses_a_thread = True
         self._set_running(is_running=False)
 
-    def place(self, panel: Panel) -> None:
+    def place(self, panel: Panel, above: Finding | None = None) -> None:
+        """`above` is the finding on the card under which the panel stands."""
+        self._above = above
         self._panel = panel
         self._uses_a_thread = panel.front_end.hears_threads
 
@@ -170,7 +172,7 @@ class ReplayButton:
     def _run(self) -> None:
         try:
             report = self._replay.run(self)
-            self._panel.show(cards.report_card(report))
+            self._panel.show(cards.report_card(report, above=self._above))
             self._panel.show_table(report)
             if command := _command_for_more(report):
                 self._options = self._options._replace(all=True)

@@ -16,7 +16,7 @@ from ....rules.sites import site_of
 from ..census.datasets import Selection, identity_of
 from ..loaders import Epoch, Feed, unwatched
 from .culprits import Culprits
-from .labels import Labels, unread_splits, users_frames
+from .labels import AtHand, Labels, datasets_in, unread_splits, users_frames, variables_of
 from .loops import Loop
 from .splits import Split
 from .supply import length_of
@@ -49,6 +49,8 @@ class Directory:
         self._names: collections.Counter[str] = collections.Counter()
         self._variables: dict[str, Culprits] = {}
         self._made = 0
+        self._had_at_hand: list[AtHand] = []
+        """The locals as the newest dataset was met, since their function may have returned by the end."""
 
     @property
     def all_loops(self) -> list[Loop]:
@@ -95,16 +97,25 @@ class Directory:
     def unread(self) -> list[str]:
         """The names of the splits that the code has at hand, and has not gone through."""
         with unwatched(), harmless():
-            frames = users_frames(stack(sys._getframe()), self.program)
-            scopes = [self.program.namespace, *(frame.f_locals for frame in frames[1:])]
-            names = unread_splits(scopes, [known.dataset for known in self._known.values()])
-            return [name for name in names if name not in self._names] if self._known else []
+            at_hand = [*datasets_in(self.program.namespace), *self._local_datasets(), *self._had_at_hand]
+            names = unread_splits(at_hand, [known.dataset for known in self._known.values()])
+            # `drop_last` can leave no batch at all.
+            empty = (one for one in self.all_loops if one.supply.epoch.is_finished and one.supply.epoch.length == 0)
+            starved = {one.split.name: None for one in empty if one.split.samples and not one.split.is_fed}
+            return [*(name for name in names if name not in self._names), *starved] if self._known else []
         return []
+
+    def _local_datasets(self) -> list[AtHand]:
+        frames = users_frames(stack(sys._getframe()), self.program)
+        return [one for frame in frames[1:] for one in datasets_in(variables_of(frame))]
 
     def _meet(self, epoch: Epoch) -> _Known:
         frame = sys._getframe()
         self._made += 1
         self.program = site_of(frame, Program.main()).program
+        if self._made <= _MOST_NAMED:
+            with harmless():
+                self._had_at_hand = self._local_datasets()
         feed = epoch.feed or Feed(epoch.dataset, default_collate)
         labels = Labels(
             feed, users_frames(stack(frame), self.program), self.program, looks_for_names=self._made <= _MOST_NAMED

@@ -126,8 +126,16 @@ def _scope(frames: list[FrameType], objects: list[tuple[str, Any]], program: Pro
     return _Scope(objects, function, position, position_in(spots, program), rebuilt, dict(numbers[:_MOST_ARGUMENTS]))
 
 
-def unread_splits(scopes: list[dict[str, Any]], met: list[Any]) -> list[str]:
-    """The names of the datasets that the code has at hand and has not gone through.
+class AtHand(NamedTuple):
+    """A dataset that a variable leads to."""
+
+    name: str
+    dataset: Any
+    is_in_a_loader: bool
+
+
+def unread_splits(at_hand: list[AtHand], met: list[Any]) -> list[str]:
+    """The names of the datasets that the code has not gone through.
 
     One counts if a loader has it, or if it is of the same kind as one that was met. The dataset from which that was
     made does not.
@@ -136,7 +144,7 @@ def unread_splits(scopes: list[dict[str, Any]], met: list[Any]) -> list[str]:
     held = {id(one) for part in parts for _, one in instances({"part": part}, object, depth=1)}
     identities = set(map(identity_of, parts))
     found: dict[Hashable, tuple[str, Any]] = {}
-    for name, dataset, is_in_a_loader in itertools.chain.from_iterable(map(_datasets_in, scopes)):
+    for name, dataset, is_in_a_loader in at_hand:
         identity = identity_of(dataset)
         is_met = id(dataset) in held or identity in identities or any(map(adapter_for(dataset).stands_for, met))
         if not is_met and (is_in_a_loader or any(are_alike(dataset, one) for one in met)):
@@ -145,9 +153,9 @@ def unread_splits(scopes: list[dict[str, Any]], met: list[Any]) -> list[str]:
     return [name for name, dataset in found.values() if id(dataset) not in held]
 
 
-def _datasets_in(variables: dict[str, Any]) -> Iterator[tuple[str, Any, bool]]:
+def datasets_in(variables: dict[str, Any]) -> Iterator[AtHand]:
     for name, value in instances(variables, object, depth=2):
         if isinstance(value, Dataset) or is_instance(value, "datasets.Dataset", "datasets.IterableDataset"):
-            yield name, value, False
+            yield AtHand(name, value, is_in_a_loader=False)
     for name, loader in instances(variables, DataLoader, depth=2):
-        yield f"{name}.dataset", loader.dataset, True
+        yield AtHand(f"{name}.dataset", loader.dataset, is_in_a_loader=True)
