@@ -40,9 +40,11 @@ def in_this_call(evidence: Evidence) -> Comparisons:
         text += f", in {counted(len(samples), 'sample')}"
     if finding.variable:
         text += f"{': ' if finding.count == 1 else '; the first is '}`{finding.variable}`"
-    if len(finding.bad_values) > 1:
-        more = ", and others" if len(finding.bad_values) > _MOST_VALUES else ""
-        text += f". The bad values are {', '.join(map(str, finding.bad_values[:_MOST_VALUES]))}{more}"
+    bad = finding.bad_values
+    is_a_long_run = len(bad) > _MOST_VALUES and bad[-1] - bad[0] == len(bad) - 1  # which the range below says better
+    if len(bad) > 1 and not is_a_long_run:
+        more = ", and others" if len(bad) > _MOST_VALUES else ""
+        text += f". The bad values are {', '.join(map(str, bad[:_MOST_VALUES]))}{more}"
     tally = evidence.own_tally
     if tally and math.isfinite(tally.smallest) and tally.smallest < tally.largest:
         text += f". The {total} run from {_number(tally.smallest)} to {_number(tally.largest)}"

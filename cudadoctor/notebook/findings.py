@@ -18,29 +18,31 @@ class Findings:
     def __init__(self) -> None:
         self.report: Report | None = None
         self._save: Save | None = None
+        self._written: Report | None = None
 
     def note_failure(self, report: Report) -> None:
         """Takes the report on a dead context, which has no save yet."""
         self.report = report
         self._save = None
 
-    def note_replay(self, report: Report) -> None:
-        """Takes a replay's report, unless that has less to say, as when the user is trying a fix."""
-        if report.findings and (report.bad_samples or not (self.report and self.report.bad_samples)):
+    def note(self, report: Report | None) -> None:
+        """Takes a newer report, unless that has less to say, as when the user is trying a fix."""
+        if not report or report is self.report or not report.findings:
+            return
+        if report.bad_samples or not (self.report and self.report.bad_samples):
             self.report = report
             self.keep_with(self._save)
 
     def keep_with(self, save: Save | None) -> None:
         self._save = save
         if save and self.report and self.report.findings and save.path.exists():
-            try:
+            with contextlib.suppress(OSError):  # the disk may be full, and the save matters more
                 with scratch.replacing(save.report_path) as file:
                     file.write(json_of(self.report).encode())
-            except OSError:  # the disk may be full, and the save matters more
-                self._save = None
+                self._written = self.report
 
     def is_kept(self, report: Report) -> bool:
-        return report is self.report and self._save is not None and self._save.report_path.exists()
+        return report is self._written and self._save is not None and self._save.report_path.exists()
 
     def bring_back(self, save: Save) -> Markup:
         """Takes the report of a save that is being restored, unless there is a newer one. It says so, if that helps."""

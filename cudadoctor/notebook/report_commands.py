@@ -44,6 +44,7 @@ def share(notebook: Notebook) -> None:
 
 def _chosen(notebook: Notebook, which: str) -> Report:
     """`which` is the number or the path of a save, or the path of a report."""
+    notebook.findings.note(last_report())  # the guard's
     if not which and (report := notebook.findings.report or last_report()):
         return report
     if which.endswith(".json"):

@@ -53,7 +53,7 @@ class Replays:
 
     def publish(self, report: Report) -> None:
         publish(report)
-        self._notebook.findings.note_replay(report)
+        self._notebook.findings.note(report)
 
     def end(self) -> None:
         if not self._incident:

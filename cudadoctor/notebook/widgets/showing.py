@@ -160,9 +160,9 @@ class ReplayButton:
         self.progress(Progress())
         try:
             self._replay.prepare(self._options, self._stop)
-        except Exception as error:
-            self._complain(error)
+        except (Exception, KeyboardInterrupt) as error:
             self._set_running(is_running=False)
+            self._complain(error)
             return
         if self._uses_a_thread:
             threading.Thread(target=self._run, name="cudadoctor", daemon=True).start()
@@ -184,6 +184,7 @@ class ReplayButton:
         finally:
             self._set_running(is_running=False)
 
-    def _complain(self, error: Exception) -> None:
-        self._panel.show(markup.notice(f"The replay could not run: {error}", markup.UNSURE))
+    def _complain(self, error: BaseException) -> None:
+        why = "you interrupted it" if isinstance(error, KeyboardInterrupt) else error
+        self._panel.show(markup.notice(f"The replay could not run: {why}", markup.UNSURE))
         hide(error)
