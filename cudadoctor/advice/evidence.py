@@ -73,7 +73,7 @@ class Evidence:
     """The user's instruction that last wrote that field of the whole dataset."""
     passed: Sequence[Passed] = ()
     has_census: bool = False
-    """Whether the other samples will be looked at too."""
+    """Whether the advice may be given again, from the other samples too. Those of a stream are only counted."""
 
     @cached_property
     def codebase(self) -> Codebase:

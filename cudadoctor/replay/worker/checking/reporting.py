@@ -92,7 +92,8 @@ def _follow(evidence: Evidence, trace: Trace) -> Suspects:
     finding = evidence.finding
     suspects = Suspects(evidence, trace, is_true_name)
     evidence.value_links, evidence.facts, evidence.made_in = value_trail(suspects)
-    evidence.has_census = bool(suspects.found)
+    is_a_stream = suspects.batch is not None and not suspects.batch.indices
+    evidence.has_census = bool(suspects.found) and not is_a_stream
     if batch := suspects.batch:
         finding.batch, finding.epoch = (batch.number, batch.epoch.number) if batch.number else (None, None)
     if first := suspects.owners.get(0):
