@@ -123,7 +123,7 @@ def report_card(report: Report, then: Markup | None = None, above: Finding | Non
             finding = dataclasses.replace(finding, picture=None)
         if above and above.limit_trail == finding.limit_trail:
             finding = dataclasses.replace(finding, limit_trail=[])
-        first = diagnosis(finding, then=then, read=_coverage(report), has_rows=bool(tables.of_samples(report)))
+        first = diagnosis(finding, then=then, read=_coverage(report), has_rows=tables.lists_samples(report))
         rest = (markup.folded(f"Also: {one.headline}", diagnosis(one, then=then)) for one in others)
         tone, answer = markup.BAD, markup.join(first, *rest)
     elif report.verdict == "clean":

@@ -43,7 +43,7 @@ def read_report(path: Path) -> Report:
 def csv_of(report: Report) -> bytes:
     """The bad samples, or else the bad elements. It starts with the mark by which Excel knows UTF-8."""
     columns: tuple[str, ...]
-    if tables.of_samples(report):
+    if tables.lists_samples(report):
         columns, rows = SAMPLE_COLUMNS, [vars(one) for one in report.bad_samples]
     else:
         rows = [row for finding in report.findings if finding.has_table for row in finding.rows]

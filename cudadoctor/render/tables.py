@@ -33,16 +33,25 @@ class Listing(NamedTuple):
         return markup.join(markup.aside(f"{counted(self.total, self.noun)}{share}:"), self.draw(shown))
 
 
+def lists_samples(report: Report) -> bool:
+    """Whether it has samples that can be told apart."""
+    return any(one.sample or one.about or one.index is not None for one in report.bad_samples)
+
+
+def has_rows(report: Report) -> bool:
+    return lists_samples(report) or any(finding.has_table for finding in report.findings)
+
+
 def listings(report: Report) -> list[Listing]:
-    """The samples if they can be told apart, and then the elements."""
-    finding = next((finding for finding in report.findings if finding.has_table), None)
-    return [*filter(None, [of_samples(report), of_elements(finding) if finding else None])]
+    """The samples, and then the elements."""
+    found = [_of_samples(report)] if lists_samples(report) else []
+    if finding := next((finding for finding in report.findings if finding.has_table), None):
+        found.append(of_elements(finding))
+    return found
 
 
-def of_samples(report: Report) -> Listing | None:
+def _of_samples(report: Report) -> Listing:
     samples = report.bad_samples
-    if not any(one.sample or one.about or one.index is not None for one in samples):
-        return None
     some_have_pictures = len({bool(one.picture) for one in samples}) > 1
     orders: dict[str, Callable[[BadSample], Any] | None] = {"picture": None} if some_have_pictures else {}
     orders["sample"] = (lambda one: _natural(one.dataset, one.index)) if some_have_pictures else None

@@ -77,7 +77,7 @@ def line_of(frame: FrameType, number: int | None = None) -> Line:
 
 
 def site_of(innermost: FrameType | None, program: Program) -> Site:
-    """The recorder calls this for every checked op, so it reads as little of each frame as it can."""
+    """The site of a running op. It is called while the job is healthy, so it reads little of each frame."""
     notebook, is_script, outermost = program.namespace, program.is_script, None
     lines: list[Line] = []
     module, in_file, is_generating = None, None, False

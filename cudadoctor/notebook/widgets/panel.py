@@ -63,7 +63,7 @@ class Panel:
         self._table_copy.children = []
         rows = cards.first_rows(report, self._notebook.findings.is_kept(report)) if report else NOTHING
         self._first_rows.show(self._named(rows, "rows"))
-        if not (report and tables.listings(report)):
+        if not (report and tables.has_rows(report)):
             return
         table = Table(report, self._hiding("rows"))
         if self._needs_copies:
@@ -81,7 +81,7 @@ class Panel:
 
 def show_report(notebook: Notebook, report: Report, card: Markup, controls: list[widgets.Widget]) -> Panel | None:
     """Shows a card and its table. Where nobody can press a button, the table is only its first rows."""
-    if notebook.front_end.has_buttons and tables.listings(report):
+    if notebook.front_end.has_buttons and tables.has_rows(report):
         panel = Panel(notebook, controls, card)
         panel.show_table(report)
         return panel

@@ -114,14 +114,12 @@ class ReplayButton:
         self._replay = replay
         self._options = options
         self._printed, self._known, self._shown = "", NOTHING, NOTHING
-        self._uses_a_thread = True
         self._set_running(is_running=False)
 
     def place(self, panel: Panel, above: Finding | None = None) -> None:
         """`above` is the finding on the card under which the panel stands."""
         self._above = above
         self._panel = panel
-        self._uses_a_thread = panel.front_end.hears_threads
 
     def progress(self, progress: Progress) -> None:
         if self._is_stopping:
@@ -145,7 +143,7 @@ class ReplayButton:
     def _set_running(self, is_running: bool) -> None:
         self._is_running, self._is_stopping = is_running, False
         self._start_button.disabled = is_running
-        self._stop_button.layout.display = None if is_running and self._uses_a_thread else "none"
+        self._stop_button.layout.display = None if is_running and self._panel.front_end.hears_threads else "none"
 
     def _stop(self) -> None:
         self._is_stopping = self._is_running
@@ -164,7 +162,7 @@ class ReplayButton:
             self._set_running(is_running=False)
             self._complain(error)
             return
-        if self._uses_a_thread:
+        if self._panel.front_end.hears_threads:
             threading.Thread(target=self._run, name="cudadoctor", daemon=True).start()
         else:
             self._run()
