@@ -49,6 +49,7 @@ class Topic(enum.Enum):
     INTERRUPTED = enum.auto()
     TIMED_OUT = enum.auto()
     OUT_OF_MEMORY = enum.auto()
+    NETWORK_REFUSED = enum.auto()
     WORKER_DIED = enum.auto()
     OUR_OWN_ERROR = enum.auto()
     DOUBTFUL_ERROR = enum.auto()

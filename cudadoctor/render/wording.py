@@ -74,6 +74,15 @@ def _not_followed(remark: Remark) -> str:
     return f"cudadoctor could not follow how {dataset_text(remark['dataset'])} gets to {place}, {then}."
 
 
+def _network_refused(remark: Remark) -> str:
+    place = f" at `{remark['line']}`" if remark["line"] else ""
+    return (
+        f"The replay stopped{place}, which connects to `{remark['host']}`. Nothing was sent, and this is not an error in "
+        "your code. To let it connect, add `--network`. It may then send each request several times, with made-up "
+        "numbers such as the loss."
+    )
+
+
 def _cut_short(reason: str) -> str:
     return reason + " It had got this far: {progress}."
 
@@ -120,6 +129,7 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     Topic.OUT_OF_MEMORY: _cut_short(
         "The replay needed more than its memory limit of {limit}. In a notebook, `CudaDoctor.worker_memory_mb` sets it."
     ),
+    Topic.NETWORK_REFUSED: _network_refused,
     Topic.WORKER_DIED: "The replay's process {how} before the {subject} had finished. Nothing of yours was changed.",
     Topic.OUR_OWN_ERROR: "cudadoctor itself failed: {error}",
     Topic.DOUBTFUL_ERROR: _doubtful_error,
@@ -200,7 +210,7 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     "the GPU.",
     Topic.MAY_BE_ONLY_ON_GPU: _only_on_gpu,
     Topic.TRY_FROM_TOP: "Try `%cudacheck --from-top`. It runs your cells again on the CPU, from the first one, so it "
-    "needs nothing from the GPU. Downloads and other network requests in those cells are made again.",
+    "needs nothing from the GPU. Models and datasets that those cells download may be downloaded again.",
 }
 
 

@@ -53,6 +53,8 @@ class Job:
     script: Command | None = None
     gpus: list[dict[str, Any]] = field(default_factory=list)
     checks_devices: bool = True
+    network: bool = False
+    """Whether the code may open connections."""
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 
     # For a start from saved variables.

@@ -163,6 +163,8 @@ class Passes:
             if event["event"] == "own_error":
                 self._workers.stop()
                 raise OwnError(event["traceback"])
+            if event["event"] == "refused" and has_limits:
+                raise Stopped(Topic.NETWORK_REFUSED(host=event["host"], line=event["line"]))
             if event["event"] == "began":
                 self._fork = event["fork"]
             elif event["event"] == "readout" and has_limits:

@@ -39,6 +39,8 @@ class Options(NamedTuple):
     """Read every dataset that the code uses."""
     data_only: bool = False
     """The same, with as few of the code's steps as that takes."""
+    network: bool = False
+    """Let the code's requests through."""
 
     @property
     def reads(self) -> Reads:
@@ -63,7 +65,7 @@ class Session:
         self._workers, self._request, self._folder = workers, request, scratch.new_folder()
         reads = request.options.reads
         seconds = CENSUS_SECONDS if reads == Reads.ONE else None
-        self._job = dataclasses.replace(request.job, reads=reads, census_seconds=seconds)
+        self._job = dataclasses.replace(request.job, reads=reads, census_seconds=seconds, network=request.options.network)
         self._circumstances, self._method = request.circumstances._replace(reads=reads), FULL
         self._known: Result | None = None
         """The best result so far, in case the replay is cut short."""

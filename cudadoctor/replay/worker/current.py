@@ -49,6 +49,7 @@ class Pass:
 
     def begin(self, job: Job, channel: Channel) -> None:
         self.job, self.method, self.send, self._started = job, job.method, channel.send, time.monotonic()
+        self._process = os.getpid()
         self.send("began", fork=os.getpid() if system.IS_LINUX else None)
         threading.Thread(target=self._report_progress, daemon=True).start()
 
@@ -99,6 +100,14 @@ class Pass:
     def stop(self, reason: Remark, **facts: Any) -> NoReturn:
         self._tell("result", why_stopped=reason, **facts)
         self.end()
+
+    def refuse(self, host: str, line: str | None) -> NoReturn:
+        """Has the caller end the pass, since the code wants to connect. A loader's worker may call it too."""
+        if os.getpid() == self._process:
+            self.before_a_result()
+        self.send("refused", host=host, line=line)
+        threading.Event().wait()
+        raise AssertionError("the caller ends this process")
 
     def go_on(self) -> None:
         """Goes on for the census alone, as a scan if the code allows that. The result has been told."""

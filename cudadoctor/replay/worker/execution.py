@@ -37,7 +37,7 @@ from .cuda.redirects import Redirects
 from .current import PASS
 from .loaders import epochs
 from .patching import around
-from .sandbox import confinement, databases, native, overlay, trackers
+from .sandbox import confinement, databases, native, network, overlay, trackers
 from .surveying import SURVEY
 
 if TYPE_CHECKING:
@@ -122,6 +122,8 @@ def _enter(job: Job, channel: Channel) -> None:
     trackers.switch_off(job.scratch)
     confinement.confine(job.scratch, PASS.skip_command)
     PASS.begin(job, channel)
+    if not job.network:
+        network.refuse_connections(PASS.refuse, allows_downloads=True)
     SURVEY.begin(job, WINDOW.hold, _complete)
     CARDS.pretend_to_have(job.gpus)
     placement.checks_devices = job.checks_devices
