@@ -81,15 +81,18 @@ def _add_check(commands: Any) -> None:
         words = _words(options, parser)
         if check.is_notebook(words[0]):  # it has no arguments, so what follows can only be ours
             words = [words[0], *parser.parse_args(words[1:], options).words]
-        return check.main(words, Options(options.timeout, options.full, options.all, options.data_only), options.report)
+        chosen = Options(options.timeout, options.full, options.all, options.data_only, network=options.network)
+        return check.main(words, chosen, options.report)
 
     parser = commands.add_parser(
         "check",
         help="look for a bad value in a script or a notebook, with no GPU",
-        usage="cudadoctor check [-h] [--all] [--data-only] [--full] [--timeout SECONDS] [--report FILE] COMMAND ...",
+        usage="cudadoctor check [-h] [--all] [--data-only] [--full] [--network] [--timeout SECONDS] [--report FILE] "
+        "COMMAND ...",
         description="Runs a script or a notebook from the top on the CPU, and looks for a value that a GPU would fail "
-        "on. It skips the model's calculations where it can. Your files are not changed, but network requests are "
-        "really sent. Put options before COMMAND: what follows goes to the script. Example: cudadoctor check --all "
+        "on. It skips the model's calculations where it can. Your files are not changed, and it stops at a line that "
+        "would use the network, except to download a model or a dataset with Hugging Face's libraries, torch or "
+        "torchvision. Put options before COMMAND: what follows goes to the script. Example: cudadoctor check --all "
         "python train.py --epochs 1",
         epilog="The exit code is 0 if nothing was found, 1 if something was, 2 for a bad option, a missing file or a "
         "syntax error, and 3 if the check could not tell.",
@@ -102,6 +105,9 @@ def _add_check(commands: Any) -> None:
         "--data-only", action="store_true", help="read all the data once, without running the job to its end"
     )
     parser.add_argument("--full", action="store_true", help="skip the fast scan, and compute everything")
+    parser.add_argument(
+        "--network", action="store_true", help="let the code connect; it may send each request several times"
+    )
     parser.add_argument(
         "--timeout", type=seconds, metavar="SECONDS", help="stop after this long, and say how far it got"
     )

@@ -25,7 +25,7 @@ from ..torch_version import UnsupportedTorch, check_installed_torch
 from .usage import BadUsage, require_a_place_for_the_report, write_report
 
 _EXIT_CODES = {"clean": 0, "found": 1, "inconclusive": 3}
-_OUR_OPTIONS = {"--all", "--data-only", "--full", "--timeout", "--report"}
+_OUR_OPTIONS = {"--all", "--data-only", "--full", "--network", "--timeout", "--report"}
 _FORMS = "`python train.py`, `python -m package`, `torchrun train.py` or `accelerate launch train.py`"
 
 
@@ -47,7 +47,7 @@ def main(words: list[str], options: Options, report_file: str | None) -> int:
         f"the top of {name}",
         subject=subject,
         makes_its_own_data=True,
-        command_for_all=f"cudadoctor check --all {shlex.join(words)}",
+        command_for_all=shlex.join(["cudadoctor", "check", "--all", *["--network"] * options.network, *words]),
     )
     workers, console = Workers(CELLS if job.cells else SCRIPTS), _Console()
     try:

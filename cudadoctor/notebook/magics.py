@@ -24,7 +24,7 @@ from .saves import save_list
 from .saves.commands import SaveCommands
 from .saves.resume_command import ResumeCommand
 
-_CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full] [--all] [--data-only] [--from-top]"
+_CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full] [--all] [--data-only] [--from-top] [--network]"
 _CUDADOCTOR_USAGE = (
     "%cudadoctor [status | save | restart [--discard] | resume [N|PATH] [--here] | resume --drop "
     "| restore [N|PATH] [--latest] [--overwrite] [--only NAME...] "
@@ -65,6 +65,7 @@ class DoctorMagics(Magics):
     @argument("--all", action="store_true", help="Read every dataset that the code uses, and list every bad sample.")
     @argument("--data-only", action="store_true", help="Read all the data once, without running the job to its end.")
     @argument("--from-top", action="store_true", help="Replay the cells that have run, from the first one.")
+    @argument("--network", action="store_true", help="Let the code connect. It may send each request several times.")
     @no_var_expand
     @line_cell_magic
     def cudacheck(self, line: str, cell: str | None = None) -> None:
@@ -81,8 +82,10 @@ class DoctorMagics(Magics):
         GPU has failed, and otherwise as they are now. Code that uses CUDA runs unedited, even with no GPU.
         Your variables and files stay as they are, so you can edit the cell to try a fix before restarting.
 
-        In the cell, `!python train.py` checks that script. Other shell commands are not run. With `--from-top`,
-        downloads and other network requests in your earlier cells are made again.
+        In the cell, `!python train.py` checks that script. Other shell commands are not run.
+
+        The replay stops at a line that would use the network, unless you add `--network`. Hugging Face's
+        libraries, torch and torchvision can still download models and datasets.
 
         A finding is shown, never raised. `cudadoctor.last_report()` has it as data.
         """
@@ -94,7 +97,7 @@ class DoctorMagics(Magics):
         watch = self.doctor.with_torch()
         from ..replay.session import Options
 
-        chosen = Options(options.timeout, options.full, options.all, options.data_only)
+        chosen = Options(options.timeout, options.full, options.all, options.data_only, network=options.network)
         watch.replay_in_cell(cell, chosen, from_top=options.from_top)
 
     @line_magic

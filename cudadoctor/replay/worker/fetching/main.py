@@ -24,7 +24,7 @@ from ....report import Finding
 from ...fetching import Fetched
 from ...job import Job
 from ..current import PASS
-from ..sandbox import confinement, databases, inherited, native, overlay, trackers
+from ..sandbox import confinement, databases, inherited, native, network, overlay, trackers
 from .search import Search
 
 _SECONDS_TO_TELL = 0.25
@@ -43,6 +43,9 @@ def main(finding: Finding, lead: Lead, frames: Sequence[FrameType], folder: str,
         with os.fdopen(pipe, "w") as file:
             print(json.dumps(fetched), file=file)
         os._exit(0)
+
+    # The search ends even if the dataset would catch an error, since what it then gives is not the sample.
+    network.refuse_connections(lambda host, line: tell(Fetched([])), allows_downloads=False)
 
     def look() -> None:
         search = Search(finding, lead, frames)

@@ -1,4 +1,4 @@
-"""Switches off experiment trackers and hub uploads, so that a replay leaves no run or commit behind."""
+"""Switches off experiment trackers, hub uploads and telemetry, so that a replay leaves no run or commit behind."""
 
 from __future__ import annotations
 
@@ -21,7 +21,17 @@ _ENVIRONMENT = {
     "NEPTUNE_MODE": "debug",
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "disabled",
+    # Libraries would call home unasked, and that would end the replay.
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+    "NO_ALBUMENTATIONS_UPDATE": "1",
+    "ALBUMENTATIONS_NO_TELEMETRY": "1",
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "GRADIO_ANALYTICS_ENABLED": "False",
+    "YOLO_OFFLINE": "True",
+    "DO_NOT_TRACK": "1",
 }
 _HUB_WRITES = ("create_", "upload_", "preupload_", "delete_", "update_", "move_", "merge_", "super_squash", "batch_")
 _SKIPPED = {
@@ -40,6 +50,7 @@ def install() -> None:
         when_imported(name, functools.partial(_skip_all, functions))
     when_imported("wandb", lambda wandb: around(wandb, "init", functools.partial(_start_inert_run, wandb)))
     when_imported("huggingface_hub.hf_api", _stop_hub_writes)
+    when_imported("huggingface_hub", _skip_hub_login)
 
 
 def switch_off(scratch: str) -> None:
@@ -78,6 +89,17 @@ class _Config(dict[str, Any]):
 
     def update(self, values: Any = (), **_: Any) -> None:  # type: ignore[override]
         super().update(values if isinstance(values, dict) else vars(values))
+
+
+def _skip_hub_login(hub: Any) -> None:
+    """A login asks the hub who the user is. A download of gated files needs only the token."""
+
+    def keep_token(login: Callable[..., None], token: str | None = None, *_: Any, **__: Any) -> None:
+        if token:
+            os.environ.setdefault("HF_TOKEN", token)
+
+    for name in ("login", "notebook_login"):
+        around(hub, name, keep_token)
 
 
 def _stop_hub_writes(hf_api: Any) -> None:

@@ -1,0 +1,133 @@
+"""Refuses connections, datagrams and name lookups, except those among our own processes, and downloads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import ipaddress
+import os
+import socket
+import ssl
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from ..patching import around
+from . import callers
+
+_INTERNET = (socket.AF_INET, socket.AF_INET6)
+_UNIX = getattr(socket, "AF_UNIX", None)
+# These have no audit event, and their socket may be a download's, or have been open before.
+_SENDS = {socket.socket: ("send", "sendall", "sendfile"), ssl.SSLSocket: ("send", "write")}
+# These look a name up before their audit event.
+_TAKE_A_NAME = ("connect", "connect_ex", "sendto")
+
+
+def refuse_connections(on_refusal: Callable[[str, str | None], NoReturn], allows_downloads: bool) -> None:
+    """`on_refusal` gets the host and the user's line. Call this once the temporary folder is our own."""
+    gate = _Gate(on_refusal, allows_downloads)
+    checks: dict[str, Callable[..., None]] = {
+        "socket.connect": gate.connect,
+        "socket.sendto": gate.send,
+        "socket.sendmsg": gate.send,
+        "socket.getaddrinfo": gate.look_up,
+        "socket.gethostbyname": gate.look_up,
+        "socket.gethostbyaddr": gate.look_up_in_reverse,
+        "socket.getnameinfo": lambda address: gate.look_up_in_reverse(address[0]),
+    }
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in checks:
+            checks[event](*arguments)
+
+    for kind, names in _SENDS.items():
+        for name in names:
+            around(kind, name, gate.around_send)
+    for name in _TAKE_A_NAME:
+        around(socket.socket, name, gate.around_lookup)
+    around(socket.socket, "listen", gate.around_listen)
+    sys.addaudithook(audit)
+
+
+class _Gate:
+    """What may pass, and what to do with the rest."""
+
+    def __init__(self, on_refusal: Callable[[str, str | None], NoReturn], allows_downloads: bool) -> None:
+        self._on_refusal = on_refusal
+        self._allows_downloads = allows_downloads
+        self._own_names = {"", "localhost", socket.gethostname()}
+        # multiprocessing listens in the temporary folder, or in some releases under an abstract name.
+        self._own_paths = (tempfile.gettempdir() + os.sep, "\0listener-")
+        self._own_ports: set[int] = set()
+
+    def connect(self, sock: socket.socket, address: Any) -> None:
+        if sock.type != socket.SOCK_DGRAM:  # which sends nothing yet, and is how code finds its own address
+            self.send(sock, address)
+
+    def send(self, sock: socket.socket, address: Any = None) -> None:
+        if sock.family in _INTERNET:
+            host, port = (address or _peer_of(sock) or ("a server", None))[:2]
+            if not (self._is_this_machine(host) and self._is_served_here(sock, port)):
+                self._leave(_text_of(host, port))
+        elif sock.family == _UNIX:
+            path = os.fsdecode(address or _peer_of(sock) or "")  # a socket pair has none
+            if path and not path.startswith(self._own_paths):
+                self._on_refusal(path.replace("\0", "@"), callers.users_line())
+
+    def look_up(self, host: Any, port: Any = None, *_: Any) -> None:
+        if not (_ip_of(host) or self._is_this_machine(host)):
+            self._leave(_text_of(host, port), is_lookup=True)
+
+    def look_up_in_reverse(self, host: Any) -> None:
+        if not self._is_this_machine(host):
+            self._leave(_text_of(host))
+
+    def around_send(self, send: Callable[..., Any], sock: socket.socket, *args: Any, **kwargs: Any) -> Any:
+        self.send(sock)
+        return send(sock, *args, **kwargs)
+
+    def around_lookup(self, call: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
+        if sock.family in _INTERNET and args and isinstance(args[-1], tuple):
+            self.look_up(*args[-1])
+        return call(sock, *args)
+
+    def around_listen(self, listen: Callable[..., None], sock: socket.socket, *args: Any) -> None:
+        listen(sock, *args)
+        if sock.family in _INTERNET:
+            self._own_ports.add(sock.getsockname()[1])
+
+    def _is_this_machine(self, host: Any) -> bool:
+        ip = _ip_of(host)
+        return ip.is_loopback or ip.is_unspecified if ip else os.fsdecode(host or "") in self._own_names
+
+    def _is_served_here(self, sock: socket.socket, port: int | None) -> bool:
+        """Whether one end is a server that this code has started. A socket pair on Windows is made that way."""
+        with contextlib.suppress(OSError):  # it is not bound yet
+            return sock.type == socket.SOCK_STREAM and (
+                port in self._own_ports or sock.getsockname()[1] in self._own_ports
+            )
+        return False
+
+    def _leave(self, host: str, is_lookup: bool = False) -> None:
+        if not (self._allows_downloads and callers.is_downloading(is_lookup)):
+            self._on_refusal(callers.host_of_request() or host, callers.users_line())
+
+
+def _peer_of(sock: socket.socket) -> Any:
+    with contextlib.suppress(OSError):  # a fork that has let go of the socket can no longer ask
+        return sock.getpeername()
+
+
+@functools.lru_cache(maxsize=256)
+def _ip_of(host: str | bytes | None) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(os.fsdecode(host or ""))
+    return None
+
+
+def _text_of(host: str | bytes, port: Any = None) -> str:
+    name = os.fsdecode(host)
+    if not port:
+        return name
+    return f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
