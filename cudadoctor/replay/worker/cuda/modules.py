@@ -10,17 +10,24 @@ import torch
 import torch.utils.checkpoint
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import (
+    _BaseDataLoaderIter,
+    _MultiProcessingDataLoaderIter,
+    _SingleProcessDataLoaderIter,
+)
 
 from ....remarks import Topic
 from ... import system
 from ..current import PASS
 from ..patching import around
+from .redirects import pinned
 
 
 def install() -> None:
     torch.nn.DataParallel.forward = _on_one_device  # type: ignore[assignment, method-assign]
     around(_BaseDataLoaderIter, "__init__", _unpinned)
+    for kind in (_SingleProcessDataLoaderIter, _MultiProcessingDataLoaderIter):
+        around(kind, "_next_data", _as_if_pinned)
     around(DataLoader, "_get_iterator", _with_forked_workers)
     # It compares devices as torch sees them in forward with devices as the cell sees them in backward.
     checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
@@ -45,7 +52,14 @@ def forward_on_one_device(parallel: Any, args: Any, kwargs: Any) -> Any:
 
 def _unpinned(initialize: Callable[..., None], iterator: Any, loader: Any) -> None:
     initialize(iterator, loader)
+    vars(iterator)["_pins"] = iterator._pin_memory
     iterator._pin_memory = False
+
+
+def _as_if_pinned(next_data: Callable[..., Any], iterator: Any) -> Any:
+    data = next_data(iterator)
+    with torch._C.DisableTorchFunction():
+        return pinned(data) if vars(iterator).get("_pins") else data
 
 
 def _with_forked_workers(get_iterator: Callable[..., Any], loader: Any) -> Any:

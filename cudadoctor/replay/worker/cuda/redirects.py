@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _HANDLERS: dict[Any, Handler] = {}
 _CPU = torch.device("cpu")
 _FACTORIES = torch.utils._device._device_constructors()
+_UNCHANGED = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch._C._nn._parse_to, torch.device}
+_UNCHANGED |= {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "requires_grad")}
 
 
 class Redirects(TorchFunctionMode):
@@ -30,6 +32,8 @@ class Redirects(TorchFunctionMode):
         self._handlers = _HANDLERS | first
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func in _UNCHANGED:
+            return func(*args, **kwargs) if kwargs else func(*args)
         return self._handlers.get(func, redirect)(func, args, kwargs or {})
 
 
@@ -38,7 +42,7 @@ def redirect(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if device is None and torch.utils._device.CURRENT_DEVICE is not None and func in _FACTORIES:
         device = torch.utils._device.CURRENT_DEVICE
     if kwargs.get("pin_memory"):
-        kwargs = {**kwargs, "pin_memory": False}
+        return pinned(redirect(func, args, {**kwargs, "pin_memory": False}))
     if device is not None and _is_ours(device):
         return _create(func, args, {**kwargs, "device": _CPU}, marks.gpu_named(device))
     if torch.is_autocast_enabled("cuda"):
@@ -102,11 +106,6 @@ _answer(Tensor.get_device, lambda gpu: gpu.index)
 _answer(Tensor.record_stream, lambda gpu: None)
 
 
-@handles(Tensor.shape.__get__, Tensor.dtype.__get__, Tensor.size, Tensor.dim, torch._C._nn._parse_to, torch.device)  # type: ignore[attr-defined]
-def _unchanged(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return func(*args, **kwargs)
-
-
 @handles(Tensor.to)
 def _to(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensor, first, rest = args[0], args[1] if len(args) > 1 else kwargs.get("device"), args[2:]
@@ -156,7 +155,22 @@ def _new(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 @handles(Tensor.pin_memory)
 def _pin_memory(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    return args[0].clone()
+    return args[0] if _is_pinned(func, args, kwargs) else pinned(args[0].clone())
+
+
+@handles(Tensor.is_pinned)
+def _is_pinned(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return "_is_pinned" in marks.home(args[0])
+
+
+def pinned(data: Any) -> Any:
+    """Has each tensor in a batch count as pinned. Call it with torch's function modes off."""
+    if isinstance(data, Tensor):
+        marks.home(data)["_is_pinned"] = True
+    elif isinstance(data, (Mapping, list, tuple)):
+        for item in data.values() if isinstance(data, Mapping) else data:
+            pinned(item)
+    return data
 
 
 @handles(Tensor.grad.__get__)  # type: ignore[union-attr]
