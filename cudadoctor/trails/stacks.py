@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -55,16 +56,27 @@ class Spot(NamedTuple):
 Stack = tuple[Spot, ...]
 """Innermost first."""
 
+_MOST_STACKS = 10_000
+_stacks: dict[tuple[int, ...], Stack] = {}
+"""A loop has the same few again and again. Each keeps its code alive, so the ids in its key stay true."""
+
 
 def stack_at(frame: FrameType | None, floor: FrameType | None = None) -> Stack:
     """A frame and its callers, as far as the top level of their cell or file, or up to `floor`."""
-    spots = []
+    codes = []
+    instructions = []
     while frame is not None and frame is not floor:
-        spots.append(Spot(frame.f_code, frame.f_lasti))
-        if frame.f_code.co_name.startswith(("<module>", "<cell line")):
+        codes.append(code := frame.f_code)
+        instructions.append(frame.f_lasti)
+        if not code.co_flags & CO_OPTIMIZED and code.co_name.startswith(("<module>", "<cell line")):
             break
         frame = frame.f_back
-    return tuple(spots)
+    key = (*map(id, codes), *instructions)
+    if (stack := _stacks.get(key)) is None:
+        if len(_stacks) > _MOST_STACKS:
+            _stacks.clear()
+        stack = _stacks[key] = tuple(map(Spot, codes, instructions))
+    return stack
 
 
 def is_torchs(file: str) -> bool:

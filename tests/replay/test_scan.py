@@ -35,6 +35,9 @@ TRAPS = [
     "rows[torch.tensor([int(loss.item())]).clamp(max=3)]",
     "rows[torch.tensor(scores.argmax(1).tolist())]",
     "rows[torch.from_numpy(scores.detach().cpu().numpy().argmax(1) * 2)]",
+    "rows[torch.tensor(scores.argmax(1).tolist()) + 1]",
+    "rows[torch.tensor(scores.argmax(1).add_(9).tolist())]",
+    "rows[y + 9 * (scores.argmax(1)[0].item() == 0)]",
     "y += 9 * (loss.item() < 0); rows[y]",
     "y += 9 * (loss.item() > 20); rows[y]",
     "rows[y + 9 * bool((scores > 30).any())]",
@@ -94,6 +97,32 @@ def test_bookkeeping_does_not_derail_it(kernel, update):
     report = kernel.check("total = 0\nfor x, y in loader:\n    " + "\n    ".join(lines))
     assert (report["method"], report["exact"], report["findings"][0]["batch"]) == ("scan", False, 6)
     assert "found_by_scan" in remarks(report) and not kernel.shown.stdout
+
+
+PREDICTIONS = [
+    "scores.argmax(-1).cpu().numpy()",
+    "scores.max(1).indices.long().view(-1).tolist()",
+    "torch.cat([scores.topk(2).indices.cpu(), scores.argsort(descending=True).cpu()], 1).flatten()",
+    "[torch.stack([scores.sort(dim=0)[1]] * 2)[0, 0, 0].item(), scores[0].argmin().item()]",
+]
+
+
+def test_predictions_that_python_only_looks_at_need_no_full_replay(kernel):
+    kernel.must(SETUP, "labels[23] = 4; loader = DataLoader(loader.dataset, 4); names = 'abcd'")
+    lines = ["scores = net(x.cuda()); F.cross_entropy(scores, y.cuda())"]
+    lines += [f"[names[p] for p in {predictions}]" for predictions in PREDICTIONS]
+    report = kernel.check("for x, y in loader:\n    " + "\n    ".join(lines))
+    assert (report["method"], report["findings"][0]["batch"]) == ("scan", 6)
+
+
+def test_pinned_memory_is_known_as_such(kernel):
+    kernel.must(SETUP)
+    kernel.clean(
+        "assert ids.pin_memory()[1:].is_pinned() and torch.ones(2, pin_memory=True).is_pinned()\n"
+        "assert not ids.is_pinned() and not ids.pin_memory().clone().is_pinned()\n"
+        "for pins in (False, True):\n"
+        "    assert next(iter(DataLoader(loader.dataset, 4, pin_memory=pins)))[0].is_pinned() == pins"
+    )
 
 
 def test_the_full_replay_starts_afresh_after_a_scan(kernel):

@@ -1,6 +1,8 @@
 """The record and the walk, on real ops in this process."""
 
+import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -100,13 +102,30 @@ def test_a_route_ends_at_the_model_and_at_any_other_op():
     assert routes(rounded)[0].hops[-1].write.arguments is None
 
 
-def test_the_record_lets_go_of_its_oldest_writes(monkeypatch):
-    monkeypatch.setattr(record, "_MOST_BYTES", 10 << 20)
+def test_a_loop_pushes_out_only_its_own_older_writes(monkeypatch):
+    monkeypatch.setattr(record, "_MOST_BYTES", 1 << 20)
     with recording():
-        result = torch.zeros(1 << 19, dtype=torch.int64)
-        for _ in range(9):
-            result = result + 1
-    assert hows(result) == [How.COMPUTED, How.COMPUTED, How.MADE]
+        mixed = torch.arange(9)[torch.randperm(9)]
+        total, count = torch.zeros(1), torch.zeros(1)
+        for _ in range(600):
+            total = total + 1
+            count += 1
+            (mixed + 1).flip(0)
+    assert hows(mixed) == [How.MOVED, How.MADE]
+    for newest in (hows(total), hows(count)):
+        assert newest[0] is How.COMPUTED and newest[-1] is not How.FILLED_IN and len(newest) < 256
+
+
+def test_a_write_dies_with_its_tensor():
+    with recording():
+        result = (torch.arange(9) + 1).flip(0)
+    writes = [weakref.ref(hop.write) for hop in routes(result)[0].hops]
+    gc.disable()
+    try:
+        del result
+        assert [write() for write in writes] == [None] * 3
+    finally:
+        gc.enable()
 
 
 def test_the_census_needs_no_worker():

@@ -18,6 +18,8 @@ from .cuda.placement import MIXING_OPS
 
 _HEAVY = re.compile(r"(add|b|badd)?mm|(add)?mv|convolution|_?embedding(_bag.*)?|mkldnn_rnn_layer|native_\w+_norm")
 _READS_ONLY_SHAPE = re.compile(r"(zeros|ones|full|rand|randn|randint)_like|new_(zeros|ones|full|empty\w*)")
+_GIVES_INDICES = re.compile(r"(arg)?(max|min|sort)|topk|kthvalue|(nan)?median|mode")
+_MOVES_VALUES = re.compile(r"_to_copy|clone|cat|stack|repeat|flip|roll|index|index_select|gather")
 
 
 class Operator:
@@ -26,6 +28,7 @@ class Operator:
     def __init__(self, op: Any) -> None:
         schema = op._schema
         self.op, self.name = op, op._opname
+        self.returns = len(schema.returns)
         self.rule = RULES.get(op)
         self.is_composite = op.namespace == "aten" and is_composite(op)
         self.run = functools.partial(SPECIAL[self.name], op) if self.name in SPECIAL else op
@@ -36,6 +39,9 @@ class Operator:
         self.depends_on_values = bool(self.rule or self.has_dynamic_shape or self.gives_python_value)
         self.is_heavy = bool(_HEAVY.fullmatch(self.name))
         self.reads_only_shape = bool(_READS_ONLY_SHAPE.fullmatch(self.name))
+        # `max` gives indices only if it is given a `dim`.
+        self.gives_indices = bool(_GIVES_INDICES.fullmatch(self.name)) and ("arg" in self.name or self.returns == 2)
+        self.moves_values = bool(_MOVES_VALUES.fullmatch(self.name))
         self.mixes_devices = bool(MIXING_OPS.match(self.name))
         self.is_advanced_index = self.rule is not None and self.rule.name == "index"
         self.takes_a_tensor = bool(schema.arguments) and isinstance(schema.arguments[0].type, torch.TensorType)
@@ -48,7 +54,6 @@ class Operator:
             or (argument.name.startswith("running_") and "backward" not in self.name)
         ]
         self.is_mutable = schema.is_mutable
-        self.returns = len(schema.returns)
 
     def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         if not self._written:

@@ -69,7 +69,7 @@ def _view(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     inputs = marks.tensors_in((*args, *kwargs.values()) if kwargs else args)
-    gpu, unknown, drawn_by, tickets = merged = _merge(info, inputs, args)
+    gpu, unknown, drawn_by, tickets, _ = merged = _merge(info, inputs, args)
     if not inputs:
         gpu = placement.ambient_gpu()
     if (device := kwargs.get("device")) is not None and device.type == "cuda":  # TorchScript asks directly
@@ -117,6 +117,8 @@ def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         if watch:
             watch([*marks.tensors_in((result,)), *info.written(args, kwargs)])
     _mark_results(info, args, kwargs, result, Marks(gpu, unknown, drawn_by, tickets if unknown is None else ()))
+    if unknown is not None and (info.gives_indices or info.moves_values) and not info.is_mutable:
+        PLACEHOLDERS.mark_indices(info, args, kwargs, inputs, result)
     return result
 
 

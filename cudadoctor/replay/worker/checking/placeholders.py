@@ -112,13 +112,25 @@ class Placeholders:
         lacking = {name for tensor in inputs for name in marks.of(tensor).unknown or ()}
         PASS.stop(Topic.VALUES_NEEDED(names=sorted(lacking)))
 
+    def mark_indices(self, info: Operator, args: Any, kwargs: Any, inputs: list[Tensor], result: Any) -> None:
+        """Notes the range of a placeholder of indices, from the op that chooses them through those that move them."""
+        if info.gives_indices:
+            dim = (dict(zip(info.arguments, args)) | kwargs).get("dim", None if "argm" in info.name else -1)
+            choices = args[0].numel() if dim is None or not args[0].dim() else args[0].shape[dim]
+        else:
+            choices = min((marks.of(one).choices or 0 for one in inputs if not is_real(one)), default=0)
+        if choices:
+            indices = marks.tensors_in([result])[-1]
+            marks.put(indices, marks.of(indices)._replace(choices=choices))
+
     def look_for_nan(self, inputs: list[Tensor]) -> None:
         """Notes a NaN in the real data that is about to meet the weights, where a scan loses sight of it."""
-        data = [one for one in inputs if one.is_floating_point() and not marks.is_weight(one)]
-        self.saw_nan_data = self.saw_nan_data or not all(map(is_finite, data))
+        data = [one for one in inputs if not marks.is_weight(one)]
+        self.saw_nan_data = self.saw_nan_data or not all(is_finite(one) for one in data if one.is_floating_point())
         self.note_data(data)
 
     def note_data(self, data: list[Tensor]) -> None:
+        """Notes real data that meets the weights, in an op or in a skipped call."""
         for notes in self._notes_of_data:
             notes += data
 
@@ -138,7 +150,7 @@ class Placeholders:
     def overwrite(self, tensor: Tensor, new: marks.Marks) -> None:
         own = marks.of(tensor)
         unknown = own.unknown if new.unknown is None else new.unknown | (own.unknown or frozenset())
-        marks.put(tensor, own._replace(unknown=unknown, drawn_by=own.drawn_by or new.drawn_by))
+        marks.put(tensor, own._replace(unknown=unknown, drawn_by=own.drawn_by or new.drawn_by, choices=None))
         PASS.effects += own.unknown is None
         was_host_data = own.unknown is None and own.gpu is None and "_weight" not in marks.home(tensor)
         if was_host_data and tensor.layout is torch.strided and not tensor.untyped_storage().resizable():
@@ -149,6 +161,7 @@ class Placeholders:
 
         From there they can steer anything. The two readings lie far apart and on both sides of 0, so a fault that both
         reach does not depend on them. The first ends most loops that wait for a small loss or a high count.
+        Indices stay in their range, with one reading in its upper half and the other at 0.
         """
         own = marks.of(tensor)
         if own.unknown is None or tensor.layout is not torch.strided:
@@ -165,6 +178,9 @@ class Placeholders:
             flat = flat[tensor.storage_offset() :][: 1 if tensor.numel() == 1 else most]
             if tensor.dtype is torch.bool:
                 flat.fill_(not self.opposite)
+            elif own.choices:
+                ends = (0, 0) if self.opposite else (own.choices - 1, own.choices // 2)
+                flat.copy_(torch.linspace(*ends, len(flat), dtype=torch.float64, device="cpu").round())
             else:
                 ends = (-50, -40) if tensor.is_floating_point() else (101, 120)
                 ends = ((50, 40) if tensor.is_floating_point() else (1, 0)) if self.opposite else ends

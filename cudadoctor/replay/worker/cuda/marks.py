@@ -20,6 +20,8 @@ class Marks(NamedTuple):
     """A GPU random op that its values depend on."""
     tickets: tuple[Any, ...] = ()
     """For each loader that its values come from, the newest of those batches."""
+    choices: int | None = None
+    """For a placeholder of indices, such as predictions, the size of the axis that they were chosen along."""
 
 
 PLAIN = Marks()
@@ -37,7 +39,7 @@ def home(tensor: Tensor) -> dict[str, Any]:
 
 def is_weight(tensor: Tensor) -> bool:
     """Whether a tensor is a parameter, or shares the memory of one."""
-    return isinstance(tensor, torch.nn.Parameter) or "_weight" in home(tensor)
+    return "_weight" in home(tensor) or (type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter))
 
 
 def of(tensor: Tensor) -> Marks:

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ....advice.names import is_dense
-from ....own_errors import harmless
+from ....own_errors import hide
 from ....trails import Stack, stack_at
 from ..cuda import marks
 from ..operators import Operator
@@ -24,10 +25,11 @@ from . import sizes
 from .kinds import Kind, filling_of, kind_of
 from .regions import Region
 
-_LARGE = 1 << 20
-_MOST_BYTES = 96 << 20  # for small writes, and again for large ones, so that pictures cannot push the labels out
-_LEAST_COST = 2 << 10
+_MOST_BYTES = 128 << 20
+_LEAST_COST = 4 << 10
+_LEAST_COST_IN_PLACE = 32 << 10  # such a write is in a cycle, so it outlives its tensor
 _LARGEST_OLD = 32 << 20
+_MOST_COPIED = 1 << 30  # to undo the writes to one storage, which a loop may make at every step
 _MOST_WRITES, _MOST_CUTS, _CUTS_IN_A_ROW = 5_000, 1_000, 4
 _CUTS = ("select", "unbind", "slice", "split", "split_with_sizes", "diagonal")
 
@@ -43,9 +45,11 @@ class Past:
     is_from_a_batch: bool = False
     is_lost: bool = False
     """Whether it has been overwritten since in a way that cannot be undone."""
+    uses: int = 0
+    """How many writes have had it as an input."""
 
 
-@dataclasses.dataclass(eq=False, slots=True)
+@dataclasses.dataclass(eq=False)
 class Write:
     """One op's result."""
 
@@ -111,19 +115,50 @@ def past_of(tensor: Tensor) -> Past:
 
 
 class _Budget:
-    """Lets go of what the oldest writes hold. That also ends the cycles which ops in place make."""
+    """Bounds what the living writes hold. A write dies with the last tensor that came of it."""
 
     def __init__(self) -> None:
-        self._writes: collections.deque[tuple[Write, int]] = collections.deque()
+        self._costs: dict[weakref.ref[Write], int] = {}
         self._bytes = 0
 
-    def add(self, write: Write, size: int) -> None:
-        self._writes.append((write, size))
-        self._bytes += size
-        while self._bytes > _MOST_BYTES and len(self._writes) > 1:
-            oldest, size = self._writes.popleft()
-            oldest.arguments = oldest.old = None
-            self._bytes -= size
+    def add(self, write: Write, cost: int) -> None:
+        if self._bytes + cost > _MOST_BYTES:
+            self._make_room()
+        self._costs[weakref.ref(write, self._remove)] = cost
+        self._bytes += cost
+
+    def _remove(self, reference: weakref.ref[Write]) -> None:
+        self._bytes -= self._costs.pop(reference, 0)
+
+    def _make_room(self) -> None:
+        """Has the lines that hold the most let go of their older writes, so that a loop pushes out only its own."""
+        lines = collections.defaultdict(list)
+        for reference in self._costs.copy():
+            if write := reference():
+                lines[id(write.stack)].append(reference)
+        while lines and self._bytes > _MOST_BYTES // 2:
+            line = max(lines, key=lambda line: sum(self._costs.get(one, 0) for one in lines[line]))
+            references = lines.pop(line)
+            older = (len(references) + 1) // 2
+            for reference in references[:older]:
+                self._remove(reference)
+                if write := reference():
+                    write.arguments = write.old = None
+            if references[older:]:
+                lines[line] = references[older:]
+
+
+def _harmless(note: Callable[..., Any]) -> Callable[..., Any]:
+    """As `harmless()`, which costs too much for each op."""
+
+    @functools.wraps(note)
+    def guarded(*args: Any) -> Any:
+        try:
+            return note(*args)
+        except Exception as error:
+            return hide(error)
+
+    return guarded
 
 
 class Record:
@@ -134,7 +169,7 @@ class Record:
         self._is_open = False
         self._is_held: bool | None = None
         self._floor: FrameType | None = None
-        self._small, self._large = _Budget(), _Budget()
+        self._budget = _Budget()
 
     def switch(self, on: bool) -> None:
         self._is_open = on
@@ -158,56 +193,65 @@ class Record:
             if past := marks.home(tensor).pop("_past", None):
                 past.is_lost = True
 
-    @harmless()
+    @_harmless
     def note_view(self, info: Operator, source: Tensor, result: Any) -> None:
-        if not is_followable(source) or marks.is_weight(source):
+        if marks.is_weight(source) or not is_followable(source):
             return
-        stack = functools.cache(self._stack)
-        past, whole = past_of(source), Region.of(source)
+        views = [result] if isinstance(result, Tensor) else marks.tensors_in([result])[:_MOST_CUTS]
+        for view in views:
+            sizes.note_view(source, view, self._stack)
+        if not marks.is_real(source):
+            return
+        past = past_of(source)
         if info.name == "lift_fresh" and not past.writes:
-            past.writes.append(Write(info, Kind.FROM_PYTHON, stack(), whole, source.dtype))
-            sizes.note_result(info, (), [], source, stack)
-        earlier = past.cuts.get(whole, ())
-        for view in filter(is_followable, marks.tensors_in([result])[:_MOST_CUTS]):
-            sizes.note_view(source, view, stack)
-            is_cut = info.name in _CUTS and view.numel() < source.numel()
-            if is_cut or earlier:
+            past.writes.append(Write(info, Kind.FROM_PYTHON, self._stack(), Region.of(source), source.dtype))
+            sizes.note_result(info, (), [], source, self._stack)
+        earlier = past.cuts.get(Region.of(source), ()) if past.cuts else ()
+        with_this = (self._stack(), *earlier)[:_CUTS_IN_A_ROW] if info.name in _CUTS else earlier
+        for view in views:
+            if cuts := with_this if view.numel() < source.numel() else earlier:
                 if len(past.cuts) > _MOST_CUTS:
                     past.cuts.clear()
-                past.cuts[Region.of(view)] = (stack(), *earlier)[:_CUTS_IN_A_ROW] if is_cut else earlier
+                past.cuts[Region.of(view)] = cuts
 
-    @harmless()
+    @_harmless
     def note_sizes(self, info: Operator, args: Any, inputs: list[Tensor], result: Any) -> None:
         """Takes note of an op on placeholders, whose results have nothing but their sizes."""
-        for tensor in filter(is_followable, marks.tensors_in([result])):
+        for tensor in filter(is_dense, marks.tensors_in([result])):
             sizes.note_result(info, args, inputs, tensor, self._stack)
 
-    @harmless()
+    @_harmless
     def before(
         self, info: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]
     ) -> Callable[[Any], None] | None:
         """Takes note of an op that is about to run. Call what this returns on its result. None is for an error."""
+        if info.gives_python_value:
+            return None
         written = info.written(args, kwargs)
         is_by_the_model = torch._C._current_autograd_node() is not None or any(map(_is_by_the_model, inputs))
         is_by_the_model &= not info.reads_only_shape
         named = dict(zip(info.arguments, args)) | kwargs
-        kind = kind_of(info, named) if all(map(is_followable, inputs)) else Kind.OTHER
+        pasts = [past_of(one) for one in inputs if is_followable(one)]
+        kind = kind_of(info, named) if len(pasts) == len(inputs) else Kind.OTHER
         arguments = {name: _as_it_is(one) for name, one in named.items()} if kind.reads_its_arguments else None
-        is_from_a_batch = any(past_of(one).is_from_a_batch for one in inputs if is_followable(one))
         old = None
-        if len(written) == 1 and _is_worth_undoing(written[0], is_by_the_model) and "out" not in named:
+        if len(written) == 1 and "out" not in named and _is_worth_undoing(written[0], is_by_the_model):
             old = written[0].detach().clone(memory_format=torch.contiguous_format)
         else:
             self.forget(written)
+        cost = _LEAST_COST if old is None else _LEAST_COST_IN_PLACE + old.nbytes
+        for tensor, past in zip(inputs, pasts) if arguments else ():
+            past.uses += 1  # its users share its cost, so a dataset that every batch is cut from costs little
+            cost += min(tensor.untyped_storage().nbytes(), _LARGEST_OLD) // past.uses
+        is_from_a_batch = any(past.is_from_a_batch for past in pasts)
 
-        @harmless()
         def after(result: Any) -> None:
             stack = self._stack()
-            homes = {id(marks.home(one)) for one in inputs}
-            new = [one for one in marks.tensors_in([result]) if id(marks.home(one)) not in homes]
-            for tensor in filter(is_followable, new):
+            new = [one for one in marks.tensors_in([result]) if is_followable(one) and past_of(one) not in pasts]
+            new = [one for one in new if not any(one is other for other in written)]
+            for tensor in new:
                 sizes.note_result(info, args, inputs, tensor, lambda: stack)
-            for tensor in filter(is_followable, [*new, *written]):
+            for tensor in [*new, *filter(is_followable, written)]:
                 write = Write(info, kind, stack, Region.of(tensor), tensor.dtype)
                 if kind is Kind.FILL:
                     write.filling = filling_of(info, named)
@@ -217,14 +261,18 @@ class Record:
                     write.kind, past.is_by_the_model = Kind.BY_THE_MODEL, True
                 elif arguments or old is not None:
                     write.arguments, write.old = arguments, old
-                    size = write.region.distinct * tensor.itemsize
-                    (self._large if size > _LARGE else self._small).add(write, size + _LEAST_COST)
+                    self._budget.add(write, cost)
                 past.writes.append(write)
 
-        return after
+        return functools.partial(_finish, after)
 
     def _stack(self) -> Stack:
         return stack_at(sys._getframe(1), self._floor)
+
+
+@_harmless
+def _finish(after: Callable[[Any], None], result: Any) -> None:
+    after(result)
 
 
 def _is_by_the_model(tensor: Tensor) -> bool:
@@ -237,7 +285,11 @@ def _is_by_the_model(tensor: Tensor) -> bool:
 def _is_worth_undoing(target: Tensor, is_by_the_model: bool) -> bool:
     if not is_followable(target) or (is_by_the_model and target.is_floating_point()):
         return False
-    return target.nbytes <= _LARGEST_OLD and len(past_of(target).writes) < _MOST_WRITES
+    home = marks.home(target)
+    home["_copied"] = home.get("_copied", 0) + target.nbytes
+    return (
+        target.nbytes <= _LARGEST_OLD and home["_copied"] <= _MOST_COPIED and len(past_of(target).writes) < _MOST_WRITES
+    )
 
 
 def _as_it_is(argument: Any) -> Any:

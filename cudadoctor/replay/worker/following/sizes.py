@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from ....advice import HeldSize, MadeSize
 from ....advice.names import is_dense
-from ....trails import Stack
+from ....trails import Stack, stack_at
 from ..cuda import marks
 from ..operators import Operator
 
 Origin = MadeSize | HeldSize
+Recipe = list[tuple[int, Origin | tuple[int, int]]]
+"""For some axes of a call's result, the origin or the input and its axis. A stack has only the part inside the call."""
+_MOST_SIZES = 1_000
 _MULTIPLIES = re.compile(r"(add|b|badd)?mm")
 
 
@@ -45,42 +50,79 @@ def limit_origin(info: Operator, args: Any, index: Tensor, size: int) -> Origin 
 
 
 def note_view(source: Tensor, view: Tensor, stack: Callable[[], Stack]) -> None:
-    kept = {_key(source, axis) for axis in range(source.dim())}
-    for axis, size in enumerate(view.shape):
-        if size > 1 and (key := _key(view, axis)) not in kept:
-            _noted(source)[key] = MadeSize(stack(), axis, view.dim())
+    kept = list(zip(source.shape, source.stride()))
+    for axis, key in enumerate(zip(view.shape, view.stride())):
+        if key[0] > 1 and key not in kept:
+            if len(noted := _noted(source)) > _MOST_SIZES:  # a loop may cut a new length each time
+                del noted[next(reversed(noted))]
+            noted[key] = MadeSize(stack(), axis, view.dim())
 
 
 def note_result(info: Operator, args: Any, inputs: list[Tensor], result: Tensor, stack: Callable[[], Stack]) -> None:
-    inputs = [] if info.name.startswith("new_") else list(filter(is_dense, inputs))
+    if not (shape := result.shape):
+        return
+    inputs = [one for one in inputs if is_dense(one)]
     noted = _noted(result)
-    for axis, size in enumerate(result.shape):
-        sources = (
-            origin_of(one, at) for one, at in _sources(info, args, inputs, result, axis) if one.shape[at] == size
-        )
-        origin = max(sources, key=_is_explained, default=None) or MadeSize(stack(), axis, result.dim())
-        if size != 1 or (isinstance(origin, HeldSize) and origin.is_weight):  # axes of size 1 cannot be told apart
-            noted[_key(result, axis)] = origin
+    is_transposed = info.name == "convolution" and args[6]
+    for axis, sources in enumerate(_sources(info, shape, is_transposed, *[one.shape for one in inputs])):
+        origin = None
+        for at, own in sources:
+            if _is_explained(found := origin_of(inputs[at], own)):
+                origin = found
+                break
+            origin = origin or found
+        if shape[axis] != 1:
+            noted[_key(result, axis)] = origin or MadeSize(stack(), axis, len(shape))
+        elif type(origin) is HeldSize and origin.is_weight:  # other axes of size 1 cannot be told apart
+            noted[1, 0] = origin
 
 
-def _sources(info: Operator, args: Any, inputs: list[Tensor], result: Tensor, axis: int) -> list[tuple[Tensor, int]]:
-    """The axes of an op's inputs that one of its result's may be."""
-    from_the_end = axis - result.dim()
-    if _MULTIPLIES.fullmatch(info.name) and len(inputs) > 1:
-        factor = inputs[-1 if from_the_end == -1 else -2]
-        return [(factor, factor.dim() + from_the_end)]
-    if info.name == "convolution":
-        return [(args[1], int(args[6]))] if axis == 1 else [(args[0], axis)]
-    if info.name == "embedding":
-        return [(args[0], 1)] if from_the_end == -1 else [(args[1], axis)]
-    size = result.shape[axis]
-    found = []
-    for one in inputs:
-        alike = [at for at, own in enumerate(one.shape) if own == size]
-        is_aligned = one.dim() <= result.dim() and one.dim() + from_the_end in alike
-        if is_aligned or (len(alike) == 1 and one.dim() != result.dim()):
-            found.append((one, one.dim() + from_the_end if is_aligned else alike[0]))
-    return found
+def recipe(result: Tensor, inputs: list[Tensor], caller: FrameType) -> Recipe:
+    """How a call's result got its sizes, for the calls that are skipped in its place."""
+    given = [(origin_of(one, axis), (at, axis)) for at, one in enumerate(inputs) for axis in range(one.dim())]
+    steps: Recipe = []
+    for axis in range(result.dim()):
+        if origin := _noted(result).get(_key(result, axis)):
+            sources = (place for own, place in given if own == origin)
+            source = next(((at, own) for at, own in sources if inputs[at].shape[own] == result.shape[axis]), None)
+            if not source and isinstance(origin, MadeSize):
+                origin = origin._replace(stack=origin.stack[: -len(stack_at(caller))])
+            steps.append((axis, source or origin))
+    return steps
+
+
+def follow(steps: Recipe, result: Tensor, inputs: list[Tensor], caller: FrameType) -> None:
+    """Gives the result of a skipped call its sizes' origins."""
+    noted = _noted(result)
+    for axis, origin in steps:
+        if isinstance(origin, MadeSize):
+            origin = origin._replace(stack=origin.stack + stack_at(caller))
+        elif not isinstance(origin, HeldSize):
+            origin = origin_of(inputs[origin[0]], origin[1])
+        noted[_key(result, axis)] = origin
+
+
+@functools.lru_cache(maxsize=20_000)
+def _sources(info: Operator, shape: Size, is_transposed: bool, *inputs: Size) -> list[list[tuple[int, int]]]:
+    """For each axis of an op's result, the inputs and their axes that it may be."""
+
+    def candidates(axis: int) -> Iterator[tuple[int, int]]:
+        from_the_end = axis - len(shape)
+        if _MULTIPLIES.fullmatch(info.name) and len(inputs) > 1:
+            factor = len(inputs) - (1 if from_the_end == -1 else 2)
+            yield factor, len(inputs[factor]) + from_the_end
+        elif info.name == "convolution":
+            yield (1, int(is_transposed)) if axis == 1 else (0, axis)
+        elif info.name == "embedding":
+            yield (0, 1) if from_the_end == -1 else (1, axis)
+        elif not info.name.startswith("new_"):
+            for at, one in enumerate(inputs):
+                alike = [own for own, size in enumerate(one) if size == shape[axis]]
+                is_aligned = len(one) <= len(shape) and len(one) + from_the_end in alike
+                if is_aligned or (len(alike) == 1 and len(one) != len(shape)):
+                    yield at, len(one) + from_the_end if is_aligned else alike[0]
+
+    return [[(at, own) for at, own in candidates(axis) if inputs[at][own] == size] for axis, size in enumerate(shape)]
 
 
 def _is_explained(origin: Origin) -> bool:
