@@ -1,6 +1,11 @@
 """A scan that skips traced modules and the work for each weight still finds every fault."""
 
+from types import SimpleNamespace
+
 import pytest
+from torch import nn
+
+from cudadoctor.replay.worker.checking.skipping.situations import State
 
 from ..programs import facts, remarks
 
@@ -8,7 +13,8 @@ pytestmark = pytest.mark.gpu
 
 SETUP = """
 import cudadoctor.replay.session as session; session._QUICK_SECONDS = 0
-calls, scale = [], 1
+calls, scale, cfg = [], 1, __import__('types').SimpleNamespace(at=0)
+def counted(x, **_): calls.append(1); return x
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -45,6 +51,8 @@ UPDATES = [
     STEP,
     "scaler.scale(loss).backward(); scaler.unscale_(optimizer); norm = nn.utils.clip_grad_norm_(model.parameters(), 1)"
     "; scaler.step(optimizer); scaler.update(); model.zero_grad(); norm.item()",
+    "loss.backward(); norm = nn.utils.get_total_norm([one.grad for one in model[2].parameters()])"
+    "; nn.utils.clip_grads_with_norm_(model.parameters(), 1, norm); optimizer.step(); model.zero_grad(); norm.item()",
     "loss.backward()\n    for weight in block.inner.parameters(): weight.data -= weight.grad; weight.grad = None",
 ]
 
@@ -64,6 +72,7 @@ def test_the_estimate_for_a_full_replay_counts_the_skipped_calls(kernel, check):
     assert long > 10 * short
 
 
+COUNTED = "rows[torch.tensor([min(len(calls), 20)])]"
 LATE = {
     "a counter": {"line": "self.count += 1", "after": "rows[torch.tensor([block.count])]"},
     "a list of its own": {"line": "self.seen.append(1)", "after": "rows[torch.tensor([len(block.seen)])]"},
@@ -73,6 +82,14 @@ LATE = {
         "line": "if self.is_late: rows[torch.tensor([20])]",
         "before": "if at == 25: block.is_late = True",
     },
+    "an object that it reads": {"line": "if cfg.at > 19: rows[torch.tensor([cfg.at])]", "before": "cfg.at = at"},
+    "a function as an attribute": {
+        "before": "if not at: model.append(nn.TransformerEncoderLayer(3, 1, 4, activation=counted).cuda())",
+        "after": COUNTED,
+    },
+    "a forward of its own": {"before": "if at == 9: model[2].forward = counted", "after": COUNTED},
+    "a patched class": {"before": "if at == 9: nn.Linear.forward = lambda _, x: counted(x)", "after": COUNTED},
+    "a patched function": {"before": "if not at: model.append(nn.ReLU()); F.relu = counted", "after": COUNTED},
     "a hook": {"before": "if at == 25: block.inner.register_forward_hook(lambda *_: rows[torch.tensor([20])])"},
 }
 
@@ -81,6 +98,38 @@ LATE = {
 def test_a_module_with_state_is_not_skipped(check, parts):
     report = check(**parts)
     assert (report["method"], report["findings"][0]["value"]) == ("scan", 20)
+
+
+def test_a_late_fault_has_both_trails_though_modules_were_skipped(check):
+    report = check(before="if at == 25: y = y + 5")
+    [finding] = report["findings"]
+    assert report["method"] == "scan" and "`model[2]` has 3 outputs" in str(finding) and "+ 5." in str(finding)
+
+
+CHANGES = [
+    "model.eval()",
+    "model[0].extra = 1",
+    "model[0].config.is_late = True",
+    "model[0].config.sizes[0] = 2",
+    "model[0].config.sizes.append(2)",
+    "model[0].options['use'] = True",
+    "model[0].options['other'] = model[0].options.pop('use')",
+    "model[0].seen.add(1)",
+    "model[0].weight = nn.Parameter(model[0].weight.data)",
+    "model[0].register_forward_hook(print)",
+    "model.append(nn.ReLU())",
+]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_any_change_to_a_module_ends_its_state(change):
+    model = nn.Sequential(nn.Linear(2, 2))
+    vars(model[0]).update(config=SimpleNamespace(is_late=False, sizes=[1]), options={"use": False}, seen=set())
+    state = State(model)
+    model.train()
+    assert state.is_current()
+    exec(change)
+    assert not state.is_current()
 
 
 @pytest.mark.parametrize("draw", ["random.random()", "np.random.rand()", "torch.rand(1)"])

@@ -1,34 +1,38 @@
-"""Skips the call of a module that, in the same situation, was seen to do nothing but make placeholders."""
+"""Skips the call of a library's module that, in the same situation, was seen to do nothing but make placeholders."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import random
+import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
-from torch.utils.hooks import RemovableHandle
 
-from .....libraries import belongs_to
+from .....program import is_users_code
 from ....job import SCAN
 from ...cuda import marks
 from ...current import PASS
-from ...following import RECORD
+from ...following import sizes
 from ...patching import around
 from ..costs import COSTS, Work
 from ..placeholders import PLACEHOLDERS, Shape, is_finite
 from . import weights
-from .situations import PLAIN_TYPES, Opaque, Surroundings, contents_of
+from .situations import PLAIN_TYPES, Opaque, State, noting_files, signature
 
 _CALL = nn.Module.__call__
-_LOOK_AGAIN_AFTER = 256  # skips of one module, since it may depend on something that no key has
-_MOST_TRACES, _MOST_FAILURES = 2_000, 3
+_FIRST_SKIP = 3  # of a module's repeats, so that a short cell runs whole
+_LOOK_AGAIN_AFTER = 256  # repeats of one module, since it may depend on a library's globals
+_MOST_TRACES = 2_000
+_MOST_MISSES = 200
+_MOST_FAILURES = 3
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
@@ -38,6 +42,7 @@ class _Blank(NamedTuple):
     shape: Shape
     marks: marks.Marks
     requires_grad: bool
+    sizes: sizes.Recipe
 
 
 class _Trace(NamedTuple):
@@ -47,17 +52,37 @@ class _Trace(NamedTuple):
     structure: TreeSpec
     work: Work
     data: list[int]
-    """Which of its input tensors met a weight while they had values."""
+    """Which of its input tensors are floats that met a weight while they had values."""
+
+
+_Traces = dict[Hashable, _Trace]
 
 
 class _Known:
     """What is known of one module."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.surroundings = Surroundings(module)
-        self.traces: dict[Hashable, _Trace] = {}
-        self.skips = self.failures = 0
-        self.is_without_draws = not self.surroundings.weights and belongs_to(type(module), "torch")
+    def __init__(self) -> None:
+        self.states: collections.deque[tuple[State, _Traces]] = collections.deque(maxlen=2)  # train and eval
+        self.repeats = 0
+        self.misses = 0
+        self.failures = 0
+
+    @property
+    def is_restless(self) -> bool:
+        """Whether it has gone unskipped so often in a row that only its members are worth tracing."""
+        return self.failures >= _MOST_FAILURES or self.misses >= _MOST_MISSES
+
+    def now(self, module: nn.Module) -> tuple[State, _Traces] | None:
+        if not (found := next((one for one in self.states if one[0].is_current()), None)):
+            try:
+                self.states.appendleft(found := (State(module), {}))
+            except Opaque:
+                self.fail()
+        return found
+
+    def fail(self) -> None:
+        self.failures += 1
+        self.states.clear()
 
 
 class _Skipped(torch.autograd.Function):
@@ -65,7 +90,7 @@ class _Skipped(torch.autograd.Function):
 
     @staticmethod
     def forward(_: Any, shapes: list[Shape], *sources: Tensor) -> tuple[Tensor, ...]:
-        return tuple(shape.allocate() for shape in shapes)
+        return tuple([shape.allocate() for shape in shapes])
 
     @staticmethod
     def backward(_: Any, *grads: Any) -> None:
@@ -73,19 +98,16 @@ class _Skipped(torch.autograd.Function):
 
 
 class Repeats:
-    """Takes the place of `Module.__call__` while a scan records nothing."""
+    """Takes the place of `Module.__call__` in a scan."""
 
     def __init__(self) -> None:
         self._known: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
-        self._containing: dict[int, weakref.WeakSet[nn.Module]] = collections.defaultdict(weakref.WeakSet)
-        """By the id of a module, those in `_known` that it is a member of."""
-        self._restless: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        """Modules that have failed too often to be traced again."""
-        self._hooks_seen = RemovableHandle.next_id
-        self._is_ruled_out = self._is_looking_again = False
+        self._is_ruled_out = False
+        self._is_tracing = False
+        self._traces_members = True
 
     def install(self) -> None:
-        around(nn.Module, "__setattr__", self._set_attribute)
+        around(nn.Module, "_apply", self._convert)
 
     def switch(self, on: bool) -> None:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -99,85 +121,70 @@ class Repeats:
         self._is_ruled_out = True
         self.switch(on=False)
 
-    def _set_attribute(self, set_attribute: Callable[..., None], module: nn.Module, name: str, value: Any) -> None:
-        if name != "training":
-            PASS.effects += 1
-            for outer in self._containing.pop(id(module), ()):
-                self._known.pop(outer, None)
-        set_attribute(module, name, value)
+    def _convert(self, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """`to` and its kin, which change the weights and no attribute."""
+        PASS.effects += 1
+        self._known.clear()
+        return apply(*args, **kwargs)
 
     def _call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if RECORD.is_on or module in self._restless or _is_hooked(module):
+        if _global_forward_hooks or _global_forward_pre_hooks or torch._C._are_functorch_transforms_active():
             PASS.effects += 1
             return _CALL(module, *args, **kwargs)
-        known, inputs = self._known_of(module), list[Tensor]()
+        if not self._traces_members or type(module).__hash__ is None:
+            return _run(module, args, kwargs)
+        known = self._known.get(module) or self._known.setdefault(module, _Known())
+        inputs: list[Tensor] = []
         with torch._C.DisableTorchFunction():
-            situation = _situation(module, known, args, kwargs, inputs)
-            trace = None if self._is_looking_again else known.traces.get(situation)
-            if trace and all(is_finite(inputs[at]) for at in trace.data):
-                known.skips += 1
-                if known.skips % _LOOK_AGAIN_AFTER:
-                    return _skip(known, trace, inputs)
-        with self._looking_again() if trace else contextlib.nullcontext():
-            return self._run_traced(module, known, situation, args, kwargs)
-
-    def _known_of(self, module: nn.Module) -> _Known:
-        if self._hooks_seen != RemovableHandle.next_id:
-            self._hooks_seen = RemovableHandle.next_id
-            self._known.clear()
-            self._containing.clear()
-        if not (known := self._known.get(module)):
-            self._known[module] = known = _Known(module)
-            for member in module.modules():
-                self._containing[id(member)].add(module)
-        return known
-
-    @contextlib.contextmanager
-    def _looking_again(self) -> Iterator[None]:
-        self._is_looking_again = True
-        try:
-            yield
-        finally:
-            self._is_looking_again = False
-
-    def _run_traced(self, module: nn.Module, known: _Known, situation: Hashable, args: Any, kwargs: Any) -> Any:
-        effects, contents, work = PASS.effects, contents_of(module), COSTS.so_far()
-        is_trusted = known.is_without_draws and not self._is_looking_again
-        draws = None if is_trusted else _state_of_draws()
-        with PLACEHOLDERS.noting_data() as data:
-            result = _CALL(module, *args, **kwargs)
-        if type(module) in _BATCH_NORMS and module.momentum is not None:  # then nothing reads its count of batches
-            PASS.effects = effects
+            call = None if known.is_restless else signature(args, kwargs, inputs)
+            state, traces = (known.now(module) if call else None) or (None, {})
+            key = state and (call, state.modes())
+            trace = None if self._is_tracing else traces.get(key)
+            if state and trace and all(is_finite(inputs[at]) for at in trace.data):
+                known.repeats += 1
+                known.misses = 0
+                known.failures = 0
+                if known.repeats >= _FIRST_SKIP and known.repeats % _LOOK_AGAIN_AFTER:
+                    return _skip(state, trace, inputs)
+        if not state:
+            return _run(module, args, kwargs)
+        result, trace = self._run_traced(module, args, kwargs, is_first=not traces)
         with torch._C.DisableTorchFunction():
-            inputs = list[Tensor]()
-            is_unchanged = (
-                _situation(module, known, args, kwargs, inputs) == situation and contents_of(module) == contents
-            )
-            known.is_without_draws = draws is None or draws == _state_of_draws()
-            PASS.effects += not (is_unchanged and known.is_without_draws)
-            is_idle = PASS.effects == effects and situation is not None
-            trace = _trace_of(result, COSTS.since(work), data, inputs) if is_idle else None
-        if trace and len(known.traces) < _MOST_TRACES:
-            known.traces[situation] = trace
-        elif PASS.effects != effects:
-            known.traces.clear()
-            known.failures += 1
-            if known.failures >= _MOST_FAILURES:
-                self._restless.add(module)
+            if not (trace and state.is_current() and signature(args, kwargs, []) == call):
+                known.fail()
+            elif key not in traces:
+                known.misses += 1 if traces else _MOST_MISSES // 8  # a new state costs far more than a new shape
+                if len(traces) < _MOST_TRACES:
+                    traces[key] = trace
         return result
 
+    def _run_traced(self, module: nn.Module, args: Any, kwargs: Any, is_first: bool) -> tuple[Any, _Trace | None]:
+        effects = PASS.effects
+        work = COSTS.so_far()
+        draws = _state_of_draws()
+        files: set[str] = set()
+        outer = self._is_tracing, self._traces_members
+        self._is_tracing = True
+        self._traces_members = is_first  # they are needed only if this one fails
+        try:
+            with PLACEHOLDERS.noting_data() as data, noting_files(files) if is_first else contextlib.nullcontext():
+                result = _run(module, args, kwargs)
+        finally:
+            self._is_tracing, self._traces_members = outer
+        if PASS.effects != effects or draws != _state_of_draws() or any(map(is_users_code, files)):
+            return result, None
+        inputs: list[Tensor] = []
+        with torch._C.DisableTorchFunction():
+            signature(args, kwargs, inputs)
+            return result, _trace_of(result, COSTS.since(work), data, inputs)
 
-def _is_hooked(module: nn.Module) -> bool:
-    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    everyones = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
-    return any(own) or any(everyones) or torch._C._are_functorch_transforms_active()
 
-
-def _situation(module: nn.Module, known: _Known, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Hashable:
-    try:
-        return known.surroundings.situation(module.training, args, kwargs, inputs)
-    except Opaque:
-        return None
+def _run(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    effects = PASS.effects
+    result = _CALL(module, *args, **kwargs)
+    if type(module) in _BATCH_NORMS and module.momentum is not None:  # then nothing reads its count of batches
+        PASS.effects = effects
+    return result
 
 
 def _state_of_draws() -> Hashable:
@@ -189,12 +196,15 @@ def _trace_of(result: Any, work: Work, data: list[Tensor], inputs: list[Tensor])
     """The trace of a call, unless it returned values, or made some that met a weight and so may have had a NaN."""
     leaves, structure = tree_flatten(result)
     homes = [id(marks.home(one)) for one in inputs]
-    if not (all(map(_can_be_made_again, leaves)) and all(id(marks.home(one)) in homes for one in data)):
+    floats = {id(marks.home(one)) for one in data if one.is_floating_point()}
+    has_tensors = any(isinstance(leaf, Tensor) for leaf in leaves)
+    if not (has_tensors and all(map(_can_be_made_again, leaves)) and floats.issubset(homes)):
         return None
-    if not any(isinstance(leaf, Tensor) for leaf in leaves):
-        return None
-    blanks = [_blank(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    return _Trace(blanks, structure, work, sorted({homes.index(id(marks.home(one))) for one in data}))
+    for at, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor):
+            own = marks.of(leaf)._replace(drawn_by=None, tickets=())
+            leaves[at] = _Blank(Shape.of(leaf), own, leaf.requires_grad, sizes.recipe(leaf, inputs, sys._getframe(2)))
+    return _Trace(leaves, structure, work, sorted(map(homes.index, floats)))
 
 
 def _can_be_made_again(leaf: Any) -> bool:
@@ -203,26 +213,23 @@ def _can_be_made_again(leaf: Any) -> bool:
     return type(leaf) in PLAIN_TYPES
 
 
-def _blank(tensor: Tensor) -> _Blank:
-    own = marks.of(tensor)
-    return _Blank(Shape.of(tensor), marks.Marks(own.gpu, own.unknown), tensor.requires_grad)
-
-
-def _skip(known: _Known, trace: _Trace, inputs: list[Tensor]) -> Any:
+def _skip(state: State, trace: _Trace, inputs: list[Tensor]) -> Any:
     PASS.skipped_modules = True
     COSTS.add_work(trace.work)
-    PLACEHOLDERS.note_data([inputs[at] for at in trace.data])
+    PLACEHOLDERS.note_data([one for one in inputs if marks.is_real(one)])
     tied = [leaf for leaf in trace.leaves if type(leaf) is _Blank and leaf.requires_grad]
     with torch._C._DisableTorchDispatch():
-        if tied and known.skips == 1:
-            weights.owe_grads(known.surroundings.weights, tied[0].marks)
-        weight = known.surroundings.trainable_weight() if tied else None
+        if tied and not state.is_owed_grads:
+            state.is_owed_grads = True
+            weights.owe_grads(state.weights, tied[0].marks)
+        weight = state.trainable_weight() if tied else None
         with_grads = iter(_Skipped.apply([one.shape for one in tied], weight, *inputs) if tied else ())
         leaves = list(trace.leaves)
         for at, leaf in enumerate(leaves):
             if type(leaf) is _Blank:
                 leaves[at] = next(with_grads) if leaf.requires_grad else leaf.shape.allocate()
                 marks.put(leaves[at], leaf.marks)
+                sizes.follow(leaf.sizes, leaves[at], inputs, sys._getframe(1))
     return tree_unflatten(leaves, trace.structure)
 
 

@@ -1,94 +1,137 @@
-"""All that a module's call can depend on, short of its tensors' values, as a key."""
+"""All that a call of a library's module can depend on, short of its tensors' values. Use it with function modes off."""
 
 from __future__ import annotations
 
 import collections
-import inspect
-from collections.abc import Callable, Hashable, Iterator
+import contextlib
+import enum
+import functools
+import itertools
+import operator
+import sys
+from collections.abc import Collection, Hashable, Iterator
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .....program import is_users_code
+from .....libraries import module_of
+from .....program import MAIN, is_users_code, is_users_module
 from ...cuda import marks
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
-_CONTAINERS = frozenset({list, dict, set, collections.deque, collections.defaultdict, collections.Counter})
-_FEW = 8
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MOST_VALUES = 200_000
 
 
 class Opaque(Exception):
-    """An argument, such as a cache, may hold anything."""
+    """A call may depend on anything: it runs the user's code, or has an argument such as a cache."""
 
 
-class Surroundings:
-    """The weights of a module, and the variables outside it that the user's `forward` methods use."""
+class State:
+    """The attributes of a module and of all that it holds, such as its config, as they were at one moment."""
 
     def __init__(self, module: nn.Module) -> None:
-        """It does not keep the module alive."""
+        """Raises Opaque unless all of the code is a library's."""
         self.weights = list(module.parameters())
-        self._readers = [read for cls in set(map(type, module.modules())) for read in _outer_variables(cls)]
+        self.is_owed_grads = False
+        self._empty: list[Collection[Any]] = []
+        self._filled: list[Collection[Any]] = []
+        self._values: list[Any] = []
+        seen: set[int] = set()
+        waiting: list[Any] = [module]
+        while waiting:
+            if type(value := waiting.pop()) not in PLAIN_TYPES and id(value) not in seen:
+                seen.add(id(value))
+                waiting += self._watch(value)
+        self._lengths = list(map(len, self._filled))
 
-    def situation(self, is_training: bool, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Hashable:
-        """The key for a call. It adds the call's tensors to `inputs`. Call it with torch's function modes off."""
+    def is_current(self) -> bool:
+        if any(self._empty) or list(map(len, self._filled)) != self._lengths:
+            return False
+        return all(map(operator.is_, itertools.chain.from_iterable(self._filled), self._values))
+
+    def modes(self) -> Hashable:
+        """The key for what gets gradients, and for autocast."""
         return (
-            is_training,
-            torch.is_grad_enabled() and self.trainable_weight() is not None,
-            torch.is_grad_enabled(),
+            torch.is_grad_enabled() and tuple([weight.requires_grad for weight in self.weights]),
             torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-            _signature(args, inputs),
-            _signature(kwargs, inputs),
-            *(_glance(read()) for read in self._readers),
         )
 
     def trainable_weight(self) -> Tensor | None:
         return next((weight for weight in self.weights if weight.requires_grad), None)
 
+    def _watch(self, value: Any) -> Collection[Any]:
+        """Watches one object, and gives those that it holds."""
+        kind = type(value)
+        if kind is FunctionType and is_users_code(value.__code__.co_filename):
+            raise Opaque
+        if issubclass(kind, type):
+            if module_of(value) == MAIN or is_users_module(module_of(value)):
+                raise Opaque
+            return [one for one in self._keep(vars(value).values()) if type(one) is FunctionType]
+        if issubclass(kind, nn.Module):
+            if "forward" in vars(value) or any(vars(value).get(name) for name in _HOOKS):
+                raise Opaque
+            return [*self._keep(vars(value).values()), *kind.__mro__[:-1]]
+        if issubclass(kind, dict):
+            return [*self._keep(value), *self._keep(value.values())] if value else self._keep(value)
+        if issubclass(kind, (list, tuple, set, frozenset, collections.deque)):
+            return self._keep(value)
+        if kind is MethodType:
+            return value.__func__, value.__self__
+        if kind is functools.partial:
+            return value.func, value.args, value.keywords
+        if issubclass(kind, (Tensor, FunctionType, ModuleType, enum.Enum)):
+            return ()
+        if kind is np.ndarray or getattr(kind, "__slots__", None):  # a change to it would go unseen
+            raise Opaque
+        return self._keep(getattr(value, "__dict__", {}).values())
 
-def contents_of(module: nn.Module) -> list[Hashable]:
-    """A key that changes when a module adds to a list or a dict of its own."""
-    return [_glance(value) for value in vars(module).values() if type(value) in _CONTAINERS and value]
+    def _keep(self, contents: Collection[Any]) -> Collection[Any]:
+        (self._filled if contents else self._empty).append(contents)
+        self._values += contents
+        if len(self._values) > _MOST_VALUES:
+            raise Opaque
+        return contents
+
+
+def signature(args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Hashable:
+    """The key for a call's arguments, if they have one. It adds their tensors to `inputs`."""
+    try:
+        return _signature(args, inputs), _signature(kwargs, inputs)
+    except Opaque:
+        return None
 
 
 def _signature(value: Any, inputs: list[Tensor]) -> Hashable:
     kind = type(value)
     if kind in PLAIN_TYPES:
-        return kind.__name__, value
+        return kind, value
     if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
         inputs.append(value)
         own = marks.of(value)
-        return value.shape, value.stride(), value.dtype, value.requires_grad, own.gpu, own.unknown
+        return kind, value.shape, value.stride(), value.dtype, value.requires_grad, own.gpu, own.unknown, own.choices
     if kind is dict:
         return tuple([(key, _signature(item, inputs)) for key, item in value.items()])
     if kind is tuple or kind is list:
-        return kind.__name__, *[_signature(item, inputs) for item in value]
+        return kind, *[_signature(item, inputs) for item in value]
     raise Opaque
 
 
-def _glance(value: Any) -> Hashable:
-    """A number itself, or a container's length with its numbers if they are few."""
-    if type(value) in PLAIN_TYPES:
-        return value
-    if type(value) not in _CONTAINERS:
-        return None
-    items = () if len(value) > _FEW else value.values() if isinstance(value, dict) else value
-    return len(value), *[item for item in items if type(item) in PLAIN_TYPES]
+@contextlib.contextmanager
+def noting_files(files: set[str]) -> Iterator[None]:
+    """A slow context that notes whose code runs. The user may have put a function into a library's own module."""
+    earlier = sys.gettrace()
 
+    def note(frame: Any, event: str, argument: Any) -> Any:
+        files.add(frame.f_code.co_filename)
+        return earlier and earlier(frame, event, argument)
 
-def _outer_variables(cls: type[nn.Module]) -> Iterator[Callable[[], Any]]:
-    forward = inspect.unwrap(cls.forward)
-    if not (inspect.isfunction(forward) and is_users_code(forward.__code__.co_filename)):
-        return
-    for name in forward.__code__.co_names:
-        if name in forward.__globals__:
-            yield lambda name=name: forward.__globals__.get(name)  # type: ignore[misc]
-    for cell in forward.__closure__ or ():
-        yield lambda cell=cell: _held_by(cell)  # type: ignore[misc]
-
-
-def _held_by(cell: Any) -> Any:
+    sys.settrace(note)
     try:
-        return cell.cell_contents
-    except ValueError:  # it has no value yet
-        return None
+        yield
+    finally:
+        sys.settrace(earlier)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -30,7 +29,9 @@ def install() -> None:
     around(torch.nn.Module, "zero_grad", _clear_module)
     around(torch.amp.GradScaler, "_unscale_grads_", _unscale)
     for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
-        around(owner, "clip_grad_norm_", _clip)
+        around(owner, "clip_grad_norm_", functools.partial(_norm, lambda weight: weight.grad))
+    around(torch.nn.utils, "get_total_norm", functools.partial(_norm, lambda grad: grad))
+    around(torch.nn.utils, "clip_grads_with_norm_", _clip)
 
 
 def note_backward(is_skipped: bool) -> None:
@@ -38,11 +39,12 @@ def note_backward(is_skipped: bool) -> None:
         _settled.clear()
 
 
-def give_grad(leaf: Tensor, like: marks.Marks) -> None:
-    """Gives a tensor a placeholder for its gradient. Call it with torch's modes off."""
+def give_grad(leaf: Tensor, like: marks.Marks) -> marks.Marks:
+    """Gives a tensor a placeholder for its gradient, and returns its marks. Call it with torch's modes off."""
     if leaf.grad is None:
         leaf.grad = torch.empty_like(leaf)
-    marks.put(leaf.grad, marks.Marks(marks.of(leaf).gpu, like.unknown))
+    marks.put(leaf.grad, own := marks.Marks(marks.of(leaf).gpu, like.unknown))
+    return own
 
 
 def owe_grads(weights: Iterable[Tensor], like: marks.Marks) -> None:
@@ -54,6 +56,9 @@ def owe_grads(weights: Iterable[Tensor], like: marks.Marks) -> None:
 def grad_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """The handler for `tensor.grad`."""
     if PASS.skipped_modules and PASS.steps:
+        grad = func(*args)
+        if grad is not None and marks.of(grad) is marks.home(args[0]).get("_owed_grad"):  # it has been paid
+            return grad
         _pay_grad(args[0])
     return redirects.grad_of(func, args, kwargs)
 
@@ -61,7 +66,7 @@ def grad_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor 
 def _pay_grad(weight: Tensor) -> None:
     if (like := marks.home(weight).get("_owed_grad")) and weight.is_leaf and weight.requires_grad:
         with torch._C._DisableTorchDispatch():
-            give_grad(weight, like)
+            marks.home(weight)["_owed_grad"] = give_grad(weight, like)
 
 
 def _skippable(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -123,17 +128,28 @@ def _unscale(
     return unscale(scaler, optimizer, inverse, found, *rest)
 
 
-def _clip(clip: Callable[..., Tensor], parameters: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if not _settled or isinstance(parameters, Tensor):
-        return clip(parameters, *args, **kwargs)
-    rest, seen = iter(parameters), []
-    for weight in rest:
-        seen.append(weight)
-        if (grad := weight.grad) is not None:
+def _norm(grad_in: Callable[[Tensor], Any], norm_of: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """The norm of many gradients, which is a placeholder if the first is one."""
+    if not (_settled and args) or isinstance(args[0], Tensor):
+        return norm_of(*args, **kwargs)
+    rest = iter(args[0])
+    seen = []
+    for tensor in rest:
+        seen.append(tensor)
+        if (grad := grad_in(tensor)) is not None:
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
                 if is_real(grad):
                     break
                 norm = torch.empty((), dtype=grad.dtype, device="cpu")
                 marks.put(norm, marks.of(grad))
                 return norm
-    return clip(list(itertools.chain(seen, rest)), *args, **kwargs)
+    return norm_of([*seen, *rest], *args[1:], **kwargs)
+
+
+def _clip(
+    clip: Callable[..., None], parameters: Any, max_norm: float, total_norm: Any, *args: Any, **kwargs: Any
+) -> None:
+    with torch._C.DisableTorchFunction():
+        is_needed = not (_settled and isinstance(total_norm, Tensor)) or is_real(total_norm)
+    if is_needed:
+        clip(parameters, max_norm, total_norm, *args, **kwargs)
