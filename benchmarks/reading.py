@@ -1,9 +1,10 @@
-"""The scan beside the released one, `--data-only` beside its loader alone, and the worker's start.
+"""The scan beside the released one, `--data-only` beside its loader alone, and a late fault beside a clean scan.
 
 Each script tells the time at which it gets to its marks, so that start-up can be left out. It uses a socket, since a
 replay writes no files.
 """
 
+import functools
 import json
 import os
 import socket
@@ -12,43 +13,81 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
 
 from .common import ROOT, released, row, table
 
 TOP = """
 import torch, torch.nn as nn, torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
-{imports}
 import json, os, resource, socket, time
 def mark(name):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with socket.socket(type=socket.SOCK_DGRAM) as line:
         line.sendto(json.dumps([name, time.time(), peak]).encode(), ("127.0.0.1", int(os.environ["MARKS"])))
 torch.manual_seed(0)
-BATCHES = int(os.environ["BATCHES"])
+SAMPLES = int(os.environ["SAMPLES"])
 """
-TRANSFORMERS = "from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments"
+BERT = """
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+model = BertForSequenceClassification(BertConfig())
+def loss_of(batch): return model(**{name: field.cuda() for name, field in batch.items()}).loss
+"""
+RESNET = """
+import torchvision
+model = torchvision.models.resnet18(num_classes=10)
+def loss_of(batch): return F.cross_entropy(model(batch[0].cuda()), batch[1].cuda())
+"""
 FIXED = """
-data = TensorDataset(torch.randint(1000, 30000, (BATCHES * 16, 128)), torch.randint(2, (BATCHES * 16,)))
+data = TensorDataset(torch.randint(1000, 30000, (SAMPLES, 128)), torch.randint(2, (SAMPLES,)))
 def collate(rows): return dict(zip(("input_ids", "labels"), torch.utils.data.default_collate(rows)))
+batches = DataLoader(data, 16, collate_fn=collate)
+"""
+SLICED = """
+batches = ({"input_ids": data.tensors[0][at : at + 16], "labels": data.tensors[1][at : at + 16]}
+           for at in range(0, SAMPLES, 16))
 """
 VARYING = """
-lengths = torch.empty(BATCHES * 16).log_normal_(3.5, 0.5).clamp(4, 256).long().tolist()
-data = list(zip(torch.randint(1000, 30000, (sum(lengths),)).split(lengths), torch.randint(2, (len(lengths),))))
+lengths = torch.empty(SAMPLES).log_normal_(3.5, 0.5).clamp(4, 256).long().tolist()
+data = list(zip(torch.randint(1000, 30000, (sum(lengths),)).split(lengths), torch.randint(2, (SAMPLES,))))
 def collate(rows):
     ids = nn.utils.rnn.pad_sequence([ids for ids, _ in rows], True)
     return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": torch.stack([y for _, y in rows])}
+batches = DataLoader(data, 16, collate_fn=collate)
+"""
+IMAGES = """
+from torchvision import datasets, transforms
+data = datasets.ImageFolder({folder!r}, transforms.Compose([transforms.RandomCrop(56), transforms.ToTensor()]))
+data.samples = data.samples * (SAMPLES // len(data.samples))
+batches = DataLoader(data, 32, shuffle=True)
+"""
+TEXTS = """
+import random, tokenizers, transformers
+words = [f"w{at}" for at in range(20_000)]
+pieces = tokenizers.Tokenizer(tokenizers.models.WordPiece({word: at for at, word in enumerate(["[UNK]", *words])}))
+pieces.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, pad_token="[UNK]")
+texts = [" ".join(random.choices(words, k=random.randint(20, 120))) for _ in range(SAMPLES)]
+class Texts(torch.utils.data.Dataset):
+    def __len__(self): return len(texts)
+    def __getitem__(self, at):
+        ids = tokenizer(texts[at], padding="max_length", max_length=128, return_tensors="pt")["input_ids"]
+        return {"input_ids": ids[0], "labels": at % 2}
+batches = DataLoader(Texts(), 32, shuffle=True)
 """
 ALONE = """
-for step, batch in enumerate(DataLoader(data, 16, collate_fn=collate)):
-    if step == 3: mark("learned")
+mark("began")
+for batch in batches: pass
 mark("ended")
 """
 LOOP = """
-model = BertForSequenceClassification(BertConfig()).cuda()
-optimizer = torch.optim.AdamW(model.parameters())
-for step, batch in enumerate(DataLoader(data, 16, collate_fn=collate)):
-    model(**{name: field.cuda() for name, field in batch.items()}).loss.backward()
+optimizer = torch.optim.AdamW(model.cuda().parameters())
+mark("began")
+for step, batch in enumerate(batches):
+    loss_of(batch).backward()
     optimizer.step()
     optimizer.zero_grad()
     if step == 2: mark("learned")
@@ -61,79 +100,91 @@ class Marking(Trainer):
         if self.state.global_step == 2: mark("learned")
         return loss
 options = TrainingArguments("runs", per_device_train_batch_size=16, num_train_epochs=1, save_strategy="no")
-Marking(BertForSequenceClassification(BertConfig()), options, train_dataset=data, data_collator=collate).train()
+Marking(model, options, train_dataset=data, data_collator=collate).train()
 mark("ended")
 """
-START = "torch.optim.SGD(nn.Linear(2, 2).parameters(), 0.1); mark('ended')"
-JOBS = {"Fixed lengths": (FIXED, LOOP), "Varying lengths": (VARYING, LOOP), "Under `Trainer`": (FIXED, TRAINER)}
+JOBS = {
+    "Fixed lengths": (FIXED + BERT + LOOP, "1×"),
+    "Varying lengths": (VARYING + BERT + LOOP, "2×"),
+    "Under `Trainer`": (FIXED + BERT + TRAINER, "2×"),
+}
 CHECK = ["-m", "cudadoctor", "check"]
+NOW = [*CHECK, "--network"]  # for the marks
+STEPS = 600
 
 
-def marks_of(code, command, batches=0, package=ROOT, imports=TRANSFORMERS):
-    """For each mark, the seconds from the command's start and the peak memory in kB."""
+class Mark(NamedTuple):
+    time: float
+    peak_kb: int = 0
+
+
+def marks_of(code, command, samples, package=ROOT, status=0):
+    """Each mark as the first pass met it, and "exited" for the command's end."""
     with tempfile.TemporaryDirectory() as folder, socket.socket(type=socket.SOCK_DGRAM) as line:
         line.bind(("127.0.0.1", 0))
-        Path(folder, "job.py").write_text(TOP.format(imports=imports) + code)
-        settings = {"MARKS": str(line.getsockname()[1]), "BATCHES": str(batches), "PYTHONPATH": str(package)}
-        began = time.time()
+        Path(folder, "job.py").write_text(TOP + code)
+        settings = {"MARKS": str(line.getsockname()[1]), "SAMPLES": str(samples), "PYTHONPATH": str(package)}
         ran = subprocess.run(
             [sys.executable, *command, "job.py"], cwd=folder, env=os.environ | settings, capture_output=True, text=True
         )
-        assert not ran.returncode, ran.stderr
-        line.settimeout(1)
-        marks = {}
-        while "ended" not in marks:
-            name, when, peak = json.loads(line.recv(1024))
-            marks[name] = when - began, peak
-        return marks
+        marks = {"exited": Mark(time.time())}
+        assert ran.returncode == status, ran.stdout + ran.stderr
+        line.setblocking(False)
+        while True:
+            try:
+                name, *mark = json.loads(line.recv(1024))
+            except BlockingIOError:
+                return marks
+            marks.setdefault(name, Mark(*mark))
 
 
-def batch_seconds(code, command, batches, **options):
-    marks = marks_of(code, command, batches, **options)
-    return (marks["ended"][0] - marks["learned"][0]) / (batches - 3), marks["ended"][1]
+def seconds(marks, first="began", last="exited"):
+    return marks[last].time - marks[first].time
 
 
-def scan(old):
+def scan():
     table("A BERT-base step in the scan", "Released", "Now", "Speed", "Goal")
-    for name, (data, loop) in JOBS.items():
-        before, now = (batch_seconds(data + loop, CHECK, 600, package=package)[0] for package in (old, ROOT))
-        goal = "5×" if name == "Fixed lengths" else "1×"
-        row(name, f"{before * 1000:.1f} ms", f"{now * 1000:.1f} ms", f"{before / now:.1f}×", goal)
+    with released("7977c77") as old:
+        for name, (code, goal) in JOBS.items():
+            runs = marks_of(code, CHECK, 16 * STEPS, old), marks_of(code, NOW, 16 * STEPS)
+            before, now = (seconds(marks, "learned", "ended") / (STEPS - 3) for marks in runs)
+            row(name, f"{before * 1000:.1f} ms", f"{now * 1000:.1f} ms", f"{before / now:.1f}×", goal)
+
+
+def write_images(folder, count):
+    for at in range(count):
+        path = Path(folder, str(at % 10), f"{at}.jpg")
+        path.parent.mkdir(exist_ok=True)
+        Image.fromarray(np.random.randint(256, size=(64, 64, 3), dtype=np.uint8)).save(path)
 
 
 def data_only():
-    table("A batch of 20,000", "The loader alone", "`--data-only`", "Ratio", "Goal")
-    for name, (data, loop) in JOBS.items():
-        ways = [(data + ALONE, [], ""), (data + loop, [*CHECK, "--data-only"], TRANSFORMERS)]
-        rounds = [
-            [batch_seconds(code, command, 20_000, imports=imports)[0] for code, command, imports in ways]
-            for _ in range(3)
-        ]
-        alone, now = map(min, zip(*rounds))
-        row(name, f"{alone * 1000:.2f} ms", f"{now * 1000:.2f} ms", f"{now / alone:.1f}×", "at most 3×")
+    """At ten times the size, each image is listed ten times."""
+    table("`--data-only`", "The loader alone", "Now", "Ratio", "Aim", "Time at ten times the size", "Peak memory there")
+    with tempfile.TemporaryDirectory() as folder:
+        write_images(folder, 5_000)
+        for name, data, model, size in (
+            ("images in an `ImageFolder`", IMAGES.format(folder=folder), RESNET, 5_000),
+            ("texts, tokenized as they load", TEXTS, BERT, 20_000),
+        ):
+            alone = seconds(marks_of(data + ALONE, [], size), last="ended")
+            small, large = (marks_of(data + model + LOOP, [*NOW, "--data-only"], one) for one in (size, 10 * size))
+            now = seconds(small)
+            memory = large["ended"].peak_kb / small["ended"].peak_kb
+            times = f"{alone:.1f} s", f"{now:.1f} s", f"{now / alone:.1f}×", "2×"
+            row(f"{size:,} {name}", *times, f"{seconds(large) / now:.1f}×", f"{memory:.2f}×")
 
 
-def growth():
-    table("At ten times the size", "Batches", "Time a batch", "Memory added", "The data added")
-    for name, flags, batches in (("The scan", [], 600), ("`--data-only`", ["--data-only"], 5_000)):
-        small, large = (batch_seconds(FIXED + LOOP, [*CHECK, *flags], size) for size in (batches, 10 * batches))
-        sizes, data = f"{batches:,} and {10 * batches:,}", 9 * batches * 16 * 129 * 8
-        row(name, sizes, f"{large[0] / small[0]:.2f}×", f"{(large[1] - small[1]) / 1e3:.0f} MB", f"{data / 1e6:.0f} MB")
-
-
-def start(old):
-    table("Until a script has its optimizer", "Plain Python", "Released", "Now", "Of the released")
-    for name, imports in (("torch", ""), ("With transformers", TRANSFORMERS)):
-        ways = [([], ROOT), (CHECK, old), (CHECK, ROOT)]
-        rounds = [
-            [marks_of(START, command, 0, package, imports)["ended"][0] for command, package in ways] for _ in range(3)
-        ]
-        plain, before, now = map(min, zip(*rounds))
-        row(name, f"{plain:.1f} s", f"{before:.1f} s", f"{now:.1f} s", f"{now / before:.2f}×")
+def late_fault():
+    table("BERT-base, 1,000 steps", "A clean scan", "A fault in the last step, explained", "Ratio", "Goal")
+    run = functools.partial(marks_of, command=NOW, samples=16 * 1_000)
+    for name, data in (("With a `DataLoader`", FIXED), ("Without", FIXED + SLICED)):
+        clean = seconds(run(data + BERT + LOOP))
+        faulty = seconds(run(data + "data.tensors[1][-1] = 2" + BERT + LOOP, status=1))
+        row(name, f"{clean:.1f} s", f"{faulty:.1f} s", f"{faulty / clean:.2f}×", "at most 1.5×")
 
 
 def main():
-    with released() as old:
-        for part in (lambda: scan(old), data_only, growth, lambda: start(old)):
-            part()
-            print()
+    for part in (scan, data_only, late_fault):
+        part()
+        print()
