@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 import os
 from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType
@@ -56,27 +57,38 @@ class Spot(NamedTuple):
 Stack = tuple[Spot, ...]
 """Innermost first."""
 
+_Parts = tuple[list[CodeType], list[int]]
 _MOST_STACKS = 10_000
-_stacks: dict[tuple[int, ...], Stack] = {}
-"""A loop has the same few again and again. Each keeps its code alive, so the ids in its key stay true."""
+_stacks: dict[tuple[int, ...], tuple[list[CodeType], Stack]] = {}
+"""By their instructions. A loop has the same few again and again."""
+WAITING: dict[FrameType, _Parts | None] = {}
+"""Frames that are in one call for as long as they are here, so that their callers need to be read only once."""
 
 
 def stack_at(frame: FrameType | None, floor: FrameType | None = None) -> Stack:
     """A frame and its callers, as far as the top level of their cell or file, or up to `floor`."""
+    codes, instructions = _parts(frame, floor)
+    known = _stacks.get(key := tuple(instructions))
+    if not (known and all(map(operator.is_, codes, known[0]))):
+        if len(_stacks) > _MOST_STACKS:
+            _stacks.clear()
+        known = _stacks[key] = codes, tuple(map(Spot, codes, instructions))
+    return known[1]
+
+
+def _parts(frame: FrameType | None, floor: FrameType | None) -> _Parts:
     codes = []
     instructions = []
     while frame is not None and frame is not floor:
         codes.append(code := frame.f_code)
         instructions.append(frame.f_lasti)
+        if frame in WAITING and floor is None:
+            outer = WAITING[frame] = WAITING[frame] or _parts(frame.f_back, None)
+            return codes + outer[0], instructions + outer[1]
         if not code.co_flags & CO_OPTIMIZED and code.co_name.startswith(("<module>", "<cell line")):
             break
         frame = frame.f_back
-    key = (*map(id, codes), *instructions)
-    if (stack := _stacks.get(key)) is None:
-        if len(_stacks) > _MOST_STACKS:
-            _stacks.clear()
-        stack = _stacks[key] = tuple(map(Spot, codes, instructions))
-    return stack
+    return codes, instructions
 
 
 def is_torchs(file: str) -> bool:

@@ -120,6 +120,7 @@ def test_a_write_dies_with_its_tensor():
     with recording():
         result = (torch.arange(9) + 1).flip(0)
     writes = [weakref.ref(hop.write) for hop in routes(result)[0].hops]
+    gc.collect()  # the walk's own cycles
     gc.disable()
     try:
         del result

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ....program import is_library, stack
+from ....program import is_users_code, stack
 from ....remarks import Topic
 from ....rules.indexing import MASK_TYPES
 from ....words import listed
@@ -196,7 +196,7 @@ def is_finite(data: Tensor) -> bool:
 
 
 def _in_open_loop() -> bool:
-    codes = (frame.f_code for frame in stack(sys._getframe()) if not is_library(frame.f_code.co_filename))
+    codes = (frame.f_code for frame in stack(sys._getframe()) if is_users_code(frame.f_code.co_filename))
     return any(_OPEN_LOOP.search("".join(linecache.getlines(code.co_filename)) or "while") for code in codes)
 
 

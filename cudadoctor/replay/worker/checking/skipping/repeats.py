@@ -17,6 +17,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from .....program import is_users_code
+from .....trails.stacks import WAITING
 from ....job import SCAN
 from ...cuda import marks
 from ...current import PASS
@@ -28,11 +29,11 @@ from . import weights
 from .situations import PLAIN_TYPES, Opaque, State, noting_files, signature
 
 _CALL = nn.Module.__call__
-_FIRST_SKIP = 3  # of a module's repeats, so that a short cell runs whole
+_FIRST_SKIP = 2  # of a module's repeats, so that a short cell runs whole
 _LOOK_AGAIN_AFTER = 256  # repeats of one module, since it may depend on a library's globals
 _MOST_TRACES = 2_000
 _MOST_MISSES = 200
-_MOST_FAILURES = 3
+_MOST_FAILURES = 2
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
@@ -133,7 +134,9 @@ class Repeats:
             return _CALL(module, *args, **kwargs)
         if not self._traces_members or type(module).__hash__ is None:
             return _run(module, args, kwargs)
-        known = self._known.get(module) or self._known.setdefault(module, _Known())
+        if not (known := self._known.get(module)):  # it may be made for this one call, as a loss often is
+            self._known[module] = _Known()
+            return _run(module, args, kwargs)
         inputs: list[Tensor] = []
         with torch._C.DisableTorchFunction():
             call = None if known.is_restless else signature(args, kwargs, inputs)
@@ -181,7 +184,11 @@ class Repeats:
 
 def _run(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     effects = PASS.effects
-    result = _CALL(module, *args, **kwargs)
+    WAITING[frame := sys._getframe()] = None
+    try:
+        result = _CALL(module, *args, **kwargs)
+    finally:
+        del WAITING[frame], frame
     if type(module) in _BATCH_NORMS and module.momentum is not None:  # then nothing reads its count of batches
         PASS.effects = effects
     return result

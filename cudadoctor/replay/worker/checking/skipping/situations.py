@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .....libraries import module_of
 from .....program import MAIN, is_users_code, is_users_module
@@ -23,6 +24,7 @@ from ...cuda import marks
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_BOOKKEEPING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 _MOST_VALUES = 200_000
 
 
@@ -37,6 +39,8 @@ class State:
         """Raises Opaque unless all of the code is a library's."""
         self.weights = list(module.parameters())
         self.is_owed_grads = False
+        self._hooks: list[Collection[Any]] = []
+        self._hooks_seen = RemovableHandle.next_id
         self._empty: list[Collection[Any]] = []
         self._filled: list[Collection[Any]] = []
         self._values: list[Any] = []
@@ -49,6 +53,8 @@ class State:
         self._lengths = list(map(len, self._filled))
 
     def is_current(self) -> bool:
+        if self._hooks_seen != RemovableHandle.next_id and any(self._hooks):
+            return False
         if any(self._empty) or list(map(len, self._filled)) != self._lengths:
             return False
         return all(map(operator.is_, itertools.chain.from_iterable(self._filled), self._values))
@@ -56,7 +62,8 @@ class State:
     def modes(self) -> Hashable:
         """The key for what gets gradients, and for autocast."""
         return (
-            torch.is_grad_enabled() and tuple([weight.requires_grad for weight in self.weights]),
+            torch.is_grad_enabled(),
+            torch.is_grad_enabled() and self.trainable_weight() is not None,
             torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         )
 
@@ -73,9 +80,12 @@ class State:
                 raise Opaque
             return [one for one in self._keep(vars(value).values()) if type(one) is FunctionType]
         if issubclass(kind, nn.Module):
-            if "forward" in vars(value) or any(vars(value).get(name) for name in _HOOKS):
+            attributes = vars(value)
+            self._hooks += (hooks := [attributes.get(name, ()) for name in _HOOKS])
+            if "forward" in attributes or any(hooks):
                 raise Opaque
-            return [*self._keep(vars(value).values()), *kind.__mro__[:-1]]
+            self._keep(attributes.values())
+            return [*(one for name, one in attributes.items() if name not in _BOOKKEEPING), *kind.__mro__[:-1]]
         if issubclass(kind, dict):
             return [*self._keep(value), *self._keep(value.values())] if value else self._keep(value)
         if issubclass(kind, (list, tuple, set, frozenset, collections.deque)):
