@@ -72,6 +72,10 @@ def _attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tens
     """Skips attention on placeholders. With dropout, the CPU breaks attention into some twenty ops."""
     if _is_skipped(args) and "dropout_p" in kwargs:
         kwargs = {**kwargs, "dropout_p": 0.0}
+    if _is_skipped(args) and type(mask := kwargs.get("attn_mask")) is Tensor and mask.dtype is torch.bool:
+        with torch._C._DisableTorchDispatch():  # or each layer would really turn it into floats
+            kwargs = {**kwargs, "attn_mask": torch.empty_like(mask)}
+        marks.put(kwargs["attn_mask"], marks.Marks(marks.of(mask).gpu, marks.of(mask).unknown or frozenset()))
     return redirect(func, args, kwargs)
 
 

@@ -247,8 +247,8 @@ class Record:
 
         def after(result: Any) -> None:
             stack = self._stack()
-            new = [one for one in marks.tensors_in([result]) if is_followable(one) and past_of(one) not in pasts]
-            new = [one for one in new if not any(one is other for other in written)]
+            own = [*pasts, *map(past_of, written)]
+            new = [one for one in marks.tensors_in([result]) if is_followable(one) and past_of(one) not in own]
             for tensor in new:
                 sizes.note_result(info, args, inputs, tensor, lambda: stack)
             for tensor in [*new, *filter(is_followable, written)]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import random
 import sys
 import weakref
 from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from ...patching import around
 from ..costs import COSTS, Work
 from ..placeholders import PLACEHOLDERS, Shape, is_finite
 from . import weights
-from .situations import PLAIN_TYPES, Opaque, State, noting_files, signature
+from .situations import PLAIN_TYPES, Opaque, State, signature
 
 _CALL = nn.Module.__call__
 _FIRST_SKIP = 2  # of a module's repeats, so that a short cell runs whole
@@ -165,16 +165,18 @@ class Repeats:
         effects = PASS.effects
         work = COSTS.so_far()
         draws = _state_of_draws()
-        files: set[str] = set()
+        tracer = sys.gettrace()
         outer = self._is_tracing, self._traces_members
         self._is_tracing = True
         self._traces_members = is_first  # they are needed only if this one fails
+        sys.settrace(_notice_users_code if is_first else tracer)  # which is too slow for every shape
         try:
-            with PLACEHOLDERS.noting_data() as data, noting_files(files) if is_first else contextlib.nullcontext():
+            with PLACEHOLDERS.noting_data() as data:
                 result = _run(module, args, kwargs)
         finally:
+            sys.settrace(tracer)
             self._is_tracing, self._traces_members = outer
-        if PASS.effects != effects or draws != _state_of_draws() or any(map(is_users_code, files)):
+        if PASS.effects != effects or draws != _state_of_draws():
             return result, None
         inputs: list[Tensor] = []
         with torch._C.DisableTorchFunction():
@@ -192,6 +194,11 @@ def _run(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     if type(module) in _BATCH_NORMS and module.momentum is not None:  # then nothing reads its count of batches
         PASS.effects = effects
     return result
+
+
+def _notice_users_code(frame: FrameType, event: str, argument: Any) -> None:
+    """A trace function. The user may have put a function of theirs among a library's globals."""
+    PASS.effects += is_users_code(frame.f_code.co_filename)
 
 
 def _state_of_draws() -> Hashable:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import enum
 import functools
 import itertools
 import operator
-import sys
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -116,7 +114,7 @@ def signature(args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Hashab
         return None
 
 
-def _signature(value: Any, inputs: list[Tensor]) -> Hashable:
+def _signature(value: Any, inputs: list[Tensor]) -> tuple[Any, ...]:
     kind = type(value)
     if kind in PLAIN_TYPES:
         return kind, value
@@ -129,19 +127,3 @@ def _signature(value: Any, inputs: list[Tensor]) -> Hashable:
     if kind is tuple or kind is list:
         return kind, *[_signature(item, inputs) for item in value]
     raise Opaque
-
-
-@contextlib.contextmanager
-def noting_files(files: set[str]) -> Iterator[None]:
-    """A slow context that notes whose code runs. The user may have put a function into a library's own module."""
-    earlier = sys.gettrace()
-
-    def note(frame: Any, event: str, argument: Any) -> Any:
-        files.add(frame.f_code.co_filename)
-        return earlier and earlier(frame, event, argument)
-
-    sys.settrace(note)
-    try:
-        yield
-    finally:
-        sys.settrace(earlier)
