@@ -142,12 +142,12 @@ class Repeats:
             call = None if known.is_restless else signature(args, kwargs, inputs)
             state, traces = (known.now(module) if call else None) or (None, {})
             key = state and (call, state.modes())
-            trace = None if self._is_tracing else traces.get(key)
+            trace = traces.get(key)
             if state and trace and all(is_finite(inputs[at]) for at in trace.data):
                 known.repeats += 1
                 known.misses = 0
                 known.failures = 0
-                if known.repeats >= _FIRST_SKIP and known.repeats % _LOOK_AGAIN_AFTER:
+                if known.repeats >= _FIRST_SKIP and known.repeats % _LOOK_AGAIN_AFTER and not self._is_tracing:
                     return _skip(state, trace, inputs)
         if not state:
             return _run(module, args, kwargs)
@@ -162,6 +162,7 @@ class Repeats:
         return result
 
     def _run_traced(self, module: nn.Module, args: Any, kwargs: Any, is_first: bool) -> tuple[Any, _Trace | None]:
+        """The result, and the trace if the call did nothing else. No member is skipped, so that all is seen."""
         effects = PASS.effects
         work = COSTS.so_far()
         draws = _state_of_draws()
