@@ -115,6 +115,12 @@ def test_predictions_that_python_only_looks_at_need_no_full_replay(kernel):
     assert (report["method"], report["findings"][0]["batch"]) == ("scan", 6)
 
 
+def test_many_reads_end_a_scan_only_in_an_open_loop(kernel):
+    kernel.must(SETUP, "labels[23] = 4")
+    cell = "scores = net(ids.cuda())\nfor _ in range(5001): scores.tolist()\nF.cross_entropy(scores, labels.cuda())"
+    assert kernel.check(cell)["method"] == "scan"
+
+
 def test_pinned_memory_is_known_as_such(kernel):
     kernel.must(SETUP)
     kernel.clean(

@@ -7,6 +7,7 @@ import enum
 import functools
 import itertools
 import operator
+import weakref
 from collections.abc import Collection, Hashable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ from ...cuda import marks
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _BOOKKEEPING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+_UNWATCHABLE = (np.ndarray, *weakref.ProxyTypes)
 _MOST_VALUES = 200_000
 
 
@@ -94,9 +96,9 @@ class State:
             return value.func, value.args, value.keywords
         if issubclass(kind, (Tensor, FunctionType, ModuleType, enum.Enum)):
             return ()
-        if kind is np.ndarray or getattr(kind, "__slots__", None):  # a change to it would go unseen
+        if kind in _UNWATCHABLE or getattr(kind, "__slots__", None):
             raise Opaque
-        return self._keep(getattr(value, "__dict__", {}).values())
+        return [*self._keep(getattr(value, "__dict__", {}).values()), *kind.__mro__[:-1]]
 
     def _keep(self, contents: Collection[Any]) -> Collection[Any]:
         (self._filled if contents else self._empty).append(contents)
