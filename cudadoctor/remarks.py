@@ -22,6 +22,7 @@ class Topic(enum.Enum):
     CHECKS_SKIPPED = enum.auto()
     CAUSE_IS_A_GUESS = enum.auto()
     ORDER_IS_A_GUESS = enum.auto()
+    NAMING_TIMED_OUT = enum.auto()
 
     # In a command that was watched.
     RANK_FAILED_FIRST = enum.auto()
@@ -100,10 +101,11 @@ class Topic(enum.Enum):
     LATER_CODE_NOT_REACHED = enum.auto()
     EPOCHS_CUT_SHORT = enum.auto()
     NO_LOADER = enum.auto()
-    NOT_FOLLOWED = enum.auto()
+    LOOP_ENDS_EARLY = enum.auto()
+    SAMPLER_LEAVES_OUT = enum.auto()
     STREAM_CUT_OFF = enum.auto()
     SAMPLES_UNREADABLE = enum.auto()
-    BATCHES_UNEXPLAINED = enum.auto()
+    SAMPLES_UNEXPLAINED = enum.auto()
 
     # Notes on a replay.
     WENT_STRAIGHT = enum.auto()
@@ -119,6 +121,6 @@ class Topic(enum.Enum):
     def __call__(self, **facts: Any) -> Remark:
         return {"topic": self.name.lower(), **facts}
 
-    @classmethod
-    def of(cls, remark: Remark) -> Topic:
-        return cls[remark["topic"].upper()]
+    def is_of(self, remark: Remark) -> bool:
+        """Whether a remark is on this topic. One from a saved report may have a topic that is no longer here."""
+        return bool(remark["topic"] == self.name.lower())

@@ -63,7 +63,7 @@ class Step:
 
 @dataclass
 class Census:
-    """The same field, read for the whole dataset. docs/usage.md describes each key."""
+    """What was found in the dataset that failed. docs/usage.md describes each key."""
 
     samples: int
     checked: int = 0
@@ -304,7 +304,7 @@ class Report:
         import pandas
 
         rows: dict[object, dict[str, Any]] = {}
-        for at, one in enumerate(self.bad_samples):  # several folds may share a sample
+        for at, one in enumerate(self.bad_samples):  # a report from an earlier release has one for each fold
             rows.setdefault(at if one.index is None else (one.dataset, one.index), vars(one))
         return pandas.DataFrame(rows.values(), columns=list(SAMPLE_COLUMNS))
 

@@ -11,12 +11,23 @@ from ..report import MAX_BAD_VALUES, MAX_HINT, Finding
 from .causes import CAUSES
 from .comparisons import COMPARISONS
 from .evidence import Evidence
-from .facts import Comparison, Fact, HeldSize, MadeSize, Passed
+from .facts import Comparison, Fact, HeldSize, MadeSize, Passed, Population
 from .meanings import meanings, witnesses
 from .names import Layout
 from .picturing import picture_of
 
-__all__ = ["Evidence", "Fact", "HeldSize", "Layout", "MadeSize", "Passed", "explain", "witnesses"]
+__all__ = [
+    "Evidence",
+    "Fact",
+    "HeldSize",
+    "Layout",
+    "MadeSize",
+    "Passed",
+    "Population",
+    "advise",
+    "explain",
+    "witnesses",
+]
 
 
 def explain(evidence: Evidence) -> None:
@@ -24,6 +35,11 @@ def explain(evidence: Evidence) -> None:
     for step in (_name_module, _name_variable, _list_bad_values, _name_values, _lay_trails, _draw):
         with harmless():
             step(evidence)
+    advise(evidence)
+
+
+def advise(evidence: Evidence) -> None:
+    """Gives the finding its comparisons and its cause, in the place of any that it has from less evidence."""
     _guess(evidence, evidence.facts | _compare(evidence))
     _mask_secrets(evidence.finding)
 
@@ -56,8 +72,7 @@ def _name_variable(evidence: Evidence) -> None:
 
 
 def _list_bad_values(evidence: Evidence) -> None:
-    if not evidence.population:
-        evidence.finding.bad_values = evidence.bad[:MAX_BAD_VALUES]
+    evidence.finding.bad_values = evidence.bad[:MAX_BAD_VALUES]
 
 
 def _name_values(evidence: Evidence) -> None:
@@ -88,7 +103,7 @@ def _compare(evidence: Evidence) -> set[Fact]:
 
 def _guess(evidence: Evidence, facts: set[Fact]) -> None:
     finding = evidence.finding
-    finding.hint = finding.explanation = finding.cause = finding.fix = None  # from less evidence, if any
+    finding.hint = finding.explanation = finding.cause = finding.fix = None
     finding.guess = False
     for cause in () if evidence.is_about_lengths else CAUSES:
         with harmless():

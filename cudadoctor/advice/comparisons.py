@@ -52,7 +52,7 @@ def in_this_call(evidence: Evidence) -> Comparisons:
 
 
 def in_the_dataset(evidence: Evidence) -> Comparisons:
-    if (tally := evidence.population) and tally.counts and len(tally.counts) > 1:
+    if evidence.population and (tally := evidence.tally) and tally.counts and len(tally.counts) > 1:
         span = f"from {tally.smallest} to {tally.largest}"
         yield Comparison(f"Over all the samples there are {len(tally.counts):,} different values, {span}.")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ from ..rules.pieces import PIECE, compact, to_host
 from ..rules.sites import MODULE_CALL, TORCH_FOLDER, Site, line_of
 from ..rules.tally import Tally
 from ..trails import Codebase, Link, Spot, line_at, lines_that_set, link_to
-from .facts import Fact, HeldSize, MadeSize, Passed
+from .facts import Fact, HeldSize, MadeSize, Passed, Population
 from .history import History, Statement
 from .limits import Limit, limit_of
 from .names import Holder, Layout, Placement, Scope, find_holder, instances, module_expression, place_module
@@ -54,10 +55,9 @@ class Evidence:
     """A host copy of the checked tensor, unless it was too large to record."""
     summary: Tally | None = None
     """What is known of a tensor that was too large to record."""
-    population: Tally | None = None
-    """The same field of the whole dataset, where that is known."""
+    population: Population | None = None
     column: str | None = None
-    """The variable that holds that field, if one does."""
+    """The variable that holds those values, if one does."""
     is_replay: bool = False
     readable: Callable[[Tensor], bool] = lambda tensor: True
     """Whether the values of one of the user's tensors can be read, and are real."""
@@ -70,10 +70,18 @@ class Evidence:
     made_in: Sequence[CodeType] = ()
     """The functions that were running where the value's trail ends, if an op made the value there."""
     column_made_at: Spot | None = None
-    """The user's instruction that last wrote that field of the whole dataset."""
+    """The user's instruction that last wrote that variable."""
     passed: Sequence[Passed] = ()
     has_census: bool = False
     """Whether the advice may be given again, from the other samples too. Those of a stream are only counted."""
+
+    def with_population(self, population: Population) -> Evidence:
+        """The same evidence, with the values of all the samples. What it has read of the frames is kept."""
+        whole = copy.copy(self)
+        whole.population = population
+        for name in ("maker", "_column_maker", "tally", "counts", "distinct", "bad"):
+            vars(whole).pop(name, None)
+        return whole
 
     @cached_property
     def codebase(self) -> Codebase:
@@ -278,8 +286,8 @@ class Evidence:
 
     @cached_property
     def tally(self) -> Tally | None:
-        """The values of the checked tensor, or of its whole dataset where that is known."""
-        return self.population or self.own_tally
+        """The values of the checked tensor, or of all the samples where that is known."""
+        return self.population.tally if self.population else self.own_tally
 
     @cached_property
     def own_tally(self) -> Tally | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..rules.tally import Tally
 from ..trails import Stack
 
 
@@ -34,6 +35,17 @@ class Passed(NamedTuple):
 
     dataset: Any
     batches: int
+
+
+class Population(NamedTuple):
+    """What the check that failed was given, over all the samples of the splits that were read."""
+
+    tally: Tally
+    bad_samples: list[str | None]
+    """The code for each, where there is any."""
+    samples: int | None
+    """How many there are in all. None for several splits, which may share some."""
+    has_one_value_each: bool
 
 
 class MadeSize(NamedTuple):

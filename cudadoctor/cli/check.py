@@ -47,7 +47,7 @@ def main(words: list[str], options: Options, report_file: str | None) -> int:
         f"the top of {name}",
         subject=subject,
         makes_its_own_data=True,
-        command_for_all=shlex.join(["cudadoctor", "check", "--all", *["--network"] * options.network, *words]),
+        command_for_all=f"cudadoctor check --all {shlex.join(words)}",
     )
     workers, console = Workers(CELLS if job.cells else SCRIPTS), _Console()
     try:
@@ -57,7 +57,7 @@ def main(words: list[str], options: Options, report_file: str | None) -> int:
         console.clear()
     write_report(report, report_file)
     terminal.show(report, sys.stderr, all_rows=options.all)
-    has_syntax_error = any(Topic.of(remark) is Topic.SYNTAX_ERROR for remark in report.remarks)
+    has_syntax_error = any(Topic.SYNTAX_ERROR.is_of(remark) for remark in report.remarks)
     return 2 if has_syntax_error else _EXIT_CODES[report.verdict]
 
 

@@ -19,19 +19,30 @@ class Findings:
         self.report: Report | None = None
         self._save: Save | None = None
         self._written: Report | None = None
+        self._is_of_a_failure = False
+        self._is_of_its_cell = False
+        """Whether it is from a replay of the very cell that failed."""
 
     def note_failure(self, report: Report) -> None:
         """Takes the report on a dead context, which has no save yet."""
         self.report = report
         self._save = None
+        self._is_of_a_failure = True
+        self._is_of_its_cell = False
 
-    def note(self, report: Report | None) -> None:
-        """Takes a newer report, unless that has less to say, as when the user is trying a fix."""
-        if not report or report is self.report or not report.findings:
+    def note(self, report: Report | None, is_rerun: bool = False) -> None:
+        """Takes a newer report, unless it has less to say, or is of a fix that the user is trying for the failure."""
+        kept = self.report
+        if not report or report is kept or not report.findings:
             return
-        if report.bad_samples or not (self.report and self.report.bad_samples):
-            self.report = report
-            self.keep_with(self._save)
+        if kept and kept.bad_samples and (not report.bad_samples or _is_shorter(report, kept)):
+            return
+        is_another = not is_rerun and (self._is_of_its_cell or not report.matches_recorder)
+        if kept and kept.findings and self._is_of_a_failure and is_another:
+            return
+        self.report = report
+        self._is_of_its_cell = is_rerun and report.source == "replay"
+        self.keep_with(self._save)
 
     def keep_with(self, save: Save | None) -> None:
         self._save = save
@@ -54,3 +65,11 @@ class Findings:
                 if self.report.bad_samples:
                     return markup.aside("`%cudadoctor show` lists the bad samples again.")
         return NOTHING
+
+
+def _is_shorter(report: Report, kept: Report) -> bool:
+    """Whether a report is of the same fault, and has read less of the data."""
+    if not (kept.findings and kept.findings[0].line == report.findings[0].line):
+        return False
+    own, earlier = ({(one.dataset, one.index) for one in which.bad_samples} for which in (report, kept))
+    return own < earlier and sum(one.checked for one in report.coverage) < sum(one.checked for one in kept.coverage)

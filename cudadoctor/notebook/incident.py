@@ -14,7 +14,7 @@ from ..own_errors import hide
 from ..places import Cell
 from ..render import markup
 from ..render.markup import Markup
-from ..replay.job import Shortcut
+from ..replay.job import Batches
 from ..saves import Saved, save_the_failure
 from .notebook import CellNow, Notebook
 from .saves import save_cards
@@ -40,7 +40,7 @@ class Incident:
         self.edited: set[str] = set()
         """The variables that those cells may have changed in place."""
         self.assert_line: str | None = None
-        self.shortcut: Shortcut | None = None
+        self.shortcut: Batches | None = None
         self._at_save: dict[str, Any] = {}
         self._edited_since_save: set[str] = set()
         self._failure = failure_in(notebook, cell, frozen, error) if cell else None

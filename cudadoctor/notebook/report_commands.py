@@ -35,7 +35,12 @@ def write_csv(notebook: Notebook, file: str) -> None:
     except OSError as error:
         raise UsageError(f"{path} was not written: {error.strerror}. Give another name.") from None
     of = f" of {listing.total:,}" if listing.total > len(listing.rows) else ""
-    Outlet(markup.notice(f"`{path}` has {counted(len(listing.rows), listing.noun)}{of}."))
+    newest = last_report()
+    is_older = newest is not None and newest is not report and newest.bad_samples
+    which = (
+        " They are not from your last check, whose list is `cudadoctor.last_report().samples()`." if is_older else ""
+    )
+    Outlet(markup.notice(f"`{path}` has {counted(len(listing.rows), listing.noun)}{of}.{which}"))
 
 
 def share(notebook: Notebook) -> None:

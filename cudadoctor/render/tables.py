@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..report import EXTRA_COLUMNS, BadSample, Finding, Report
+from ..report import EXTRA_COLUMNS, MAX_ELEMENTS, BadSample, Finding, Report
 from ..words import counted, number_text
 from ..words.findings import sample_name, values_text
 from . import figures, markup
@@ -59,7 +59,8 @@ def _of_samples(report: Report) -> Listing:
         orders["file or text"] = lambda one: one.about or ""
     orders["bad value"] = lambda one: _numeric(one.values[0])
     orders["how many"] = lambda one: one.count
-    total = max(len(samples), sum(one.bad for one in report.coverage))
+    is_capped = len(samples) == MAX_ELEMENTS
+    total = max(len(samples), sum(one.bad for one in report.coverage)) if is_capped else len(samples)
     draw = functools.partial(sample_grid, with_split=len(report.coverage) > 1 or _has_splits(samples))
     return Listing(SAMPLE, sorted(samples, key=lambda one: not one.picture), total, orders, draw)
 

@@ -8,7 +8,7 @@ from ..masking import masked
 from ..remarks import Remark, Topic
 from ..report import Finding, Report
 from ..words import counted, dataset_text, duration, listed
-from ..words.findings import samples_text
+from ..words.findings import sample_note, samples_text
 
 UNCOMPILED = (
     "Code under `torch.compile` runs uncompiled while the guard is on, so that it can be checked. "
@@ -64,21 +64,15 @@ def _splits_not_read(remark: Remark) -> str:
     it = "it" if len(remark["names"]) == 1 else "them"
     how = f"If your code uses {it}, `{remark['command']}` reads {it}."
     if not remark["command"]:
-        how = f"To read {it}, use `--data-only` on the code that goes through {it}."
+        how = f"To read {it}, use `--data-only` on the cell or the script that goes through {it}."
     return f"Not read: {listed(remark['names'])}. {how}"
-
-
-def _not_followed(remark: Remark) -> str:
-    place = f"`{remark['line']}`" if remark["line"] else "the GPU"
-    then = "so your own loop read it" if remark["is_read"] else "so only the rows that your loop took were checked"
-    return f"cudadoctor could not follow how {dataset_text(remark['dataset'])} gets to {place}, {then}."
 
 
 def _network_refused(remark: Remark) -> str:
     place = f" at `{remark['line']}`" if remark["line"] else ""
     return (
-        f"The replay stopped{place}, which connects to `{remark['host']}`. Nothing was sent, and this is not an error in "
-        "your code. To let it connect, add `--network`. It may then send each request several times, with made-up "
+        f"The replay stopped{place}, which connects to `{remark['host']}`. Nothing was sent. This is not an error "
+        "in your code. To let it connect, add `--network`. It may then send each request several times, with made-up "
         "numbers such as the loss."
     )
 
@@ -101,6 +95,7 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     ),
     Topic.CAUSE_IS_A_GUESS: 'The GPU said "{message}". That this value caused it is a guess.',
     Topic.ORDER_IS_A_GUESS: "Several CUDA streams had bad values. Which of them failed first is a guess.",
+    Topic.NAMING_TIMED_OUT: "The search for the sample ran out of time. A replay on the CPU can name it.",
     Topic.RANK_FAILED_FIRST: "Rank {rank} failed first.",
     Topic.GPU_WAS_NOT_USED: "cudadoctor saw no Python process use the GPU, so nothing was checked.",
     Topic.COMMAND_FAILED: "The command failed with exit code {status}, but cudadoctor saw no bad value.",
@@ -153,11 +148,12 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     Topic.OBJECT_DID_NOTHING: "{what}",
     Topic.FOUND_BY_SCAN: "The fast scan found this value. It skips the model's calculations, so it may "
     "have missed an earlier problem there. Add `--full` to compute everything.",
-    Topic.FOUND_IN_THE_DATA: "`--data-only` reads every row, even one that a step limit or `drop_last` leaves out. So "
-    "your run may fail at another row first, or not reach this one.",
+    Topic.FOUND_IN_THE_DATA: "`--data-only` cuts epochs short, and reads the rows that a step limit or `drop_last` "
+    "leaves out. So your run may fail at another row first, or not reach this one.",
     Topic.ONLY_SCANNED: _only_scanned,
-    Topic.MODULES_SKIPPED: "After the first steps, the scan skipped the modules in which it had seen nothing to check.",
-    Topic.ONLY_THE_DATA: "Only the data was checked, as the first steps of each loop use it. The job can still fail, "
+    Topic.MODULES_SKIPPED: "After the first steps, the scan skipped a library's layers in which it had seen nothing "
+    "to check.",
+    Topic.ONLY_THE_DATA: "Only the data was checked, and epochs may have been cut short. The job can still fail, "
     "from a NaN or from something that your code does later.",
     Topic.GPU_FAILED_ALONE: "The GPU run failed and this one did not, so something differed between them.",
     Topic.OTHER_FAULT_ON_GPU: _other_fault,
@@ -184,18 +180,22 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     Topic.ROW_NOT_REACHED: "This run would not reach that row: it ended without it. A longer run, or one with another "
     "order, would fail there.",
     Topic.LATER_CODE_NOT_REACHED: "The check stopped before the end of the {subject}, so later code was not reached.",
-    Topic.EPOCHS_CUT_SHORT: "Long epochs were cut short, so a dataset that only a late step uses was not read.",
+    Topic.EPOCHS_CUT_SHORT: "Later epochs were cut short, so what only a late step does was not checked.",
     Topic.NO_LOADER: "No `DataLoader` gave the data, so only the rows that the {subject} took were checked.",
-    Topic.NOT_FOLLOWED: _not_followed,
+    Topic.LOOP_ENDS_EARLY: "A loop ended before it had taken all of its samples. To check the others, take out its "
+    "`break` or its limit on steps, and check again.",
+    Topic.SAMPLER_LEAVES_OUT: lambda remark: (
+        f"The loader's sampler did not give {counted(remark['count'], 'sample')} of {dataset_text(remark['dataset'])}."
+    ),
     Topic.STREAM_CUT_OFF: lambda remark: (
         f"Of the stream {dataset_text(remark['dataset'])}, only the first {remark['count']:,} records were read."
     ),
     Topic.SAMPLES_UNREADABLE: lambda remark: (
         f"{counted(remark['count'], 'sample')} of {dataset_text(remark['dataset'])} could not be loaded."
     ),
-    Topic.BATCHES_UNEXPLAINED: lambda remark: (
-        f"In {counted(remark['count'], 'batch')} of {dataset_text(remark['dataset'])}, a bad value could not be "
-        "traced to a sample. Those samples do not count as checked."
+    Topic.SAMPLES_UNEXPLAINED: lambda remark: (
+        f"In {dataset_text(remark['dataset'])}, some batches had a bad value that could not be traced to a sample. "
+        f"So {counted(remark['count'], 'sample')} {'does' if remark['count'] == 1 else 'do'} not count as checked."
     ),
     Topic.WENT_STRAIGHT: "The replay went straight to the batch that failed, and skipped the steps before it.",
     Topic.ROWS_MAY_DIFFER: "These row numbers are from the replay. If your code shuffles or splits the data with no "
@@ -216,7 +216,7 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
 
 def sentence(remark: Remark) -> str:
     """A remark in words. The remark must have a `subject`."""
-    words = _SENTENCES[Topic.of(remark)]
+    words = _SENTENCES[Topic[remark["topic"].upper()]]
     return words(remark) if callable(words) else words.format(**remark | {"names": listed(remark.get("names", ()))})
 
 
@@ -258,8 +258,8 @@ def caveats_of(report: Report) -> list[str]:
 def what_was_checked(report: Report) -> str:
     """A sentence on the calls that a replay has checked, or nothing."""
     calls = ", ".join(f"`{name}` ({counted(count, 'call')})" for name, count in report.checked.items() if count)
-    if any(Topic.of(remark) in (Topic.ONLY_THE_DATA, Topic.DATA_LEFT_UNREAD) for remark in report.remarks):
-        return ""  # most batches have had no call
+    if any(Topic.ONLY_THE_DATA.is_of(remark) or Topic.DATA_LEFT_UNREAD.is_of(remark) for remark in report.remarks):
+        return ""  # the code did not run as it is
     if report.verdict != "clean":
         return f"Checked until then: {calls}." if calls else ""
     return f"It ran to its end. Checked: {calls}." if calls else "It ran to its end, and did nothing that CUDA checks."
@@ -270,16 +270,26 @@ def coverage_lines(report: Report) -> list[tuple[str, str]]:
     lines, census = [], next((finding.census for finding in report.findings if finding.census), None)
     others = [one for one in report.coverage if not (census and census.dataset == one.dataset)]
     if census:
-        place = "the whole dataset" if report.covers_all and not others else dataset_text(census.dataset or "the data")
+        place = dataset_text(census.dataset or "the data")
         lines.append((f"In {place}{'' if census.is_complete else ', so far'}:", str(census)))
         for own in (one for one in report.coverage if one.dataset == census.dataset and one.bad > census.bad):
-            lines.append(("With its other fields:", f"{own}."))
+            lines.append(("With its other fields:", f"{own}."))  # in a report that an earlier release has saved
     elif report.findings and not any(finding.has_table for finding in report.findings):
         return []
     for one in others:
         samples = [sample for sample in report.bad_samples if sample.split == one.dataset]
-        lines.append((f"In {dataset_text(one.dataset)}:", f"{one}{samples_text(samples)}."))
+        lines.append((f"In {dataset_text(one.dataset)}:", f"{one}{samples_text(samples, one.bad)}."))
     return lines
+
+
+def naming_news(report: Report) -> str:
+    """What the search for a first card's sample has found, and whether it has run out of time."""
+    note = next(map(sample_note, report.findings), None)
+    return " ".join([*([f"{note}."] if note else []), *out_of_time(report)])
+
+
+def out_of_time(report: Report) -> list[str]:
+    return [remark["text"] for remark in report.remarks if Topic.NAMING_TIMED_OUT.is_of(remark)]
 
 
 def short_news(finding: Finding) -> str:

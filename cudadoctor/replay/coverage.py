@@ -1,51 +1,114 @@
-"""What a report says of the data that was read, and of the data that was not."""
+"""What a report says of the data that was read, and of the data that was not. It all comes from the ledger."""
 
 from __future__ import annotations
 
+import collections
+from collections.abc import Iterator, Sequence
+
 from ..remarks import Remark, Topic
 from ..render.wording import Teller
+from ..report import MAX_BAD_VALUES, MAX_ELEMENTS, BadSample, Census, Coverage
 from .job import Reads
-from .readout import Readout
+from .ledger import Entry, Failing, Readout
 
 
 def why_unfinished(readout: Readout, reads: Reads) -> Remark | None:
     """Why a replay that was to read all the data cannot say that it is in range."""
-    names = [name for name, split in readout.splits.items() if not split.is_read]
+    names = [name for name, entry in readout.entries.items() if not entry.is_read and entry.samples is not None]
     return Topic.DATA_LEFT_UNREAD(datasets=names) if names and reads != Reads.ONE else None
 
 
-def tell_coverage(tell: Teller, readout: Readout, reads: Reads, command: str) -> None:
-    """Fills in the coverage and the bad samples. `command` is the one that reads everything."""
-    report, splits = tell.report, list(readout.splits.values())
-    report.coverage = [split.coverage for split in splits]
-    report.bad_samples = [sample for split in splits for sample in split.bad_samples]
-    adds_up = all(split.checked == split.samples for split in splits) and not readout.unread
-    report.covers_all = adds_up and (len(splits) > 1 or any(not split.is_a_part for split in splits))
-    census = next((finding.census for finding in report.findings if finding.census), None)
-    if census:
-        census.dataset = readout.failing
+def fill_in(tell: Teller, readout: Readout, reads: Reads, has_read_all: bool) -> None:
+    """Gives the report its coverage, its bad samples and its census."""
+    report = tell.report
+    entries = list(readout.entries.values())
+    most = MAX_ELEMENTS if reads == Reads.ONE else None
+    report.coverage = [Coverage(one.dataset, one.samples, one.checked, len(one.bad)) for one in entries]
+    report.bad_samples = _distinct([sample for entry in entries for sample in _in_order(entry)])[:most]
+    adds_up = has_read_all and all(entry.checked == entry.samples for entry in entries) and not readout.unread
+    report.covers_all = adds_up and (len(entries) > 1 or any(not entry.is_a_part for entry in entries))
+    failing = readout.failing
+    entry = readout.entries.get(failing.dataset) if failing else None
+    finding = next((one for one in report.findings if one.has_table), None)
+    if failing and entry and entry.bad and finding:
+        finding.census = _census(entry, failing, most)
 
-    tell.note(*(remark for split in splits for remark in split.remarks if _matters(remark, reads)))
+
+def tell_what_is_left(tell: Teller, readout: Readout, reads: Reads, command: str, elsewhere: Sequence[str]) -> None:
+    """Says which data was not read. `command` reads everything, but for the loaders that are used `elsewhere`."""
+    report = tell.report
+    entries = list(readout.entries.values())
     is_about_data = report.verdict == "clean" or any(finding.has_table for finding in report.findings)
     if reads == Reads.ONE and not is_about_data:
         return
-    goes_further = readout.stopped_early if reads == Reads.DATA_ONLY else reads == Reads.ONE and bool(report.findings)
-    if readout.unread:
-        tell.note(Topic.SPLITS_NOT_READ(names=readout.unread, command=command if goes_further else None))
+    census = next((finding.census for finding in report.findings if finding.census), None)
+    if reads != Reads.ONE or census:
+        tell.note(*(remark for entry in entries for remark in _remarks_on(entry, reads)))
+    unread = list(readout.unread)
+    if unread and reads == Reads.ONE and report.findings:
+        tell.note(Topic.SPLITS_NOT_READ(names=unread, command=command))
+        unread = []
+    if names := [*unread, *(elsewhere if entries else ())]:
+        tell.note(Topic.SPLITS_NOT_READ(names=names, command=None))
     if reads == Reads.ONE:
-        others = [split for split in splits if not (census and split.dataset == census.dataset)]
-        if (census and census.has_more) or not all(split.is_read for split in others):
+        if (census and census.has_more) or not all(entry.is_read for entry in entries):
             tell.note(Topic.MORE_TO_READ(command=command))
-    elif readout.stopped_early and readout.is_final:
-        tell.note(Topic.LATER_CODE_NOT_REACHED())
-    elif readout.skipped_batches and reads == Reads.ALL:
+        return
+    if readout.left:
+        tell.note(Topic.LOOP_ENDS_EARLY())
+    if not readout.reached_the_end and (entries or readout.error):
+        tell.note(Topic.LATER_CODE_NOT_REACHED(), *filter(None, [readout.error]))
+    elif readout.reached_the_end and readout.was_altered:
         tell.note(Topic.EPOCHS_CUT_SHORT())
-    if reads != Reads.ONE and not splits and any(report.checked.values()):
+    if not entries and any(report.checked.values()):
         tell.note(Topic.NO_LOADER())
 
 
-def _matters(remark: Remark, reads: Reads) -> bool:
-    """Whether a remark on one dataset is worth saying. A finding's census has its own words for a plain replay."""
-    if reads == Reads.ALL and Topic.of(remark) is Topic.NOT_FOLLOWED:
-        return not remark["is_read"]
-    return reads != Reads.ONE
+def _remarks_on(entry: Entry, reads: Reads) -> Iterator[Remark]:
+    if entry.unexplained:
+        yield Topic.SAMPLES_UNEXPLAINED(dataset=entry.dataset, count=entry.unexplained)
+    if entry.is_read and entry.samples is not None and entry.checked + entry.unsteady < entry.samples:
+        yield Topic.SAMPLER_LEAVES_OUT(dataset=entry.dataset, count=entry.samples - entry.checked - entry.unsteady)
+    if reads != Reads.ONE and entry.unreadable:
+        yield Topic.SAMPLES_UNREADABLE(dataset=entry.dataset, count=entry.unreadable)
+    if reads != Reads.ONE and entry.samples is None:
+        yield Topic.STREAM_CUT_OFF(dataset=entry.dataset, count=entry.checked)
+
+
+def _in_order(entry: Entry) -> list[BadSample]:
+    return sorted(entry.bad.values(), key=lambda one: (one.dataset, one.index if isinstance(one.index, int) else -1))
+
+
+def _distinct(samples: list[BadSample]) -> list[BadSample]:
+    """Each sample once, though several folds may have it."""
+    found: dict[object, BadSample] = {}
+    for at, one in enumerate(samples):
+        found.setdefault(at if one.index is None else (one.dataset, one.index), one)
+    return list(found.values())
+
+
+def _census(entry: Entry, failing: Failing, most: int | None) -> Census:
+    shown = set(failing.shown)
+    further = [sample for row, sample in entry.bad.items() if row not in shown]
+    with_value = collections.Counter(value for sample in entry.bad.values() for value in sample.values)
+    return Census(
+        samples=entry.checked if entry.samples is None else entry.samples,
+        checked=entry.checked,
+        unreadable=entry.unreadable,
+        is_complete=entry.is_read,
+        bad=len(entry.bad),
+        further=len(further),
+        bad_values=[{"value": value, "samples": count} for value, count in with_value.most_common(MAX_BAD_VALUES)],
+        values=[{"value": value, "count": count} for value, count in failing.counts or ()],
+        longest_allowed=failing.longest_allowed,
+        rows=list(map(_table_row, further[:most])),
+        unsteady=entry.unsteady,
+        is_random=bool(entry.unsteady),
+        dataset=entry.dataset,
+    )
+
+
+def _table_row(sample: BadSample) -> dict[str, object]:
+    """A row for the table of elements. It has no position, since that would be in another batch."""
+    names = {"sample": sample.sample, "about": sample.about}
+    return {"position": None, "value": sample.values[0]} | {key: name for key, name in names.items() if name}

@@ -21,12 +21,13 @@ from typing import Any, NamedTuple
 from ..batches import Lead
 from ..machine import scratch
 from ..own_errors import OwnError, harmless
+from ..remarks import Topic
 from ..render.terminal import notice
+from ..render.wording import Teller, naming_news
 from ..report import BadSample, Report
 from ..rules.sites import traceback_frames
-from ..words.findings import sample_note
 from . import system
-from .job import Shortcut
+from .job import Batches
 
 SECONDS = 1.8
 _CHILD = f"{__package__}.worker.fetching"
@@ -36,12 +37,15 @@ class Fetched(NamedTuple):
     """What the fork has found, as JSON data."""
 
     samples: list[dict[str, Any]]
-    """Those that were seen to hold the value. If there are several, any of them may be the one."""
+    """Those that were seen to hold the value."""
+    is_certain: bool = False
+    """Whether there is one, and no other could be it."""
+    is_out_of_time: bool = False
     shortcut: Sequence[Any] | None = None
     own_error: str | None = None
 
 
-def name_sample(report: Report, lead: Lead | None, frames: Sequence[FrameType]) -> Shortcut | None:
+def name_sample(report: Report, lead: Lead | None, frames: Sequence[FrameType]) -> Batches | None:
     """Adds the sample to a report's first finding, if that can be found in time. `frames` come innermost first.
 
     It gives the way straight to the sample's batch, if that is certain.
@@ -52,8 +56,10 @@ def name_sample(report: Report, lead: Lead | None, frames: Sequence[FrameType]) 
         fetched = _in_a_fork(report, lead, frames)
         if fetched.own_error:
             raise OwnError(fetched.own_error)
-        _add_samples(report, [BadSample(**one) for one in fetched.samples])
-        return Shortcut(*fetched.shortcut) if fetched.shortcut else None
+        _add_samples(report, [BadSample(**one) for one in fetched.samples], fetched.is_certain)
+        if fetched.is_out_of_time:
+            Teller(report).note(Topic.NAMING_TIMED_OUT())
+        return Batches(*fetched.shortcut) if fetched.shortcut else None
     return None
 
 
@@ -64,8 +70,7 @@ def name_sample_of(error: BaseException | None) -> str | None:
         return None
     del vars(error)["lead"]  # which keeps datasets alive
     name_sample(report, lead, [frame for frame, _ in traceback_frames(error.__traceback__)])
-    note = sample_note(report.findings[0])
-    return note and f"{note}."
+    return naming_news(report)
 
 
 @functools.cache
@@ -81,9 +86,9 @@ def name_samples_of_uncaught_errors() -> None:
     sys.excepthook = on_uncaught
 
 
-def _add_samples(report: Report, samples: list[BadSample]) -> None:
+def _add_samples(report: Report, samples: list[BadSample], is_certain: bool) -> None:
     finding = report.findings[0]
-    if len(samples) == 1:
+    if is_certain:
         [sample] = report.bad_samples = samples
         finding.sample, finding.dataset, finding.index = sample.sample, sample.dataset, sample.index
         finding.picture = sample.picture or finding.picture
@@ -108,7 +113,9 @@ def _in_a_fork(report: Report, lead: Lead, frames: Sequence[FrameType]) -> Fetch
         os.close(writing)
         writing = -1
         line = _line_from(reading, deadline)
-        return Fetched(*json.loads(line)) if line.endswith(b"\n") else Fetched([])
+        if line.endswith(b"\n"):
+            return Fetched(*json.loads(line))
+        return Fetched([], is_out_of_time=time.monotonic() >= deadline)
     finally:
         if child:
             for kill in (os.killpg, os.kill):

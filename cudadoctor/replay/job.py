@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import os
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,32 +23,78 @@ class Reads(str, enum.Enum):
     ONE = "one"
     """The batches that the code takes, and after a fault the dataset that it came from."""
     ALL = "all"
+    """Every dataset. Epochs may be cut short after the first fault."""
     DATA_ONLY = "data only"
-    """All of it, with as few of the code's steps as that takes."""
+    """Every dataset. Epochs may be cut short from the start."""
 
 
-class ExpectedCall(NamedTuple):
-    """The call at which the GPU failed: its line, and which of that line's calls it was."""
+class Purpose(str, enum.Enum):
+    """What a pass is for."""
 
-    line: str
-    number: int
+    FIND = "find"
+    EXPLAIN = "explain"
+    """To meet a known fault again, and say more of it."""
+    READ = "read"
+    """To read the data that the earlier passes have left."""
 
 
-class Shortcut(NamedTuple):
-    """The batch at which the GPU failed."""
+class Batches(NamedTuple):
+    """Batches that a loop is to get ahead of its loader's own."""
 
     samples: int
-    """The length of its dataset."""
-    indices: list[int]
-    number: int
-    epoch: int | None
-    passed: list[int]
-    """The numbers of batches of the other loaders that the GPU had gone through to their end."""
+    """The length of the dataset."""
+    indices: list[list[Any]]
+    loop: str | None = None
+    """None is for a shortcut to the batch that failed. Each loop over a dataset of that length starts with it."""
+    number: int = 0
+    epoch: int | None = None
+    """Where that batch came in the run."""
+    passed: Sequence[int] = ()
+    """The numbers of batches of the other loaders that the run had gone through to their end."""
+
+
+class Plan(NamedTuple):
+    """How one pass is to run."""
+
+    purpose: Purpose = Purpose.FIND
+    method: str = SCAN
+    skips_modules: bool = True
+    """Whether a scan may skip the calls that it has traced."""
+    can_scan: bool = True
+    """Whether it may go on as a scan after its fault."""
+    opposite: bool = False
+    """Whether it reads each placeholder as far as possible from how the pass before it did."""
+    ends_at_nan_loss: bool = False
+    patience: float | None = None
+    """The seconds after which it is given up."""
+    copied_databases: Sequence[str] = ()
+    first_batches: Sequence[Batches] = ()
+    cuts_epochs: bool = True
+    ledger: str | None = None
+    """`Readout.packed`, from the pass whose reading this one goes on with."""
+    known_fault: str | None = None
+    """The kind of the fault that an earlier pass has found."""
+    reading_seconds: float | None = None
+    """How long it may go on through the dataset that failed."""
+
+    @property
+    def takes_a_shortcut(self) -> bool:
+        return any(one.loop is None for one in self.first_batches)
+
+    @property
+    def only_advises(self) -> bool:
+        """Whether it ends at its fault, since the ledger has all the data already."""
+        return self.purpose is Purpose.EXPLAIN and self.ledger is not None
+
+    @classmethod
+    def from_list(cls, fields: list[Any]) -> Plan:
+        plan = cls(*fields)
+        return plan._replace(purpose=Purpose(plan.purpose), first_batches=[Batches(*one) for one in plan.first_batches])
 
 
 @dataclass
 class Job:
-    """One pass. It runs either `cells` or `script`. With no `archive` it starts from nothing."""
+    """What a replay runs: either `cells` or `script`. With no `archive` it starts from nothing."""
 
     cells: list[Cell] = field(default_factory=list)
     script: Command | None = None
@@ -55,6 +102,7 @@ class Job:
     checks_devices: bool = True
     network: bool = False
     """Whether the code may open connections."""
+    reads: Reads = Reads.ONE
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 
     # For a start from saved variables.
@@ -66,9 +114,6 @@ class Job:
     """All the notebook's variables."""
     is_rerun: bool = False
     """Whether the notebook has run this very cell, from the same variables."""
-    expected_call: ExpectedCall | None = None
-    shortcut: Shortcut | None = None
-    """If given, each loop over such a dataset starts with this batch, and all loops are cut short."""
     absent: list[str] = field(default_factory=list)
     """The notebook's variables that the archive does not hold."""
     modules: list[str] = field(default_factory=list)
@@ -89,36 +134,14 @@ class Job:
 
     # For one pass.
     scratch: str = ""
-    method: str = FULL
-    skips_modules: bool = True
-    """Whether a scan may skip the calls that it has traced."""
-    opposite: bool = False
-    """Read each placeholder as far as possible from how the first pass read it."""
-    ends_at_nan_loss: bool = False
-    record_from: int | None = None
-    """The operation from which to record, since an earlier pass has found a fault soon after it."""
-    can_scan: bool = True
-    """False once a scan has needed the model's values."""
-    copied_databases: list[str] = field(default_factory=list)
-
-    # For reading the data.
-    reads: Reads = Reads.ONE
-    census_seconds: float | None = None
-    """None lets the census finish, and lifts the cap on its rows."""
-    is_rereading: bool = False
-    """Whether an earlier pass has given the result, and this one is for the data that it left."""
-    knows_a_fault: bool = False
-    """Whether that result is a fault, so that this pass goes on past every one."""
-    detours: dict[str, list[list[int]]] = field(default_factory=dict)
-    """For a loop that ends too soon, the indices of the batches that it is to get first."""
-    whole_loops: list[str] = field(default_factory=list)
-    """The places of the loops that must get every batch."""
+    plan: Plan = field(default_factory=Plan)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Job:
-        cells = [Cell(*cell) for cell in data["cells"]]
-        script = data["script"] and Command(*data["script"])
-        expected_call = data["expected_call"] and ExpectedCall(*data["expected_call"])
-        shortcut = data["shortcut"] and Shortcut(*data["shortcut"])
-        parts = {"cells": cells, "script": script, "expected_call": expected_call, "shortcut": shortcut}
-        return cls(**{**data, **parts, "reads": Reads(data["reads"])})
+        parts: dict[str, Any] = {
+            "cells": [Cell(*cell) for cell in data["cells"]],
+            "script": data["script"] and Command(*data["script"]),
+            "reads": Reads(data["reads"]),
+            "plan": Plan.from_list(data["plan"]),
+        }
+        return cls(**data | parts)

@@ -17,16 +17,15 @@ from ..machine import scratch
 from ..machine.memory import size_text
 from ..own_errors import OwnError
 from ..remarks import Remark, Topic
-from ..report import Census, Finding
-from ..words import dataset_text
-from .job import Job, Reads
+from ..report import Finding
+from .job import FULL, SCAN, TRACE, Job, Plan, Purpose
+from .ledger import Readout
 from .process import Workers
 from .progress import Listener, Progress
-from .readout import Readout, Underway
 from .result import Result
 
 _POLL_SECONDS = 0.1
-_CENSUS_GRACE = 2  # seconds, for a sample that is slow to load
+_READING_GRACE = 2  # seconds, for a sample that is slow to load
 
 
 class Stopped(Exception):
@@ -44,102 +43,80 @@ class PassLimits(NamedTuple):
 
 
 class Passes:
-    """The passes of one replay. Each goes on with its census after it has given its result, until the next begins."""
+    """The passes of one replay."""
 
     def __init__(self, workers: Workers, folder: Path, limits: PassLimits, listener: Listener) -> None:
-        self._workers, self._folder, self._limits, self._listener = workers, folder, limits, listener
+        self._workers = workers
+        self._folder = folder
+        self._limits = limits
+        self._listener = listener
         self._deadline = time.monotonic() + (limits.timeout or math.inf)
         self._numbers = itertools.count()
-        self._databases: list[str] = []
         self._running: Job | None = None
         self._fork: int | None = None
-        self._newest: Result | None = None
+        self._told: Result | None = None
+        self._readout = Readout()
         self.progress = Progress()
-        self.readout = Readout()
-        """That of the newest pass."""
 
-    def run(
-        self,
-        job: Job,
-        stage: str,
-        *,
-        shows_output: bool = False,
-        on_so_far: Callable[[Result], None] = lambda result: None,
-        seconds_left: Callable[[Progress], float | None] = lambda progress: None,
-        patience: float = math.inf,
-    ) -> Result | None:
-        """Runs one pass to its result. That is None if it has run for `patience` seconds."""
-        self.end()
-        folder = self._folder / str(next(self._numbers))
-        self._running = job = dataclasses.replace(job, scratch=str(folder), copied_databases=self._databases)
-        self._workers.get().send(job=dataclasses.asdict(job))
-        result, self.readout = None, Readout()
+    @property
+    def so_far(self) -> Result | None:
+        """What the newest pass has told."""
+        return self._told and dataclasses.replace(self._told, readout=self._readout)
+
+    def unfinished(self, plan: Plan, **facts: Any) -> Result:
+        """The result of a pass that has told none."""
+        return Result(plan.method, checked=self.progress.checked, readout=self._readout, **facts)
+
+    def run(self, job: Job, scan: Result | None, goes_on: Callable[[Result], bool]) -> Result:
+        """Runs one pass. `goes_on` is asked at its first finding, and `scan` says how long it should take."""
+        plan = job.plan
+        self._told = None
+        self._readout = Readout()
+        self._running = dataclasses.replace(job, scratch=str(self._folder / str(next(self._numbers))))
+        self._workers.get().send(job=dataclasses.asdict(self._running))
+        deadline = math.inf
+        has_result = False
         for event in self._events():
             match event["event"]:
                 case "progress":
-                    progress = Progress(
-                        stage, event["batches"], event["operations"], event["seconds"], event["checked"]
-                    )
-                    progress.seconds_left = seconds_left(progress)
-                    self._show(progress)
-                    if progress.seconds > patience:
-                        return None
-                case "so_far":
-                    on_so_far(Result.from_dict(event["result"]))
-                case "result":
-                    self._newest = result = Result.from_dict(event["result"])
-                    result.readout = self.readout
-                    if result.wants_to_write:
-                        self._databases.append(result.wants_to_write)
-                        return self.run(
-                            job,
-                            stage,
-                            shows_output=shows_output,
-                            on_so_far=on_so_far,
-                            seconds_left=seconds_left,
-                            patience=patience,
-                        )
-                    if not result.ran_to_its_end or job.reads != Reads.ONE:  # otherwise native output may still come
-                        return result
-                case "ended":
-                    return result or Result(
-                        job.method,
-                        why_stopped=_crash(event["status"]),
-                        checked=self.progress.checked,
-                        readout=self.readout,
-                    )
+                    self._show(_progress(plan, event, scan))
+                    is_late = plan.patience is not None and event["seconds"] > plan.patience
+                    if is_late and (plan.purpose is Purpose.READ or not has_result):
+                        break
+                case "readout":
+                    self._readout = self._readout.updated(event["readout"])
+                case "so_far" | "result":
+                    self._told = Result.from_dict(event["result"])
+                    has_result = event["event"] == "result"
+                    if self.so_far and self._told.findings and not goes_on(self.so_far) and has_result:
+                        break
+                    if has_result and self._told.findings and plan.reading_seconds:
+                        deadline = time.monotonic() + plan.reading_seconds + _READING_GRACE
+                case "finding" if self._told:
+                    self._told.findings[0] = Finding.from_dict(event["finding"])
+                case "ended" if not has_result:
+                    return self.unfinished(plan, why_stopped=_crash(event["status"]))
                 case "nothing":
                     self._listener.progress(self.progress)  # which is when a listener can stop it
-                case "stream" | "display" if shows_output:
+                case "stream" | "display" if _shows_output(plan) and not (has_result and self._is_past_a_fault):
                     self._listener.output(event)
-        raise AssertionError("every pass has an end")
-
-    def read_on(self, result: Result) -> None:
-        """Lets the pass of a result go on with the data. That fills in the result, so an interrupt loses nothing."""
-        if not (self._running and result is self._newest):
-            return
-        seconds, began = self._running.census_seconds, time.monotonic()
-        for event in self._events():
-            if event["event"] == "census":
-                if census := _add_census(result.findings[0], event["census"]):
-                    reading = Underway("", census.checked, census.samples, census.bad, time.monotonic() - began)
-                    self._show(Progress.of_reading("Looking for more bad samples", reading))
-            elif event["event"] == "advice":
-                _take_advice(result.findings[0], Finding.from_dict(event["finding"]))
-            elif event["event"] == "progress":
-                self._show(self.progress)  # which is also when a listener can stop it
-            if seconds is not None and time.monotonic() > began + seconds + _CENSUS_GRACE:
+            if time.monotonic() > deadline:
+                self._readout.seconds = math.inf
                 break
+        self._end()
+        return self.so_far or self.unfinished(plan, is_given_up=True)
+
+    @property
+    def _is_past_a_fault(self) -> bool:
+        return bool(self._told and self._told.findings)
 
     def _show(self, progress: Progress) -> None:
         """Shows the dataset that is being read, if there is one, and otherwise this."""
-        self.progress = progress
-        if reading := self.readout.underway:
-            self.progress = Progress.of_reading(f"Reading {dataset_text(reading.dataset)}", reading)
-            self.progress.checked = progress.checked
+        reading = self._readout.underway
+        self.progress = Progress.of_reading(reading, progress.checked) if reading else progress
         self._listener.progress(self.progress)
 
-    def end(self) -> None:
+    def _end(self) -> None:
         """Ends whichever pass is still running."""
         if self._running and self._fork and self._workers.current:
             self._workers.current.kill(self._fork)
@@ -167,8 +144,6 @@ class Passes:
                 raise Stopped(Topic.NETWORK_REFUSED(host=event["host"], line=event["line"]))
             if event["event"] == "began":
                 self._fork = event["fork"]
-            elif event["event"] == "readout" and has_limits:
-                self.readout.update(event["readout"])
             elif event["event"] == "ended":
                 if event.get("worker_too"):
                     self._workers.stop()
@@ -183,18 +158,28 @@ class Passes:
             raise Stopped(Topic.OUT_OF_MEMORY(limit=size_text(self._limits.memory)))
 
 
-def _add_census(finding: Finding, update: dict[str, Any] | None) -> Census | None:
-    earlier = finding.census.rows if finding.census else []
-    finding.census = Census(**update) if update else None
-    if finding.census:
-        earlier += finding.census.rows
-        finding.census.rows = earlier
-    return finding.census
+def _shows_output(plan: Plan) -> bool:
+    """Whether the pass is the one that runs the code as it is, and computes everything."""
+    return plan.purpose is Purpose.FIND and plan.method != SCAN and not (plan.opposite or plan.first_batches)
 
 
-def _take_advice(finding: Finding, advised: Finding) -> None:
-    for name in ("hint", "cause", "explanation", "guess", "fix", "comparisons"):
-        setattr(finding, name, getattr(advised, name))
+def _stage(plan: Plan) -> str:
+    if plan.opposite:
+        return "Confirming"
+    if plan.takes_a_shortcut:
+        return "Going to the batch that failed"
+    if plan.purpose is Purpose.FIND:
+        return "Fast scan" if plan.method == SCAN else "Full replay"
+    return "Tracing where it began" if plan.method == TRACE else "Reading the rest"
+
+
+def _progress(plan: Plan, event: dict[str, Any], scan: Result | None) -> Progress:
+    progress = Progress(_stage(plan), event["batches"], event["operations"], event["seconds"], event["checked"])
+    if scan and plan.purpose is Purpose.FIND and plan.method == FULL:
+        progress.seconds_left = max(scan.full_seconds - progress.seconds, 0)
+        if scan.batches > progress.batches > 1:
+            progress.seconds_left = progress.seconds * (scan.batches / (progress.batches - 1) - 1)
+    return progress
 
 
 def _crash(status: int) -> Remark:

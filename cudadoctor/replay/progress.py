@@ -6,8 +6,8 @@ import dataclasses
 from typing import Any, Protocol
 
 from ..report import Report
-from ..words import counted, duration
-from .readout import Underway
+from ..words import counted, dataset_text, duration
+from .ledger import Underway
 
 
 @dataclasses.dataclass
@@ -23,9 +23,9 @@ class Progress:
     reading: Underway | None = None
 
     @classmethod
-    def of_reading(cls, stage: str, reading: Underway) -> Progress:
-        rest = max((reading.samples or 0) - reading.checked, 0)
-        return cls(stage, reading=reading, seconds_left=reading.seconds * rest / max(reading.checked, 1))
+    def of_reading(cls, reading: Underway, checked: dict[str, int]) -> Progress:
+        stage = f"Reading {dataset_text(reading.dataset)}"
+        return cls(stage, checked=checked, reading=reading, seconds_left=reading.seconds_left)
 
     def __str__(self) -> str:
         left = f", about {duration(self.seconds_left)} left" if self.seconds_left else ""

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..remarks import Remark
 from ..report import Finding
-from .readout import Readout
+from .job import Batches
+from .ledger import Readout
 
 
 @dataclass
@@ -34,9 +35,8 @@ class Result:
     skipped_modules: bool = False
     took_a_shortcut: bool = False
     read_placeholders: bool = False
-    record_from: int | None = None
-    """Where another pass must begin to record, if the finding is to get its value's trail and its samples."""
-
+    shortcut: Batches | None = None
+    """The way straight to the batch with the fault, if that came late."""
     saw_every_batch: bool = False
     saw_nan_data: bool = False
     """A scan has passed over arithmetic on a NaN."""
@@ -44,10 +44,11 @@ class Result:
     """How long a full replay should take, after a scan to the end."""
     wants_to_write: str | None = None
     """A database that was opened only for reading. The pass must begin again with a copy."""
+    is_given_up: bool = False
+    """Whether the pass has outlasted its plan's patience."""
     is_out_of_reach: bool = False
     """Whether the code, run as it is, ends without coming to the fault."""
     readout: Readout = field(default_factory=Readout)
-    """The caller fills this in, for as long as the pass goes on."""
 
     @property
     def ran_to_its_end(self) -> bool:
@@ -55,4 +56,9 @@ class Result:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Result:
-        return cls(**{**data, "findings": list(map(Finding.from_dict, data["findings"])), "readout": Readout()})
+        parts: dict[str, Any] = {
+            "findings": list(map(Finding.from_dict, data["findings"])),
+            "shortcut": data["shortcut"] and Batches(*data["shortcut"]),
+            "readout": Readout(),
+        }
+        return cls(**data | parts)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..remarks import Remark, Topic
 from ..render.wording import Teller
 from ..report import Finding, Report
-from .coverage import tell_coverage, why_unfinished
+from .coverage import fill_in, tell_what_is_left, why_unfinished
 from .job import FULL, SCAN, Reads
 from .result import Result
 
@@ -41,6 +42,8 @@ class Circumstances(NamedTuple):
     """Whether it runs from the top, and so does not have the user's very own variables."""
     reads: Reads = Reads.ONE
     command_for_all: str = "%%cudacheck --all"
+    other_loaders: Sequence[str] = ()
+    """The notebook's loaders that the replayed cell does not use."""
 
     @property
     def is_rerun(self) -> bool:
@@ -64,10 +67,12 @@ def decide(result: Result, circumstances: Circumstances, why_cut_short: Remark |
     elif result.findings:
         _found(tell, result, circumstances)
     elif circumstances.reads == Reads.DATA_ONLY:
-        _in_range(tell, result)
+        _in_range(tell, result, circumstances)
     else:
         _clean(tell, result, failure)
-    tell_coverage(tell, result.readout, circumstances.reads, circumstances.command_for_all)
+    reads = circumstances.reads
+    fill_in(tell, result.readout, reads, has_read_all=not (why_cut_short or circumstances.other_loaders))
+    tell_what_is_left(tell, result.readout, reads, circumstances.command_for_all, circumstances.other_loaders)
     tell.caveat(*result.skipped, *result.caveats, *_differences(result), *circumstances.caveats)
     _compare_with_the_recorder(tell, circumstances)
     if failure and failure.is_late and not report.findings and (failure.is_rerun or report.verdict != "clean"):
@@ -91,28 +96,32 @@ def _why_no_verdict(result: Result, circumstances: Circumstances) -> Remark | No
 
 
 def _found(tell: Teller, result: Result, circumstances: Circumstances) -> None:
-    tell.report.verdict, tell.report.findings, expected = "found", result.findings, circumstances.expected
+    expected = circumstances.expected
+    tell.report.verdict = "found"
+    tell.report.findings = list(map(replace, result.findings))  # the result may get another report
     is_confirmed = expected and result.findings[0].same_fault(expected)
     if result.took_a_shortcut and expected:
-        result.findings[0].call = expected.call
+        tell.report.findings[0].call = expected.call
         tell.note(Topic.WENT_STRAIGHT())
     if result.is_out_of_reach:
         tell.note(Topic.ROW_NOT_REACHED())
-    elif result.readout.skipped_batches and circumstances.reads == Reads.DATA_ONLY and not is_confirmed:
+    elif circumstances.reads == Reads.DATA_ONLY and result.findings[0].has_table and not result.findings[0].call:
         tell.caveat(Topic.FOUND_IN_THE_DATA())
     if result.method == SCAN and result.skipped_arithmetic and not is_confirmed:
         tell.caveat(Topic.FOUND_BY_SCAN())
     first = result.findings[0]
     names_a_row = (
-        first.sample or (first.variable and not first.batch) or any(one.bad for one in result.readout.splits.values())
+        first.sample or (first.variable and not first.batch) or any(one.bad for one in result.readout.entries.values())
     )
     if circumstances.makes_its_own_data and names_a_row:
         tell.note(Topic.ROWS_MAY_DIFFER())
 
 
-def _in_range(tell: Teller, result: Result) -> None:
+def _in_range(tell: Teller, result: Result, circumstances: Circumstances) -> None:
     tell.report.verdict = "clean"
-    is_all = not (result.readout.unread or result.skipped)
+    readout = result.readout
+    is_left = readout.unread or circumstances.other_loaders or not all(one.is_read for one in readout.entries.values())
+    is_all = not (is_left or result.skipped)
     tell.summary(Topic.DATA_IN_RANGE(is_all=is_all) if any(result.checked.values()) else Topic.NO_DATA_CHECKED())
     tell.caveat(Topic.ONLY_THE_DATA())
     if result.saw_nan_data:

@@ -42,6 +42,8 @@ def sample_note(finding: Finding) -> str | None:
     if finding.batch:
         epoch = f" of epoch {finding.epoch:,}" if finding.epoch else ""
         return f"It came in batch {finding.batch:,}{epoch} (counting from 1){f', from {sample}' if sample else ''}"
+    if len(finding.candidates) == 1:
+        return f"It may have come from {listed(finding.candidates)}, which has that value"
     if finding.candidates:
         return f"It may have come from any of these, which all have that value: {listed(finding.candidates)}"
     return f"It came from {sample}" if sample else None
@@ -137,10 +139,10 @@ def values_text(sample: BadSample) -> str:
     return ", ".join(map(number_text, sample.values[:_MOST_VALUES])) + more
 
 
-def samples_text(samples: Sequence[BadSample]) -> str:
+def samples_text(samples: Sequence[BadSample], count: int) -> str:
     """The first few bad samples, to follow their count."""
     named = [_sample_text(one) for one in samples[:_MOST_NAMED]]
-    more = f", and {len(samples) - len(named):,} more" if len(samples) > len(named) else ""
+    more = f", and {count - len(named):,} more" if count > len(named) else ""
     return f" ({'; '.join(named)}{more})" if named else ""
 
 

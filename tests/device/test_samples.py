@@ -56,7 +56,7 @@ CASES = {
     ),
     "fetched far ahead": ("Y[330] = 9", "fit(list(DataLoader(dataset, 8)))", "dataset[313]"),
     "one at a time, and ahead": (
-        "Y[314] = 9",
+        "Y[314] = 8",
         "fit(a for a, _ in __import__('itertools').pairwise(DataLoader(dataset)))",
         "dataset[313]",
     ),
@@ -127,6 +127,25 @@ def test_several_that_hold_it_are_given_as_candidates(guarded):
     )
     assert "any of these" in guarded.run(cell).text
     assert facts(guarded.report()["findings"][0], "sample candidates") == [None, ["masks[22]", "masks[26]"]]
+
+
+def test_two_batches_that_are_equal_give_no_name(guarded):
+    guarded.must("Y[314] = 9")
+    assert sample_of(guarded, "fit(a for a, _ in __import__('itertools').pairwise(DataLoader(dataset)))") is None
+    assert guarded.report()["findings"][0]["candidates"] == ["dataset[313]", "dataset[314]"]
+
+
+def test_a_token_that_equals_the_label_gives_no_name(guarded):
+    guarded.must("own = Own(lambda at: (torch.tensor([1, 2, 9 * (at == 314)]), Y[at]))")
+    cell = "fit((X[:1], y) for (_, y), _ in __import__('itertools').pairwise(DataLoader(own)))"
+    assert sample_of(guarded, cell) is None and "own[313]" in guarded.report()["findings"][0]["candidates"]
+
+
+def test_a_search_that_runs_out_of_time_says_so(guarded):
+    guarded.must("own = Own(lambda at: (os.getpid() == PARENT or at > 300 or time.sleep(999)) and dataset[at])")
+    shown = guarded.run("fit(DataLoader(own, 8))").text
+    assert "may have come from `own[313]`" in shown and "ran out of time" in shown
+    assert guarded.report()["findings"][0]["sample"] is None and not guarded.report()["bad_samples"]
 
 
 def test_a_local_dataset_has_its_fold_and_its_file(guarded):

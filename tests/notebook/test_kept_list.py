@@ -46,6 +46,24 @@ def test_the_list_comes_back_with_no_replay_and_goes_with_its_save(new_kernel):
     assert not list(kernel.state_folder.iterdir())
 
 
+def test_neither_a_tried_fix_nor_a_shorter_reading_replaces_the_list(new_kernel):
+    kernel = new_kernel(CLASSIFIER, "labels[[5, 60]] = 7; later = TensorDataset(torch.ones(8, 4), labels[:8] + 0)")
+    cell = "for data in (train_set, later):\n    for x, y in DataLoader(data, 8): F.cross_entropy(x.cuda(), {}).item()"
+    kernel.run(cell.format("y.cuda()"))
+    kernel.must("%cudacheck --all", "%cudacheck")
+    assert len(kernel.report()["bad_samples"]) == 2
+    assert len(kernel.check(cell.format("y.cuda() - 1"), "--all")["bad_samples"]) > 3
+    for _ in range(2):
+        kernel.must("%cudadoctor show")
+        assert [one["sample"] for one in kernel.report()["bad_samples"]] == [
+            "train_set[5]",
+            "train_set[60]",
+            "later[5]",
+        ]
+        kernel.restart()
+        kernel.must(LOAD)
+
+
 @pytest.mark.parametrize(
     ("before", "after"), [("%config CudaDoctor.autosave = False", "pass"), ("pass", "%cudadoctor restart --discard")]
 )

@@ -89,23 +89,78 @@ def test_rows_that_the_run_leaves_out(kernel, cell):
 def test_a_sampler_keeps_it_to_its_own_rows(kernel):
     kernel.must(DATA, "Y[199] = 99")
     cell = "fit(DataLoader(dataset, 8, sampler=SubsetRandomSampler(range(100))), steps=4)"
-    assert coverage(kernel.clean(cell, "--all")) == [("dataset", 200, 100, 0)]
+    assert coverage(report := kernel.clean(cell, "--all")) == [("dataset", 200, 100, 0)]
+    assert remarks(report)["sampler_leaves_out"]["count"] == 100 and not report["covers_all"]
 
 
-def test_data_only_stops_after_an_epoch_with_no_new_loader(kernel):
+def test_a_sampler_of_the_users_own_is_asked_for_the_rows_that_a_step_limit_leaves(kernel):
+    kernel.must(DATA, "Y[[3, 151, 198]] = 99; batches = [list(range(at, at + 8, 2)) for at in range(0, 200, 8)]")
+    report = kernel.check("fit(DataLoader(dataset, batch_sampler=batches), steps=9)", "--all")
+    assert coverage(report) == [("dataset", 200, 100, 1)] and column(kernel) == [198]
+
+
+def test_a_loop_that_cannot_be_given_its_rows_in_time_says_so(kernel):
+    kernel.must(DATA, "import cudadoctor.replay.course as course; course.FINISHING_SECONDS = 1e-9")
+    report = kernel.check("fit(DataLoader(dataset, 8), steps=6)", "--data-only")
+    kernel.must("course.FINISHING_SECONDS = 120")
+    assert (report["verdict"], coverage(report)) == ("inconclusive", [("dataset", 200, 96, 0)])
+    assert "loop_ends_early" in remarks(report)
+
+
+def test_a_row_in_three_folds_is_one_bad_sample(kernel):
+    kernel.must(DATA, "Y[[10, 130]] = 9")
+    cell = "for k in range(4):\n    fit(DataLoader(Subset(dataset, [i for i in range(200) if i // 50 != k]), 8))"
+    report = kernel.check(cell, "--all")
+    assert [one["index"] for one in report["bad_samples"]] == [130, 10] and "2 bad samples" in kernel.shown.text
+    assert [one[3] for one in coverage(report)] == [1, 2, 1, 2]
+
+
+def test_a_loader_that_the_cell_does_not_use_is_named(kernel):
+    kernel.must(DATA, SPLITS, "loader, twin = DataLoader(train, 8), DataLoader(train, 4); later = DataLoader(valid, 8)")
+    report = kernel.clean("fit(loader)", "--all")
+    assert remarks(report)["splits_not_read"]["names"] == ["later"] and "`--data-only` on the cell" in kernel.shown.text
+
+
+def test_one_object_that_the_code_switches_is_two_datasets(kernel):
+    kernel.must(
+        DATA,
+        """
+        class Parts(Dataset):
+            def __len__(self): return 100
+            def __getitem__(self, at):
+                self.last = X[at]
+                return self.last, Y[at + 100 * (self.mode == "valid")]
+        Y[170] = 9; parts = Parts()
+        """,
+    )
+    report = kernel.check("for parts.mode in ['train', 'valid'] * 2: fit(DataLoader(parts, 8))", "--data-only")
+    assert coverage(report) == [("parts", 100, 100, 0), ("parts (2)", 100, 100, 1)] and column(kernel, "sample") == [
+        None
+    ]
+
+
+@pytest.mark.long
+def test_an_endless_job_is_stopped_once_it_shows_nothing_new(kernel):
     kernel.must(DATA, SPLITS, "test = TensorDataset(X, Y + 1)")
     report = kernel.clean(BOTH.format(10**9) + "\nfit(DataLoader(test, 8))", "--data-only")
-    assert coverage(report) == [("train", 160, 160, 0), ("valid", 40, 40, 0)] and report["checked"]["nll_loss"] < 12
+    assert coverage(report) == [("train", 160, 160, 0), ("valid", 40, 40, 0)]
     assert report["summary"] == "The data that was read is in range" and not report["exact"]
     assert "later code was not reached" in kernel.shown.text and remarks(report)["splits_not_read"]["names"] == ["test"]
 
 
+@FLAGS
 @pytest.mark.long
-def test_all_cuts_a_long_job_short_and_comes_to_its_last_split(kernel):
-    kernel.must(DATA, SPLITS, "test = TensorDataset(X, Y + 1); Y[3] = 7")
-    report = kernel.check(BOTH.format(300) + "\nfit(DataLoader(test, 8))", "--all")
-    assert coverage(report)[-1] == ("test", 200, 200, 66) and "epochs_cut_short" in remarks(report)
-    assert "later_code_not_reached" in remarks(kernel.check(BOTH.format(10**9), "--all"))
+def test_a_long_job_is_cut_short_and_comes_to_a_late_check_and_its_last_split(kernel, flag):
+    kernel.must(DATA, "test = TensorDataset(X, Y + 1); Y[3] = 7; Z = Y * 0; Z[150] = 5; both = TensorDataset(X, Y, Z)")
+    cell = """
+        for epoch in range(300):
+            for x, y, z in DataLoader(both, 8):
+                step(x, y)
+                if epoch > 250: step(x, z)
+        fit(DataLoader(test, 8))
+    """
+    report = kernel.check(cell, flag)
+    assert coverage(report) == [("both", 200, 200, 2), ("test", 200, 200, 66)] and "epochs_cut_short" in remarks(report)
 
 
 @FLAGS
@@ -165,6 +220,7 @@ HANDLING = {
     "a branch in Python": ("if -1 in y.tolist(): continue", [150]),
     "a table": ("y = torch.arange(3).repeat(2)[:3].cuda()[y.cuda()]", [150]),
     "offsets from Python": ("y = y + y.new_tensor([0] * 8)", [100, 150]),
+    "where torch cannot see it": ("y.apply_(lambda one: one + 5 * (one > 9) + (one < 0))", [150]),
     "a buffer": ("z = torch.zeros(len(y), 2).long(); z[:, 1] = y; y = z[:, 1]", [100, 150]),
 }
 
@@ -176,23 +232,37 @@ def test_data_only_follows_what_the_loop_does(kernel, handling, bad):
     assert column(kernel) == bad and coverage(report) == [("dataset", 200, 200, len(bad))]
 
 
-def test_a_field_that_it_cannot_follow_is_scanned_or_said_to_be_unread(kernel):
-    cell = "for at, (x, y) in enumerate(DataLoader(dataset, 8)):\n    step(x, torch.tensor(y.tolist()))"
-    kernel.must(DATA)
-    report = kernel.clean(cell, "--data-only")
-    assert report["checked"]["nll_loss"] == 25 and remarks(report)["not_followed"]["is_read"]
-    kernel.must("Y[[150, 190]] = 99")
-    assert coverage(kernel.check(cell, "--data-only")) == [("dataset", 200, 184, 0)]
-    assert "In 2 batches of `dataset`, a bad value could not be traced" in kernel.shown.text
-    report = kernel.check(cell + "\n    if at == 3: break", "--data-only")
-    assert (report["verdict"], coverage(report)) == ("inconclusive", [("dataset", 200, 32, 0)])
+THROUGH_PYTHON = {
+    "plain": "DataLoader(dataset, 8)",
+    "read ahead": "(one for one, _ in itertools.pairwise(itertools.chain(DataLoader(dataset, 8), [None])))",
+    "a fixed number of steps": "itertools.islice(DataLoader(dataset, 8), 25)",
+}
 
 
-def test_a_rare_step_that_makes_a_sample_does_not_end_the_learning(kernel):
-    kernel.must(DATA, "words = nn.Embedding(9, 2).cuda()")
-    cell = "for at, batch in enumerate(DataLoader(dataset, 8)):\n    step(*batch)\n"
-    cell += "    if at % 500 == 0: words(torch.tensor([1, 2]).cuda())"
-    assert kernel.clean(cell, "--data-only")["checked"]["nll_loss"] == 4
+@pytest.mark.parametrize("batches", THROUGH_PYTHON.values(), ids=THROUGH_PYTHON)
+def test_a_value_that_passes_through_python_gets_its_sample_from_trials(kernel, batches):
+    kernel.must(DATA, "import itertools; Y[[150, 151, 198]] = torch.tensor([99, 98, 99])")
+    report = kernel.check(f"for x, y in {batches}:\n    step(x, torch.tensor(y.tolist()))", "--data-only")
+    assert coverage(report) == [("dataset", 200, 200, 3)] and column(kernel) == [150, 151, 198]
+    assert facts(report["findings"][0], "sample batch") == ["dataset[150]", 19]
+
+
+NO_SAMPLES = {
+    "a counter": "torch.tensor([at // 12] * 4)",
+    "every fourth step": "torch.tensor([9 * (at % 4 == 3)] * 4)",
+    "chance": "torch.tensor([9 * (random.random() < 0.2)] * 4)",
+    "a counter that is added": "y + 3 * (at > 30)",
+    "a place that is added": "y * 0 + torch.arange(4)",
+}
+
+
+@pytest.mark.parametrize("label", NO_SAMPLES.values(), ids=NO_SAMPLES)
+def test_a_fault_that_is_no_samples_blames_none_and_its_rows_are_not_checked(kernel, label):
+    kernel.must(DATA, "random.seed(1)")
+    cell = f"for at, (x, y) in enumerate(DataLoader(dataset, 4)):\n    step(x, {label})"
+    report = kernel.check(cell, "--all")
+    [(_, _, checked, bad)] = coverage(report)
+    assert (report["verdict"], bad, checked + remarks(report)["samples_unexplained"]["count"]) == ("found", 0, 200)
 
 
 TEXTS = """
@@ -207,10 +277,9 @@ for at, (x, y) in enumerate(DataLoader(rows, 2, collate_fn=pad)):
 """
 
 
-def test_varying_lengths_need_few_steps(kernel):
+def test_varying_lengths_beyond_a_step_limit(kernel):
     kernel.must(DATA, TEXTS)
-    assert kernel.clean(TEXT_LOOP, "--data-only")["checked"]["nll_loss"] < 8
-    assert coverage(kernel.clean(TEXT_LOOP + "    if at == 3: break", "--all")) == [("rows", 400, 400, 0)]
+    assert coverage(kernel.clean(TEXT_LOOP + "    if at == 60: break", "--all")) == [("rows", 400, 400, 0)]
 
 
 def test_a_census_keeps_its_count_through_the_next_epoch(kernel):
@@ -227,15 +296,95 @@ def test_each_checked_field_is_read(kernel, flag):
     assert (column(kernel), column(kernel, "count")) == ([50, 200, 300, 351], [2, 1, 4, 2])
 
 
-def test_an_error_from_cutting_a_loop_short_is_no_finding(kernel):
-    kernel.must(DATA, "train, valid = Subset(dataset, range(100)), Subset(dataset, range(100, 200))")
-    cell = """
-        fit(DataLoader(train, 4))
-        losses = [F.cross_entropy(model(x.cuda()), y.cuda(), reduction="none") for x, y in DataLoader(valid, 4)]
-        torch.zeros(100).cuda().copy_(torch.cat(losses))
-        fit(DataLoader(dataset, 4))
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "use", ["torch.zeros(200).copy_(torch.cat(bank))", "torch.cat(bank).cuda()[torch.tensor([199])]"]
+)
+def test_a_fault_or_an_error_from_cutting_an_epoch_short_is_no_finding(kernel, use):
+    kernel.must(DATA, "test = TensorDataset(X[:40], Y[:40])")
+    cell = f"""
+        for epoch in range(45):
+            bank = []
+            for x, y in DataLoader(dataset, 8): step(x, y); bank.append(y)
+            {use}
+        fit(DataLoader(test, 4))
     """
-    assert [one[2] for one in coverage(kernel.clean(cell, "--data-only"))] == [100, 100, 200]
+    report = kernel.clean(cell, "--data-only")
+    assert [one[2] for one in coverage(report)] == [200, 40] and "epochs_cut_short" not in remarks(report)
+
+
+@pytest.mark.long
+def test_a_fault_with_no_sample_counts_once_an_uncut_pass_has_repeated_it(kernel):
+    kernel.must(DATA)
+    cell = "for epoch in range(45): fit(DataLoader(dataset, 8))\ntorch.ones(3).cuda()[torch.tensor([5])]"
+    assert facts(kernel.finding(cell, "--data-only"), "value call") == [5, 1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("first_use", [0, 44])
+def test_a_bank_that_a_short_epoch_has_made_blames_no_sample(kernel, first_use):
+    kernel.must(DATA, "numbered = TensorDataset(X, Y, torch.arange(200).flip(0))")
+    cell = f"""
+        last = torch.zeros(200)
+        for epoch in range(45):
+            bank = []
+            for x, y, number in DataLoader(numbered, 8):
+                step(x, y); bank.append(y)
+                if epoch >= {first_use}: last.cuda()[number.cuda()]
+            last = torch.cat(bank)
+    """
+    assert coverage(kernel.clean(cell, "--data-only")) == [("numbered", 200, 200, 0)]
+
+
+def test_a_loop_that_makes_other_checks_does_not_vouch_for_the_labels(kernel):
+    kernel.must(DATA, "Y[150] = 9; table = nn.Embedding(10, 2).cuda()")
+    cell = "for x, y in DataLoader(dataset, 8): model(x.cuda()), {}\nfit(DataLoader(dataset, 8), steps=10)"
+    for other in ("None", "table(y.cuda())"):
+        assert coverage(kernel.clean(cell.format(other))) == [("dataset", 200, 80, 0)]
+        assert kernel.finding(cell.format(other), "--all")["sample"] == "dataset[150]"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for _ in range(3):\n    fit(DataLoader(dataset, 8)); np.random.shuffle(Y.numpy())",
+        "for _ in range(3):\n    for y in Y.split(8): step(X[:8], y)\n    np.random.shuffle(Y.numpy())",
+    ],
+)
+def test_a_row_that_the_code_moves_between_epochs_is_listed_once(kernel, cell):
+    kernel.must(DATA, "Y[[20, 150]] = 9; np.random.seed(0)")
+    kernel.finding(cell, "--all")
+    assert column(kernel) == [20, 150]
+
+
+def test_a_copy_that_each_epoch_shuffles_anew_gives_no_names(kernel):
+    kernel.must(DATA, "Y[20] = 9; labels = Y.numpy()")
+    cell = """
+        for _ in range(2):
+            mixed = np.random.permutation(labels)
+            for at in range(0, 200, 8): step(X[:8], torch.from_numpy(mixed[at : at + 8]))
+    """
+    assert kernel.finding(cell, "--all")["sample"] is None and not column(kernel)
+
+
+def test_a_loader_whose_items_are_batches_names_them(kernel):
+    kernel.must(DATA, "Y[[20, 150]] = 9; batches = list(zip(X.split(8), Y.split(8)))")
+    kernel.finding("fit(DataLoader(batches, None, shuffle=True))")
+    assert column(kernel, "sample") == ["batches[2]", "batches[18]"]
+
+
+def test_labels_on_the_cpu_are_all_found_unless_the_code_catches_their_error(kernel):
+    kernel.must(DATA, "Y[[20, 150]] = 9; table = torch.ones(3)")
+    assert kernel.finding("for x, y in DataLoader(dataset, 8): table[y]")["census"]["bad"] == 2
+    kernel.must("Z = Y * 0; Z[90] = 7; both = TensorDataset(Y, Z)")
+    kernel.finding("for y, z in DataLoader(both, 8):\n    try: table[y]\n    except IndexError: pass\n    table[z]")
+    assert column(kernel) == [90]
+
+
+def test_advice_has_all_the_labels_though_the_cell_takes_one_batch(kernel):
+    kernel.must(DATA, "Y = torch.arange(48) % 3 + 1; dataset = TensorDataset(X[:48], Y)")
+    finding = kernel.finding("step(*next(iter(DataLoader(dataset, 8))))")
+    assert finding["census"]["is_complete"] and "from 1" in finding["explanation"]
 
 
 def test_batches_that_the_code_keeps_are_all_checked(kernel):

@@ -92,7 +92,7 @@ def test_the_card_says_how_many_and_the_first_finding_comes_first(kernel):
     assert "batch 18 of epoch 3" in kernel.shown.text
     assert "2 of 200 samples have a bad value: 7 in 2 samples" in kernel.shown.text
     cards = [bundle["text/plain"] for bundle in kernel.shown.history if "went into" in bundle.get("text/plain", "")]
-    assert ["whole dataset" in card for card in cards] == [False, True]
+    assert ["In `dataset`:" in card for card in cards] == [False, True]
     assert kernel.finding(cell)["census"]["values"][0] == {"value": -1, "count": 1}
 
 
@@ -128,7 +128,7 @@ def test_no_epoch_is_named_where_the_dataset_is_made_anew(kernel):
 
 
 def test_a_value_that_the_loop_makes_is_shown_as_the_loops(kernel):
-    kernel.must(DATA)
+    kernel.must(DATA, "Y %= 3")
     cell = "for x, y in DataLoader(dataset, 8):\n    y -= 1; F.cross_entropy(model(x.cuda()), y.cuda())"
     finding = kernel.finding(cell)
     assert finding["value_trail"][0]["text"] == "-1 = 0 - 1." and finding["cause"] == "labels_shifted_below_zero"
@@ -174,9 +174,9 @@ def test_a_sample_is_shown_with_the_file_that_it_opened(kernel):
 @pytest.mark.long
 def test_it_stops_in_time_and_the_button_lets_it_finish(kernel):
     kernel.must(DATA, OWN.replace("return X[at]", "time.sleep(0.01); return X[at]"), "own = Own()")
-    kernel.must("import cudadoctor.replay.session as session; session.CENSUS_SECONDS = 0.3")
+    kernel.must("import cudadoctor.replay.course as course; course.READING_SECONDS = 0.3")
     census = kernel.finding("fit(DataLoader(own, 8))")["census"]
-    kernel.must("session.CENSUS_SECONDS = 10")
+    kernel.must("course.READING_SECONDS = 10")
     card = kernel.shown
     assert census["checked"] < 137 and "samples that were read" in card.text and "--all" in card.text
     kernel.click("Find all bad samples")
@@ -185,9 +185,10 @@ def test_it_stops_in_time_and_the_button_lets_it_finish(kernel):
 
 
 def test_all_lifts_the_cap_on_rows(kernel):
-    kernel.must(DATA, "many = TensorDataset(torch.zeros(1, 4).expand(30_000, 4), torch.arange(30_000) % 2 * 3)")
-    for options, rows in (("", 10_004), ("--all", 15_000)):
-        kernel.finding("fit(DataLoader(many, 8))", options)
+    kernel.must(DATA, "many = torch.arange(30_000) % 2 * 3")
+    cell = "for y in many.split(100): F.cross_entropy(model(X[:100].cuda()), y.cuda())"
+    for options, rows in (("", 10_050), ("--all", 15_000)):
+        kernel.finding(cell, options)
         assert kernel.value(f"[len({FRAME}), {FRAME}.attrs['count']]") == [rows, 15_000]
 
 

@@ -287,3 +287,33 @@ def test_check_cannot_tell_until_it_may_connect(tmp_path, server):
     assert terminal.check("train.py") == 3 and refusal(terminal.report) == (server.host, line)
     assert server.connections == 0
     assert terminal.check("--network", "train.py") == 0 and server.requests
+
+
+SPAWNING = {
+    "multiprocessing": "multiprocessing.get_context('spawn').Pool(1).map({}, [url])",
+    "joblib": "import joblib; joblib.Parallel(2)([joblib.delayed({})(url)])",
+}
+
+
+@gpu
+@pytest.mark.long
+@pytest.mark.needs("joblib")
+@pytest.mark.parametrize("cell", SPAWNING.values(), ids=SPAWNING)
+def test_a_python_that_is_spawned_runs_and_is_refused_too(notebook, server, cell):
+    assert "network_refused" not in remarks(notebook.clean(f"{STEP}\n{cell.format('len')}"))
+    cell = cell.format("urllib.request.urlopen")
+    assert refusal(notebook.check(cell)) == (server.host, cell) and not server.connections
+
+
+@gpu
+def test_a_refusal_after_the_fault_keeps_the_finding_and_its_list(notebook, server):
+    notebook.must("Y = torch.arange(80) % 3; Y[[3, 30, 70]] = 9; data = TensorDataset(Y)")
+    cell = """
+        for at, (y,) in enumerate(DataLoader(data, 8)):
+            if at == 5: urllib.request.urlopen(url)
+            F.cross_entropy(torch.ones(8, 3).cuda(), y.cuda())
+    """
+    report = notebook.check(cell)
+    assert [one["index"] for one in report["bad_samples"]] == [3, 30] and report["coverage"][0]["checked"] == 40
+    assert remarks(report)["network_refused"]["host"] == server.host and not server.connections
+    assert len(notebook.check(cell, "--network")["bad_samples"]) == 3 and server.requests

@@ -12,7 +12,7 @@ from ..programs import facts, remarks
 pytestmark = pytest.mark.gpu
 
 SETUP = """
-import cudadoctor.replay.session as session; session._QUICK_SECONDS = 0
+import cudadoctor.replay.course as course; course.QUICK_SECONDS = 0
 calls, scale, cfg = [], 1, __import__('types').SimpleNamespace(at=0)
 def counted(x, **_): calls.append(1); return x
 class Block(nn.Module):
@@ -44,7 +44,7 @@ def check(kernel):
         return kernel.check(LOOP.format(before=before, update=update, after=after), options)
 
     yield check
-    kernel.must("session._QUICK_SECONDS = 60")
+    kernel.must("course.QUICK_SECONDS = 60")
 
 
 UPDATES = [

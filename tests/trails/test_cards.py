@@ -169,7 +169,9 @@ def test_a_sample_that_is_bad_only_by_chance_is_counted_apart(kernel):
         partners, mixed = [41], Mixed()
     """,
     )
-    finding = kernel.finding("for y in DataLoader(mixed, 20, sampler=range(40, 60)): torch.ones(3).cuda()[y.cuda()]")
+    finding = kernel.finding(
+        "for y in DataLoader(mixed, 20, sampler=[*range(40, 60), *range(20)]): torch.ones(3).cuda()[y.cuda()]"
+    )
     assert samples_of(finding) == {"mixed[41]"} and facts(finding["census"], "bad unsteady is_random") == [1, 1, True]
 
 

@@ -11,16 +11,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset, default_collate
 
-from cudadoctor.advice import Evidence
-from cudadoctor.program import Program
-from cudadoctor.replay.worker.census import Suspects, Terms, Trace, by_reading
-from cudadoctor.replay.worker.census.rereading import recording
-from cudadoctor.replay.worker.census.sources import ALL
 from cudadoctor.replay.worker.following import Elements, How, View, record, routes_of
-from cudadoctor.replay.worker.loaders import Batch, Epoch, Feed
-from cudadoctor.report import Finding
+from cudadoctor.replay.worker.loaders import Batch, Drawn, Epoch, Feed
+from cudadoctor.replay.worker.samples import Trace, blame_for
+from cudadoctor.replay.worker.samples.rereading import recording
 from cudadoctor.rules import Requirement
-from cudadoctor.rules.sites import Site
 
 pytestmark = pytest.mark.versions
 
@@ -129,17 +124,13 @@ def test_a_write_dies_with_its_tensor():
         gc.enable()
 
 
-def test_the_census_needs_no_worker():
+def test_a_value_is_followed_to_its_sample_with_no_worker():
     labels = torch.arange(100) % 3
     labels[[5, 70]] = 9
-    dataset, rule, sent = TensorDataset(labels), Requirement("target", 0, 2), []
-    epoch = Epoch(dataset, Feed(dataset, default_collate), 1, 10, [list(range(10))])
+    dataset = TensorDataset(labels)
     field = labels[:10].clone()
-    batch = Batch(1, epoch, epoch.indices[0], {(0,): field}, {(0,): View.of(field)}, (), 0)
+    Batch(Epoch(dataset, Feed(dataset, default_collate)), Drawn(1, list(range(10)), [field]))
     with recording():
         given = field.flip(0)
-    evidence = Evidence(Finding("index"), Site([], None, Program({"dataset": dataset})))
-    suspects = Suspects(evidence, Trace(View.of(given), given, rule, [batch]), lambda *_: True)
-    assert suspects.columns is ALL
-    by_reading(suspects, set(suspects.found), Terms(None, sent.append))
-    assert (list(suspects.found), sent[-1].bad, sent[-1].rows[0]["sample"]) == ([5], 2, "dataset[70]")
+    blame = blame_for(Trace(View.of(given), given, Requirement("target", 0, 2)), (), lambda trace: None)
+    assert [(owner.index, owner.values) for owner in blame.owners] == [(5, [9])] and not blame.unowned

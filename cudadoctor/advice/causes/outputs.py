@@ -31,7 +31,7 @@ def _classes_needed(evidence: Evidence) -> tuple[int, str] | None:
 
 def _are_strays(evidence: Evidence) -> bool:
     """Whether the bad labels are too rare to be taken for a class, as a few pixels among all the masks are."""
-    tally = evidence.population
+    tally = evidence.population and evidence.tally
     if not (tally and tally.illegal and tally.legal):
         return False
     return sum(tally.illegal.values()) < _RAREST_CLASS * sum(tally.legal.values())
@@ -89,7 +89,7 @@ def too_few_outputs(evidence: Evidence) -> Advice | None:
 
 @cause_unless(*Fact)
 def one_batch_cannot_tell(evidence: Evidence) -> Advice | None:
-    """Labels that only the whole dataset can explain"""
+    """Labels that only all the samples can explain"""
     if not evidence.is_label or evidence.is_whole or evidence.has_census:
         return None
     options = []

@@ -51,9 +51,9 @@ class Replays:
             self.end()
             raise
 
-    def publish(self, report: Report) -> None:
+    def publish(self, report: Report, is_rerun: bool) -> None:
         publish(report)
-        self._notebook.findings.note(report)
+        self._notebook.findings.note(report, is_rerun)
 
     def end(self) -> None:
         if not self._incident:
@@ -87,5 +87,5 @@ class Replay:
             report = session.run(listener)
         finally:
             self._replays.end()
-        self._replays.publish(report)
+        self._replays.publish(report, session.is_of_the_failed_cell)
         return report

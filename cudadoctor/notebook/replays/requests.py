@@ -5,7 +5,10 @@ from __future__ import annotations
 import re
 import sys
 
+from torch.utils.data import DataLoader
+
 from ...advice import witnesses
+from ...advice.names import instances
 from ...device.gpus import visible_gpus
 from ...moment import Reach, edited_by, modules
 from ...objects import is_imported
@@ -42,9 +45,21 @@ def for_cell(notebook: Notebook, cell: Cell, incident: Incident | None, options:
         history=history,
         typed_history=state.program.typed_cells[: len(history)],
         edited_modules=edited,
-        shortcut=incident.shortcut if incident else None,
     )
-    return Request(job, circumstances, options, notebook.config.worker_memory(), state)
+    circumstances = circumstances._replace(other_loaders=_other_loaders(notebook, state.names))
+    shortcut = incident.shortcut if incident else None
+    return Request(job, circumstances, options, notebook.config.worker_memory(), state, shortcut)
+
+
+def _other_loaders(notebook: Notebook, used: list[str]) -> list[str]:
+    """The notebook's loaders that a replay does not get, and whose datasets it does not get either."""
+    namespace = notebook.program.namespace
+    own = {name: namespace[name] for name in used if name in namespace}
+    others = {name: namespace[name] for name in notebook.program.variables() if name not in own}
+    loaders = list(instances(others, DataLoader, depth=1))
+    seen = {id(one) for _, one in instances(own, object, depth=3)} if loaders else set()
+    names = {id(vars(one).get("dataset")): name for name, one in reversed(loaders)}
+    return sorted(name for dataset, name in names.items() if dataset not in seen)
 
 
 def cells_so_far(notebook: Notebook, incident: Incident | None, instead: Cell | None) -> list[Cell]:

@@ -7,9 +7,8 @@ from typing import Any
 from ...archive import Contents
 from ...render import cards, markup
 from ...render.markup import NOTHING, Markup
-from ...render.wording import caveats_of
+from ...render.wording import caveats_of, naming_news, out_of_time
 from ...replay.session import Options
-from ...words.findings import sample_note
 from ..incident import Incident
 from ..notebook import Notebook
 from ..outlets import Outlet
@@ -38,11 +37,11 @@ class Prompt:
 
     def add_sample(self) -> None:
         """Shows the sample, if it has been found since the card was drawn."""
-        note = next(map(sample_note, self._incident.report.findings), None)
+        note = naming_news(self._incident.report)
         if note and self._front_end.can_update:
             self.redraw()
         elif note:
-            Outlet(markup.sentence(f"{note}."))
+            Outlet(markup.sentence(note))
 
     def offer(self, replay: Replay | None, restarter: Restarter) -> None:
         """Shows the buttons. `replay` is of the failed cell, if that is known."""
@@ -86,7 +85,7 @@ class Prompt:
         if report.findings:
             first = cards.diagnosis(report.findings[0], own_words, then=NOTHING)
             others = (cards.diagnosis(one, then=NOTHING) for one in report.findings[1:])
-            return markup.join(first, *others, markup.bullets(caveats_of(report)))
+            return markup.join(first, *others, markup.bullets([*out_of_time(report), *caveats_of(report)]))
         return markup.join(
             markup.heading(f"The GPU has stopped: {incident.death.message}"),
             markup.sentence(" ".join([incident.death.explanation, *report.notes, *caveats_of(report)])),

@@ -33,7 +33,7 @@ def _progress_line(progress: Progress) -> Markup:
 
 def _command_for_more(report: Report) -> str | None:
     """The command with `--all`, if that would find more bad samples."""
-    offers = (one for one in report.remarks if Topic.of(one) in (Topic.MORE_TO_READ, Topic.SPLITS_NOT_READ))
+    offers = (one for one in report.remarks if Topic.MORE_TO_READ.is_of(one) or Topic.SPLITS_NOT_READ.is_of(one))
     return next((one["command"] for one in offers if one["command"] and report.findings), None)
 
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from ...remarks import Remark, Topic
 from ...report import Finding
 from .. import system
-from ..job import FULL, SCAN, Job
+from ..job import FULL, SCAN, Batches, Job
 from ..result import Result
 from .channel import Channel
 
@@ -29,7 +29,7 @@ class Pass:
         self.operations = self.batches = self.steps = 0
         self.errors_are_doubtful = False
         """Something was left out that the cell may have needed."""
-        self.skipped_arithmetic = self.skipped_modules = self.ran_to_its_end = False
+        self.skipped_arithmetic = self.skipped_modules = False
         self.effects = 0
         """Goes up with all that a skipped call would leave undone: a check, a read, a draw or a write."""
         self.placeholder_reads = 0
@@ -48,7 +48,11 @@ class Pass:
         self.at_end: Callable[[], None] | None = None
 
     def begin(self, job: Job, channel: Channel) -> None:
-        self.job, self.method, self.send, self._started = job, job.method, channel.send, time.monotonic()
+        self.job = job
+        self.plan = job.plan
+        self.method = job.plan.method
+        self.send = channel.send
+        self._started = time.monotonic()
         self._process = os.getpid()
         self.send("began", fork=os.getpid() if system.IS_LINUX else None)
         threading.Thread(target=self._report_progress, daemon=True).start()
@@ -81,19 +85,18 @@ class Pass:
     def saw_nan_loss(self, finding: Finding, drawn_by: str | None) -> None:
         """Notes a NaN loss. The GPU would go on, and so does the pass, unless it was only to trace this."""
         self.nan_loss, self._nan_draws = finding, self.steering_draws | ({drawn_by} if drawn_by else set())
-        self._tell("result" if self.job.ends_at_nan_loss else "so_far")
-        if self.job.ends_at_nan_loss:
+        self._tell("result" if self.plan.ends_at_nan_loss else "so_far")
+        if self.plan.ends_at_nan_loss:
             self.end()
 
-    def found(self, finding: Finding, drawn_by: str | None, record_from: int | None = None) -> None:
-        """The caller ends the pass, perhaps after a census. An assert comes before a NaN loss, and an error after."""
+    def found(self, finding: Finding, drawn_by: str | None, shortcut: Batches | None = None) -> None:
+        """Tells the caller of the first fault. An assert comes before a NaN loss, and an error after."""
         findings = [finding, *filter(None, [self.nan_loss])]
         draws = self.steering_draws | ({drawn_by} if drawn_by else set())
         findings = findings if finding.value is not None else findings[::-1]
-        self._tell("result", findings=findings, draws=sorted(draws), record_from=record_from)
+        self._tell("result", findings=findings, draws=sorted(draws), shortcut=shortcut)
 
     def completed(self, **facts: Any) -> NoReturn:
-        self.ran_to_its_end = True
         self._tell("result", **facts | ({} if self.nan_loss else {"draws": sorted(self.draws)}))
         self.end()
 
@@ -110,8 +113,8 @@ class Pass:
         raise AssertionError("the caller ends this process")
 
     def go_on(self) -> None:
-        """Goes on for the census alone, as a scan if the code allows that. The result has been told."""
-        if self.job.can_scan:
+        """Goes on for the data alone, as a scan if the code allows that. The result has been told."""
+        if self.plan.can_scan:
             self.method = SCAN
 
     def end(self) -> NoReturn:
@@ -126,7 +129,7 @@ class Pass:
         self.has_told = event == "result"
         self.before_a_result()
         known = Result(
-            self.job.method,
+            self.plan.method,
             findings=[self.nan_loss] if self.nan_loss else [],
             caveats=self.caveats,
             notes=self.notes,
@@ -138,7 +141,7 @@ class Pass:
             draws=sorted(self._nan_draws),
             skipped_arithmetic=self.skipped_arithmetic,
             skipped_modules=self.skipped_modules,
-            took_a_shortcut=self.job.shortcut is not None,
+            took_a_shortcut=self.plan.takes_a_shortcut,
             read_placeholders=bool(self.placeholder_reads),
         )
         self.send(event, result=dataclasses.asdict(dataclasses.replace(known, **facts)))

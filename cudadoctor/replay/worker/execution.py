@@ -30,12 +30,11 @@ from .checking.costs import COSTS
 from .checking.interpreter import Interpreter
 from .checking.placeholders import PLACEHOLDERS
 from .checking.shortcuts import SHORTCUTS
-from .checking.window import WINDOW
 from .cuda import api, distributed, extensions, higher_order, lightning, modules, placement
 from .cuda.cards import CARDS
 from .cuda.redirects import Redirects
 from .current import PASS
-from .loaders import epochs
+from .following import RECORD
 from .patching import around
 from .sandbox import confinement, databases, native, network, overlay, trackers
 from .surveying import SURVEY
@@ -84,13 +83,15 @@ def run(job: Job, shell: Shell | None, channel: Channel) -> NoReturn:
                 fresh.start(job)
             PASS.operations = 0
             PASS.restart_clock()
-            WINDOW.begin()
+            RECORD.switch(on=True)
+            skipping.REPEATS.switch(on=True)
             if shell:
                 shell.run_job(job)
             elif job.script:
                 scripts.run(job.script)
         seconds = PASS.seconds
         elsewhere.wait_for_threads()
+        SURVEY.note_the_end()
         _complete(seconds)
     except BaseException as error:
         own_errors.hide(error)
@@ -103,7 +104,7 @@ def _complete(seconds: float | None = None) -> NoReturn:
     with loaders.unwatched():
         full_seconds = COSTS.full_seconds(seconds or PASS.seconds, has_backward=bool(PASS.steps))
     PASS.completed(
-        saw_every_batch=epochs.saw_every_batch(), saw_nan_data=PLACEHOLDERS.saw_nan_data, full_seconds=full_seconds
+        saw_every_batch=SURVEY.saw_every_batch, saw_nan_data=PLACEHOLDERS.saw_nan_data, full_seconds=full_seconds
     )
 
 
@@ -124,10 +125,10 @@ def _enter(job: Job, channel: Channel) -> None:
     PASS.begin(job, channel)
     if not job.network:
         network.refuse_connections(PASS.refuse, allows_downloads=True)
-    SURVEY.begin(job, WINDOW.hold, _complete)
+    SURVEY.begin(job, _complete)
     CARDS.pretend_to_have(job.gpus)
     placement.checks_devices = job.checks_devices
-    PLACEHOLDERS.opposite = job.opposite
+    PLACEHOLDERS.opposite = job.plan.opposite
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_stop_watching)
     _passing = True

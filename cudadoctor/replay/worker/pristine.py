@@ -14,7 +14,6 @@ from ...program import Program
 from ...report import Number
 from .. import system
 from . import state
-from .census.verifying import has
 from .current import PASS
 from .loaders import leaves_of, numbers_of
 
@@ -57,7 +56,7 @@ def _are_alike(replayed: Any, own: Any, value: Number) -> bool:
 
 def _holds(leaf: Any, value: Number) -> bool:
     numbers = numbers_of(leaf)
-    return numbers is not None and has(numbers, value)
+    return numbers is not None and bool((numbers != numbers if value == "nan" else numbers == float(value)).any())
 
 
 def _is_same(leaf: Any, other: Any) -> bool:

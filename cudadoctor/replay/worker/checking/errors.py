@@ -17,7 +17,7 @@ from ..cuda.placement import DeviceMismatch
 from ..current import PASS
 from ..sandbox import databases
 from ..surveying import SURVEY
-from . import blame, faults, nans, reporting, training
+from . import blame, faults, nans, training
 
 # torch's own wordings. A loose word such as "shape" would also match the user's errors.
 _KINDS = {
@@ -36,23 +36,24 @@ def report_error(error: BaseException) -> NoReturn:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         raised = faults.behind(error)
         if raised.fault:
-            reporting.report(raised.fault, can_go_on=False)
+            SURVEY.note_fault(raised.fault, has_raised=True)
         databases.begin_again_if_refused(error)
-        SURVEY.note_error(error)
         site, frames = (
             site_of_error(error, Program.main()),
             [frame for frame, _ in traceback_frames(error.__traceback__)],
         )
+        message = message_of(error)
+        doubt = Topic.DOUBTFUL_ERROR(line=site.line, error=message[:300], is_our_limit=False)
+        SURVEY.note_error(doubt, is_an_exit=isinstance(error, SystemExit))
         if rejected := nans.rejected_by_a_distribution(error, site, frames):
             PASS.found(*rejected)
             PASS.end()
-        message = message_of(error)
         if isinstance(error, SystemExit):
             PASS.stop(Topic.EXITED(status="" if error.code is None else repr(error.code)))
         kind = _kind(error)
         is_our_limit = blame.is_our_limit(error, message, kind, raised, frames)
         if is_our_limit or blame.is_doubtful(error, kind):
-            PASS.stop(Topic.DOUBTFUL_ERROR(line=site.line, error=message[:300], is_our_limit=is_our_limit))
+            PASS.stop(doubt | {"is_our_limit": is_our_limit})
         finding = finding_at(site, kind, op=raised.op, message=message[:500])
         finding.forward_line = training.forward_line_of(error)
         evidence = Evidence(finding, site, frames, readable=is_real, replayed=PASS.job.cells)

@@ -3,38 +3,55 @@
 from __future__ import annotations
 
 import collections
+import functools
 import sys
+import weakref
+from collections.abc import Hashable
+from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ....advice import Evidence, Layout
+from ....moment import is_assigned_in_a_loop
 from ....program import OUR_FOLDER, Program, stack
 from ....remarks import Topic
-from ....rules import Check, Requirement
+from ....report import Finding
+from ....rules import Check
 from ....rules.calls import call_of
 from ....rules.fault import finding_in_values
-from ....rules.sites import TORCH_FOLDER, site_of
+from ....rules.sites import MODULE_CALL, TORCH_FOLDER, Site, site_of
+from ....trails import Stack, stack_at
 from ...job import SCAN, TRACE
+from .. import surveying
 from ..cuda import marks
 from ..cuda.marks import is_real
 from ..current import PASS
 from ..following import sizes
-from ..loaders import RECENT
 from ..operators import Operator
-from ..surveying import SURVEY, TAPE, Breach, Checked
-from . import reporting, training
+from ..surveying import SURVEY, Fault
+from . import training
 from .origins import ORIGINS
 from .placeholders import ASSUMED_FINITE
-from .reporting import Fault
-from .window import WINDOW
 
 _INDEX_ARGUMENTS = ("index", "indices", "target")
+_MOST_PLACES = 10_000
 _calls: collections.Counter[Any] = collections.Counter()
-_ranges: dict[Any, Requirement | None] = {}
 _raised: collections.deque[tuple[BaseException, Raised]] = collections.deque(maxlen=4)
+
+
+class _Place(NamedTuple):
+    site: Site
+    key: Hashable
+    """It is the same in every pass."""
+    instruction: int
+
+
+_places: dict[int, tuple[Stack, _Place]] = {}
+"""By the id of their stack, which is kept so that the id stays its own."""
 
 
 class PassedOver(NamedTuple):
@@ -51,11 +68,10 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Pas
     checks = info.rule.checks(args, kwargs)
     if not checks:
         return None
-    site = site_of(frame, Program.main())
-    caller = next(one for one in stack(frame) if not one.f_code.co_filename.startswith((OUR_FOLDER, TORCH_FOLDER)))
-    route = info.rule, site.route, caller.f_lasti
+    site, place, instruction = _place_of(frame)
+    route = info.rule, site.route, instruction
     _calls[route] += 1
-    WINDOW.note_call(_calls[route], site)
+    is_in_backward = torch._C._current_autograd_node() is not None
     checked, failed = False, []
     for number, (tensor, requirement) in enumerate(checks):
         own = _marks_of(tensor, info, args, kwargs, requirement.argument)
@@ -65,46 +81,78 @@ def check(info: Operator, args: Any, kwargs: Any, is_fatal: bool) -> Fault | Pas
                 PASS.stop(Topic.VALUES_NEEDED(names=sorted(own.unknown)))
             continue
         checked = True
-        if _ranges.setdefault((route, number), requirement) != requirement:
-            _ranges[route, number] = None
-        if torch._C._current_autograd_node() is None:
-            line = site.line if TAPE.is_on else None
-            SURVEY.note_check(Checked(tensor, requirement, route, line, bool(own.tickets), TAPE.position), own.tickets)
+        made = surveying.Check(surveying.Key(info.rule.name, (place, number), requirement), tensor, own.tickets)
         if requirement.holds(tensor):
-            if RECENT:
-                RECENT[-1].epoch.passed[info.rule, requirement] += 1
+            if not is_in_backward:
+                SURVEY.note_check(made)
             continue
         if own.drawn_by == ASSUMED_FINITE:
             PASS.stop(Topic.VALUES_NEEDED(names=[]))
-        values, has_fixed_range = tensor.detach(), _ranges[route, number] is not None
-        breach = Breach(route, values, requirement, reporting.view_of(tensor), own.tickets, has_fixed_range)
         failed.append((tensor, requirement))
-        if SURVEY.is_past_a_fault:
-            if not (is_fatal or PASS.job.knows_a_fault or not info.rule.asserts):
-                return None
-            if torch._C._current_autograd_node() is None:
-                SURVEY.note_fault(breach)
-            continue
-        finding = finding_in_values(
-            call_of(info.op, info.rule, args, tensor, requirement, frame), requirement, site, values
-        )
-        finding.call = None if SURVEY.has_skipped_batches else _calls[route]
-        finding.forward_line = training.forward_line()
-        is_traced = PASS.method == TRACE and finding.kind == "nonfinite"
-        finding.origin = ORIGINS.origin_of(tensor) if is_traced else None
-        evidence = Evidence(
-            finding, site, list(stack(frame)), requirement, Layout.of(tensor), values, is_replay=True, readable=is_real
-        )
-        evidence.replayed = PASS.job.cells
-        if finding.kind == "index" and not evidence.is_about_lengths:
-            evidence.size_origin = sizes.limit_origin(info, args, tensor, evidence.size)
-        arrival = ORIGINS.arrival_of(tensor) if is_traced else None
-        fault = Fault(evidence, breach, own.drawn_by, (info.rule, requirement), arrival)
-        if not (is_fatal or not info.rule.asserts or requirement.ascending):
+        call = None if SURVEY.has_altered_the_run else _calls[route]
+        evidence = functools.cache(functools.partial(_evidence, info, args, (tensor, requirement), site, frame, call))
+        namespace = functools.partial(_namespace, site, frame)
+        is_traced = PASS.method == TRACE and tensor.is_floating_point() and not tensor.isfinite().all()
+        fault = Fault(made, namespace, evidence, own.drawn_by, ORIGINS.arrival_of(tensor) if is_traced else None)
+        if not (is_fatal or not info.rule.asserts or requirement.ascending or SURVEY.goes_on_past(made)):
+            if not SURVEY.is_past_a_fault:
+                evidence()
             return fault
-        reporting.report(fault, can_go_on=True)
+        if not (is_in_backward and SURVEY.is_past_a_fault):
+            SURVEY.note_fault(fault)
     PASS.checked[info.rule.name] += 1 if checked and not failed else 0
     return PassedOver(_made_legal(args, failed)) if failed else None
+
+
+def _place_of(frame: FrameType) -> _Place:
+    """Where an op was called. A loop has the same few stacks again and again, so each is worked out once."""
+    spots = stack_at(frame)
+    if id(spots) not in _places:
+        if len(_places) > _MOST_PLACES:
+            _places.clear()
+        site = site_of(frame, Program.main())
+        caller = next(one for one in stack(frame) if not one.f_code.co_filename.startswith((OUR_FOLDER, TORCH_FOLDER)))
+        lines = [(line.code.co_filename, line.number) for line in site.lines]
+        key = *lines, caller.f_code.co_filename, caller.f_lineno, caller.f_lasti
+        _places[id(spots)] = spots, _Place(site, key, caller.f_lasti)
+    place = _places[id(spots)][1]
+    if not place.site.module:
+        return place
+    call = next(one for one in stack(frame) if one.f_code is MODULE_CALL)
+    return place._replace(site=place.site._replace(module=weakref.ref(call.f_locals["self"])))
+
+
+def _evidence(info: Operator, args: Any, failed: Check, site: Site, frame: FrameType, call: int | None) -> Evidence:
+    assert info.rule
+    tensor, requirement = failed
+    values = tensor.detach()
+    finding = finding_in_values(
+        call_of(info.op, info.rule, args, tensor, requirement, frame), requirement, site, values
+    )
+    finding.call = call
+    finding.forward_line = training.forward_line()
+    if PASS.method == TRACE and finding.kind == "nonfinite":
+        finding.origin = ORIGINS.origin_of(tensor)
+    evidence = Evidence(
+        finding, site, list(stack(frame)), requirement, Layout.of(tensor), values, is_replay=True, readable=is_real
+    )
+    evidence.replayed = PASS.job.cells
+    if finding.kind == "index" and not evidence.is_about_lengths:
+        evidence.size_origin = sizes.limit_origin(info, args, tensor, evidence.size)
+    return evidence
+
+
+def _namespace(site: Site, frame: FrameType) -> dict[str, Any]:
+    """The user's variables, without the tensors and arrays that a loop makes anew, whose rows mean nothing later."""
+    frames = list(stack(frame))
+    own = [one for one in frames if site.program.runs_in(one)]
+
+    def is_made_anew(name: str, value: Any) -> bool:
+        is_data = isinstance(value, (Tensor, np.ndarray))
+        return is_data and any(is_assigned_in_a_loop(name, one.f_code, one.f_lasti) for one in own)
+
+    namespace = Evidence(Finding("index"), site, frames).namespace
+    return {name: value for name, value in namespace.items() if not is_made_anew(name, value)}
 
 
 def _made_legal(args: Any, failed: list[Check]) -> tuple[Any, ...] | None:

@@ -18,13 +18,12 @@ from ..cuda.marks import PLAIN, Marks
 from ..cuda.placement import CALL, INHERIT
 from ..current import PASS
 from ..following import RECORD
-from ..loaders import Ticket, newest_tickets
+from ..loaders import Batch, newest_tickets
 from ..operators import Operator, operator
-from ..surveying import TAPE
+from ..surveying import SURVEY
 from . import faults, training
 from .origins import ORIGINS
-from .placeholders import ASSUMED_FINITE, PLACEHOLDERS
-from .window import WINDOW
+from .placeholders import ASSUMED_FINITE, PLACEHOLDERS, is_finite
 
 _NO_STAND_INS: frozenset[str] = frozenset()
 _LACKS_A_DTYPE = re.compile(r"not implemented for|[Uu]nsupported dtype|\(CPU\)")
@@ -46,14 +45,9 @@ class Interpreter(TorchDispatchMode):
             if info.takes_a_tensor and not isinstance(args[0], Tensor) and not marks.tensors_in(args):
                 return op(*args, **kwargs)  # torch made a tensor of a number, as `vmap` does, and we get the number
             PASS.operations += 1
-            if PASS.operations >= WINDOW.next_look:
-                WINDOW.look()
             if PASS.method != SCAN:
                 training.note_line(sys._getframe(1))
-            result = _view(info, args, kwargs) if info.is_view else _compute(info, args, kwargs)
-            if TAPE.is_on:
-                TAPE.note(info, args, kwargs, result)
-            return result
+            return _view(info, args, kwargs) if info.is_view else _compute(info, args, kwargs)
 
 
 def _view(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -83,6 +77,8 @@ def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         PLACEHOLDERS.look_for_nan(inputs)
     elif tickets and PASS.method == SCAN and _is_arithmetic_on_weights(info, inputs):  # which have had a step
         PLACEHOLDERS.look_for_nan([one for one in inputs if marks.of(one).tickets and marks.is_real(one)])
+    if tickets and _is_arithmetic_on_weights(info, inputs):
+        SURVEY.note_data(inputs, is_finite)
     if unknown:
         PASS.stand_ins |= unknown
     if info.depends_on_values or (gpu is None and merged.gpu):
@@ -125,7 +121,7 @@ def _compute(info: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 def _merge(info: Operator, inputs: list[Tensor], args: tuple[Any, ...]) -> Marks:
     gpu = unknown = drawn_by = None
     on_host = False
-    tickets: tuple[Ticket, ...] = ()
+    tickets: tuple[Batch, ...] = ()
     for tensor in inputs:
         own = marks.of(tensor)
         gpu, drawn_by, on_host = gpu or own.gpu, drawn_by or own.drawn_by, on_host or own.gpu is None

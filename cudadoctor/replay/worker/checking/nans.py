@@ -23,8 +23,8 @@ from ..cuda import marks
 from ..cuda.marks import is_real
 from ..current import PASS
 from ..patching import around
+from ..surveying import follow_nan
 from .origins import ORIGINS
-from .reporting import follow_nan
 
 _VALIDATION = torch.distributions.distribution.__file__
 

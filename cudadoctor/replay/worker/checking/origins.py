@@ -25,7 +25,8 @@ from ....words import number_text
 from ..cuda import marks
 from ..cuda.marks import is_real
 from ..current import PASS
-from ..loaders import RECENT, Batch, Path
+from ..following import View
+from ..loaders import given_in
 from ..operators import Operator
 
 _DIVERGED = 1e3  # times their first size
@@ -48,7 +49,7 @@ class Origin:
     growth: float | None = None
     reached_weights: int | None = None
     variable: str | None = None
-    arrival: tuple[Batch, Path] | None = None
+    arrival: View | None = None
     """The field of a batch in which it came."""
     order: int = dataclasses.field(default_factory=lambda: next(_order))
 
@@ -143,14 +144,12 @@ class Origins:
         home = marks.home(tensor)
         if "_origin" not in home:  # no op of this cell made it
             home["_origin"] = _already_there(tensor, *found)
-        if not home["_origin"].arrival:
-            fields = (
-                (batch, path) for batch in RECENT for path, one in batch.fields.items() if marks.home(one) is home
-            )
-            home["_origin"] = dataclasses.replace(home["_origin"], arrival=next(fields, None))
+        if not home["_origin"].arrival and (fields := given_in(tensor.untyped_storage())):
+            field = View.of(tensor)._replace(region=fields[0].region)
+            home["_origin"] = dataclasses.replace(home["_origin"], arrival=field)
         return home["_origin"]
 
-    def arrival_of(self, tensor: Tensor) -> tuple[Batch, Path] | None:
+    def arrival_of(self, tensor: Tensor) -> View | None:
         origin = self._origin_of(tensor)
         return origin.arrival if origin and origin.kind != "mask" else None
 

@@ -12,8 +12,6 @@ from ..cuda import marks, redirects
 from ..cuda.marks import is_real
 from ..cuda.redirects import Handler, redirect
 from ..current import PASS
-from ..following import RECORD
-from ..surveying import TAPE
 from .placeholders import ASSUMED_FINITE, PLACEHOLDERS
 from .skipping import weights
 
@@ -26,7 +24,6 @@ def _reading(then: Handler, most: int | None = None) -> Handler:
     def handler(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensor = args[0]
         PASS.effects += 1
-        TAPE.note_reading(tensor)
         PLACEHOLDERS.expose(tensor, most)
         if (drawn_by := marks.of(tensor).drawn_by) and most is None and drawn_by != ASSUMED_FINITE:
             PASS.steering_draws.add(drawn_by)
@@ -79,18 +76,7 @@ def _attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tens
     return redirect(func, args, kwargs)
 
 
-def _item(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """Takes a row of some data at full speed, as a dataset does for each sample. A view has its marks already."""
-    tensor, index = args
-    is_a_row = type(index) is int and type(tensor) is Tensor and tensor.layout is torch.strided
-    if not is_a_row or tensor.requires_grad or RECORD.is_on or TAPE.is_on:
-        return redirect(func, args, kwargs)
-    with torch._C._DisableTorchDispatch():
-        return func(tensor, index)
-
-
 SHORTCUTS: dict[Any, Handler] = {
-    Tensor.__getitem__: _item,
     Tensor.tolist: _reading(redirect),
     Tensor.numpy: _reading(redirects.to_numpy),
     Tensor.__array__: _reading(redirects.to_numpy),

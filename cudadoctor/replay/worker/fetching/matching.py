@@ -12,6 +12,7 @@ from ....rules import Requirement
 
 _MOST_COLUMNS = 64
 _NOT_OF_THE_FIELD = -1
+_FEWEST_IN_A_PART = 4
 
 
 class Likeness(enum.IntEnum):
@@ -19,6 +20,8 @@ class Likeness(enum.IntEnum):
 
     HOLDS_IT = enum.auto()
     """It has the same size, and a row with the value. A random transform may have changed the rest."""
+    MAY_BE_CHANCE = enum.auto()
+    """A part of it is equal, but of so few numbers that any field may have them."""
     SAME = enum.auto()
 
 
@@ -50,7 +53,8 @@ def match(field: np.ndarray, known_rows: np.ndarray | None, given: Given) -> Mat
             counts = (places >= 0) & (given.values != given.requirement.ignore)
             counts &= True if known_rows is None else known_rows[places // width]
             if np.array_equal(flat[places[counts]], given.values[counts], equal_nan=flat.dtype.kind == "f"):  # type: ignore[index]
-                return Match(Likeness.SAME, int(own))
+                is_weak = given.size < min(field.size, _FEWEST_IN_A_PART) and (flat != given.requirement.ignore).all()
+                return Match(Likeness.MAY_BE_CHANCE if is_weak else Likeness.SAME, int(own))
     if flat.size != given.size or width == 1:
         return None
     start = given.place // width * width

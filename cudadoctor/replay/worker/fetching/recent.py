@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ....advice.names import instances
 from ....batches import Lead, Source
+from ....batches.notes import count_until
 from ..loaders import Feed
 from ..loaders.feeds import plain_indices
 
@@ -23,6 +24,7 @@ class Candidate(NamedTuple):
     noted: Any
     distance: int
     """How many batches the loader had given after it, as far as that is known."""
+    is_from_an_earlier_cell: bool
 
     @property
     def indices(self) -> list[Any]:
@@ -35,7 +37,10 @@ def candidates(lead: Lead, scopes: Sequence[Mapping[str, Any]]) -> list[Candidat
     ranked = [
         (one.distance + _STEPS_TO_THE_NEXT_LOADER * age, one) for age, own in enumerate(by_source) for _, one in own
     ]
-    return [one for _, one in sorted(ranked, key=lambda entry: (entry[0], entry[1].number))]
+    return [
+        one
+        for _, one in sorted(ranked, key=lambda entry: (entry[1].is_from_an_earlier_cell, entry[0], entry[1].number))
+    ]
 
 
 def _feed_of(source: Source, scopes: Sequence[Mapping[str, Any]]) -> Feed | None:
@@ -57,6 +62,7 @@ def _of_source(source: Source, moment: int, scopes: Sequence[Mapping[str, Any]])
     # A loader asks for a batch as it gives one. Once its sampler has no more, it may have given any that were left.
     newest, _, _, given = notes[-1]
     last = newest if source.is_used_up and newest == source.asked else given + 1
+    is_old = count_until(notes[-1][1]) <= 0
     for number, serial, indices, _ in notes:
         if number <= last:
-            yield serial, Candidate(source, feed, number, indices, max(given + 1 - number, 0))
+            yield serial, Candidate(source, feed, number, indices, max(given + 1 - number, 0), is_old)

@@ -1,8 +1,7 @@
-"""Fetches one recent batch after another, until one is seen to hold the value."""
+"""Fetches one recent batch after another, to see which sample holds the value, and that no other could."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -17,19 +16,22 @@ from ....batches import Lead, notes
 from ....report import BadSample, Finding
 from ....rules.pieces import ravel
 from ...fetching import Fetched
-from ...job import Shortcut
-from ..census import Field, Namer, Trace
-from ..census.picturing import fields_of, with_limit_marked, with_values_marked
-from ..census.verifying import length_of, samples_behind
-from ..following import View
-from ..loaders import Batch, Epoch, Path, Sample, leaves_of, numbers_of
-from ..surveying.labels import Labels, Place, users_frames, variables_of
+from ...job import Batches
+from ..loaders import Batch, Drawn, Epoch, Path, Sample, leaves_of, numbers_of
+from ..samples import Field, Labels, Place, Trace
+from ..samples.collating import held_by, length_of, owners_by_collating
+from ..samples.datasets import unwrapped
+from ..samples.labels import users_frames, variables_of
+from ..samples.naming import Namer
+from ..samples.owners import users_code
+from ..samples.picturing import fields_of, with_limit_marked, with_values_marked
 from .matching import Given, Likeness, is_value, match
 from .recent import Candidate, candidates
 
 _NEAR = 1  # accelerate and Lightning fetch one batch ahead
-_FEWEST_TO_BE_UNIQUE, _FEWEST_ROWS, _SECONDS_A_BATCH = 8, 4, 0.2
-_MOST_CANDIDATES = 8
+_FURTHER = 16
+"""How many batches beyond the one that fits are searched for another. Trainer fetches those of one optimizer step."""
+_FEWEST_ROWS, _SECONDS_A_BATCH = 4, 0.2
 _FEWEST_FOR_A_SHORTCUT = 200
 
 
@@ -50,8 +52,11 @@ class Search:
 
     def __init__(self, finding: Finding, lead: Lead, frames: Sequence[FrameType]) -> None:
         assert finding.shape is not None and finding.position is not None and finding.value is not None
-        self._finding, self._lead = finding, lead
+        self._finding = finding
+        self._value = finding.value
+        self._lead = lead
         self._hits: list[_Hit] = []
+        self._is_over = False
         self._frames = users_frames(frames, lead.program)
         self._scopes = [lead.program.namespace, *map(variables_of, self._frames)]
         values = numbers_of(lead.values)
@@ -67,23 +72,26 @@ class Search:
     def run(self) -> None:
         """Goes on until it is certain, or has no batch left. A dataset may never return."""
         for batch in candidates(self._lead, self._scopes):
-            same = next((hit.batch for hit in self._hits if hit.likeness is Likeness.SAME), None)
-            if same and (self._given.size >= _FEWEST_TO_BE_UNIQUE or batch.distance > same.distance + _NEAR):
-                return
-            with contextlib.suppress(Exception):  # the dataset's own, or from a tensor on the GPU
-                found = self._hits_in(batch)
-                self._hits += [hit for hit in found if hit.likeness is Likeness.SAME or batch.distance <= _NEAR]
+            nearest = min((hit.batch.distance for hit in self._hits), default=math.inf)
+            is_outdated = batch.is_from_an_earlier_cell and any(
+                not hit.batch.is_from_an_earlier_cell for hit in self._hits
+            )
+            if batch.distance <= nearest + _FURTHER and not is_outdated:
+                with users_code():  # a tensor on the GPU raises too
+                    found = self._hits_in(batch)
+                    self._hits += [one for one in found if one.likeness > Likeness.HOLDS_IT or batch.distance <= _NEAR]
+        self._is_over = True
 
     def result(self) -> Fetched:
         """What it has found so far."""
-        hits = list(self._hits)
-        if same_hits := [hit for hit in hits if hit.likeness is Likeness.SAME]:
-            # Had an earlier batch had it, that one would have failed.
-            hit = min((one for one in same_hits if one.batch.source is same_hits[0].batch.source), key=_number)
-            return Fetched([vars(self._named(hit, has_picture=True))], self._shortcut_to(hit.batch))
-        distinct = {(id(hit.batch.feed.dataset), hit.sample.index): hit for hit in sorted(hits, key=_number)}
-        chosen = list(distinct.values())[:_MOST_CANDIDATES]
-        return Fetched([vars(self._named(hit, has_picture=len(chosen) == 1)) for hit in chosen])
+        is_over = self._is_over
+        hits = [hit for hit in self._hits if hit.likeness > Likeness.HOLDS_IT] or list(self._hits)
+        distinct = {_identity(hit): hit for hit in hits}
+        if not (is_over and len(distinct) == 1) or all(hit.likeness is Likeness.MAY_BE_CHANCE for hit in hits):
+            samples = [vars(self._named(hit, has_picture=False)) for hit in sorted(distinct.values(), key=_number)]
+            return Fetched(samples, is_out_of_time=not is_over)
+        shortcut = self._shortcut_to(hits[0].batch) if hits[0].likeness is Likeness.SAME else None
+        return Fetched([vars(self._named(hits[0], has_picture=True))], is_certain=True, shortcut=shortcut)
 
     def _hits_in(self, batch: Candidate) -> Iterator[_Hit]:
         samples, known_rows = self._fetch(batch)
@@ -92,8 +100,8 @@ class Search:
             field = numbers_of(tensor)
             found = None if field is None else match(field, known_rows, self._given)
             if found and (sample := self._owner(batch, samples, fields, path, found.place)):
-                own = numbers_of(batch.feed.batch_of([sample])[path])
-                yield _Hit(found.likeness, batch, sample, path, int(is_value(own, self._given.value).sum()))  # type: ignore[arg-type]
+                count = held_by(sample, batch.feed, path, [self._value]).total()
+                yield _Hit(found.likeness, batch, sample, path, max(count, 1))
         if fields and not batch.feed.stacks:
             yield from self._too_long(batch, samples, fields)
 
@@ -126,20 +134,20 @@ class Search:
         if batch.feed.stacks:
             sample = samples[place // tensor[0].numel()] if tensor.shape[:1] == (len(samples),) else None
             return sample if sample and sample.index is not None else None
-        field = Field(
-            _as_in_a_replay(batch, fields), path, np.arange(1), np.array([place]), tensor.reshape(-1)[[place]]
-        )
-        return next(iter(samples_behind(field, samples)), None)
+        places = np.flatnonzero(is_value(numbers_of(tensor), self._given.value))  # type: ignore[arg-type]
+        field = Field(_as_in_a_replay(batch, fields), path, places, places, tensor.reshape(-1)[places])
+        owner = owners_by_collating(field, samples, fields)[np.searchsorted(places, place)]
+        return samples[owner] if owner >= 0 else None
 
     def _too_long(self, batch: Candidate, samples: list[Sample], fields: dict[Path, torch.Tensor]) -> Iterator[_Hit]:
-        """The longest sample, if the op was given the positions of a field of just that length."""
+        """The longest samples, if the op was given the positions of a field of just that length."""
         if (values := self._lead.values) is None:
             return
-        trace = Trace(View.of(values), values, self._lead.requirement, [_as_in_a_replay(batch, fields)])
-        for source in trace.lengths():
-            length, sample = max(((length_of(one, source), one) for one in samples), key=lambda one: one[0])
-            if length > source.limit:
-                yield _Hit(Likeness.SAME, batch, sample, source.path, length - source.limit, source.limit)
+        for source in Trace(None, values, self._lead.requirement).lengths([_as_in_a_replay(batch, fields)]):
+            lengths = [length_of(sample, source) for sample in samples]
+            for sample, length in zip(samples, lengths):
+                if length == max(lengths) > source.limit:
+                    yield _Hit(Likeness.SAME, batch, sample, source.path, length - source.limit, source.limit)
 
     def _named(self, hit: _Hit, has_picture: bool) -> BadSample:
         feed, index, program = hit.batch.feed, hit.sample.index, self._lead.program
@@ -150,8 +158,7 @@ class Search:
         else:
             place = labels.place(index, hit.path) or Place(labels.dataset(), index, None)
         position = place.index if type(place.index) is int else repr(place.index)
-        assert self._finding.value is not None
-        values, about = [self._finding.value], namer.about(hit.sample)
+        values, about = [self._value], namer.about(hit.sample)
         sample = BadSample(place.expression, place.dataset, position, values, hit.count, about, labels.dataset())
         if has_picture and hit.limit is not None:
             sample.picture = with_limit_marked(fields_of(hit.sample, feed), hit.limit, namer.tokenizer)
@@ -160,7 +167,7 @@ class Search:
             sample.picture = with_values_marked(fields_of(hit.sample, feed), hit.path, marked, namer.tokenizer)
         return sample
 
-    def _shortcut_to(self, batch: Candidate) -> Shortcut | None:
+    def _shortcut_to(self, batch: Candidate) -> Batches | None:
         """The way to a batch that a replay would take long to come to."""
         indices = batch.indices
         is_far = notes.count_until(self._lead.moment) >= _FEWEST_FOR_A_SHORTCUT
@@ -168,7 +175,13 @@ class Search:
             return None
         others = (one for one in self._lead.sources if one.dataset.id != batch.source.dataset.id)
         passed = [one.asked for one in others if one.is_used_up and one.epoch]
-        return Shortcut(len(batch.feed.dataset), indices, batch.number, batch.source.epoch, passed)
+        return Batches(len(batch.feed.dataset), [indices], None, batch.number, batch.source.epoch, passed)
+
+
+def _identity(hit: _Hit) -> tuple[int, str]:
+    """Two splits may share a sample."""
+    *_, (dataset, index) = unwrapped(hit.batch.feed.dataset, hit.sample.index)
+    return id(dataset), repr(index)
 
 
 def _number(hit: _Hit) -> int:
@@ -176,5 +189,6 @@ def _number(hit: _Hit) -> int:
 
 
 def _as_in_a_replay(batch: Candidate, fields: dict[Path, torch.Tensor]) -> Batch:
-    epoch = Epoch(batch.feed.dataset, batch.feed, None, None)
-    return Batch(batch.number, epoch, batch.indices, fields, {}, (), 0)
+    own = Batch(Epoch(batch.feed.dataset, batch.feed), Drawn(batch.number, batch.indices, None))
+    own.shapes = {path: tuple(field.shape) for path, field in fields.items()}
+    return own

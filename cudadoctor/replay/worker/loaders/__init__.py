@@ -1,22 +1,22 @@
 """Follows each loader through its epochs, with one adapter for each kind, so that any sample can be read again."""
 
 from . import of_fastai, of_torch
-from .epochs import RECENT, Batch, Chooser, Draw, Drawn, Epoch, Items, Ticket, newest_tickets
+from .epochs import Batch, Chooser, Draw, Drawn, Epoch, Given, Items, given_in, newest_tickets
 from .feeds import Feed, Sample, as_in_a_loader, unwatched
 from .fields import Path, leaf_at, leaves_of, numbers_of, rows_in, tensors_of, texts_of
 
 __all__ = [
-    "RECENT",
     "Batch",
     "Draw",
     "Drawn",
     "Epoch",
     "Feed",
+    "Given",
     "Items",
     "Path",
     "Sample",
-    "Ticket",
     "as_in_a_loader",
+    "given_in",
     "install",
     "leaf_at",
     "leaves_of",

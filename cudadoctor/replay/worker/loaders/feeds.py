@@ -11,8 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, SubsetRandomSampler, WeightedRandomSampler, default_collate
+from torch.utils.data import (
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
 
+from ....libraries import belongs_to
 from ..cuda.redirects import Redirects
 from ..sandbox.places import PLACES
 from .fields import Path, numbers_of, tensors_of
@@ -33,25 +42,32 @@ class Feed(NamedTuple):
 
     dataset: Any
     collate: Callable[[list[Any]], Any]
-    workers: int = 0
-    start_worker: Callable[[int], None] | None = None
     fetch: Callable[[Any], Any] | None = None
     """If that is not simply `dataset[index]`."""
     sampler: Any = None
+    """What chooses the rows, if a plain `BatchSampler` then groups them."""
+    batch_size: int = 1
+    drops_last: bool = False
 
     @property
     def stacks(self) -> bool:
         """Whether row k of each field is sure to be sample k's."""
         return self.collate is default_collate
 
-    def chosen_rows(self) -> np.ndarray | None:
-        """The rows to which the sampler keeps, if it says so."""
+    def possible_rows(self) -> np.ndarray | slice | None:
+        """The rows that the sampler can give. Of one that is the user's own, only its batches can tell."""
         sampler = self.sampler
+        if isinstance(sampler, (list, tuple, range, np.ndarray, Tensor)):
+            return _rows_among(sampler)
+        if not belongs_to(type(sampler), "torch", "accelerate"):
+            return None
+        if isinstance(sampler, (SequentialSampler, RandomSampler)):
+            return slice(len(sampler.data_source))
+        if isinstance(sampler, DistributedSampler) and sampler.num_replicas == 1:
+            return slice(None)
         if isinstance(sampler, WeightedRandomSampler):
             return np.flatnonzero(numbers_of(sampler.weights))  # type: ignore[arg-type]
-        rows = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
-        numbers = numbers_of(list(rows) if isinstance(rows, range) else rows)
-        return np.unique(numbers) if numbers is not None and numbers.dtype.kind in "iu" else None
+        return _rows_among(sampler.indices) if isinstance(sampler, SubsetRandomSampler) else None
 
     def samples(self, indices: Sequence[Any]) -> list[Sample]:
         """The samples at these indices, without those that the loader would skip."""
@@ -72,6 +88,11 @@ class Feed(NamedTuple):
 
     def batch_of(self, samples: Sequence[Sample]) -> dict[Path, Tensor]:
         return tensors_of(self.collated(samples))
+
+
+def _rows_among(indices: Any) -> np.ndarray | None:
+    numbers = numbers_of(list(indices) if isinstance(indices, range) else indices)
+    return np.unique(numbers) if numbers is not None and numbers.ndim == 1 and numbers.dtype.kind in "iu" else None
 
 
 def _reads_in_bulk(dataset: Any) -> bool:

@@ -29,7 +29,11 @@ def _iterate(choose: Chooser, iterate: Callable[..., Iterator[Any]], loader: Any
         return Drawn(number, plain_indices(indices), data)
 
     has_indices = loader.indexed and loader.n and loader.bs
-    feed = Feed(loader.dataset, collate, loader.fake_l.num_workers, fetch=loader.do_item) if has_indices else None
+    feed = None
+    if has_indices:
+        is_plain = type(loader).get_idxs.__qualname__ == "DataLoader.get_idxs" and "get_idxs" not in vars(loader)
+        rows = range(loader.n) if is_plain else None
+        feed = Feed(loader.dataset, collate, loader.do_item, rows, loader.bs, loader.drop_last)
     batches = enumerate(iterate(loader), 1)
     epoch = epochs.begin(loader.dataset, feed, loader, Items.MIXED_ROWS if loader.bs else Items.BATCHES)
     while True:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import default_collate
+from torch.utils.data import BatchSampler, default_collate
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ....libraries import belongs_to
@@ -40,28 +41,50 @@ def _next_index(next_index: Callable[..., Any], iterator: Any) -> Any:
 
 
 def _next(choose: Chooser, fetch: Callable[..., Any], iterator: Any) -> Any:
-    if belongs_to(type(iterator._dataset), "fastai.data.load", "cudadoctor"):
-        return fetch(iterator)  # fastai's are noted as they leave its own loader, and the census's not at all
+    if belongs_to(type(iterator._dataset), "fastai.data.load"):
+        return fetch(iterator)  # those are noted as they leave fastai's own loader
     if "_epoch" not in vars(iterator):
-        vars(iterator)["_epoch"] = epochs.begin(iterator._dataset, _feed_of(iterator), iterator, _items_of(iterator))
+        epoch = epochs.begin(iterator._dataset, _feed_of(iterator), iterator, _items_of(iterator))
+        if epoch.feed:  # it must not keep the iterator alive, whose workers end with it
+            epoch.batches_to_come = map(plain_indices, _to_come(_asked_for(iterator), iterator._sampler_iter))
+        vars(iterator)["_epoch"] = epoch
     epoch = vars(iterator)["_epoch"]
     return choose(epoch, functools.partial(_draw, fetch, iterator, epoch))
 
 
 def _draw(fetch: Callable[..., Any], iterator: Any, epoch: Epoch) -> Drawn:
     asked = _asked_for(iterator)
+    data = error = None
     try:
         data = fetch(iterator)
-    finally:  # a batch that raises is used up too
-        indices = asked.popleft() if asked else ()
-    return Drawn(iterator._num_yielded, plain_indices(indices) if epoch.feed else [], data)
+    except Exception as raised:
+        if isinstance(raised, StopIteration) or not (asked and epoch.feed):
+            raise
+        error = raised
+    indices = asked.popleft() if asked else ()
+    indices = indices if iterator._auto_collation else [indices]
+    return Drawn(iterator._num_yielded, plain_indices(indices) if epoch.feed else [], data, error)
+
+
+def _to_come(asked: collections.deque[Any], sampler: Iterator[Any]) -> Iterator[Any]:
+    yield from itertools.chain(list(asked), sampler)
 
 
 def _feed_of(iterator: Any) -> Feed | None:
-    if iterator._dataset_kind or not iterator._auto_collation or not getattr(iterator, "_in_order", True):
+    if iterator._dataset_kind or not getattr(iterator, "_in_order", True):
         return None
-    start_worker, sampler = vars(iterator).get("_worker_init_fn"), getattr(iterator._index_sampler, "sampler", None)
-    return Feed(iterator._dataset, iterator._collate_fn, iterator._num_workers, start_worker, sampler=sampler)
+    feed = Feed(iterator._dataset, iterator._collate_fn)
+    batches = iterator._index_sampler
+    if not iterator._auto_collation:  # each item is a batch
+        feed = feed._replace(collate=functools.partial(_converted, feed.collate), sampler=batches)
+        return None if feed.possible_rows() is None else feed
+    if type(batches) is BatchSampler:
+        return feed._replace(sampler=batches.sampler, batch_size=batches.batch_size, drops_last=batches.drop_last)
+    return feed
+
+
+def _converted(convert: Callable[[Any], Any], items: list[Any]) -> Any:
+    return convert(items[0])
 
 
 def _items_of(iterator: Any) -> Items:

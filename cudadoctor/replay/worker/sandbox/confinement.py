@@ -23,6 +23,7 @@ _CHANGES = {
     "os.symlink": (1,),
 }
 _PROGRAMS = {"subprocess.Popen", "os.exec", "os.posix_spawn", "os.spawn", "os.startfile", "os.system"}
+_EVENTS = {"open", *_CHANGES, *_PROGRAMS}
 
 
 def confine(scratch: str, on_command: Callable[[str], None]) -> None:
@@ -36,6 +37,8 @@ def confine(scratch: str, on_command: Callable[[str], None]) -> None:
         return 0
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _EVENTS:  # reading a frame is one too, and a scan reads many
+            return
         if event == "open":
             if arguments[2] & WRITING and not _has_opener():
                 _require_free(arguments[0])

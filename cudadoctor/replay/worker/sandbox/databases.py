@@ -46,7 +46,9 @@ def _connect(
     with PLACES.direct():
         real, has_log = os.path.realpath(name), os.path.exists(name + "-wal")  # which holds the newest commits
         is_untouched = PLACES.for_reading(name) == name and os.path.isfile(name) and not PLACES.is_free(real)
-        is_in_place = is_untouched and os.path.getsize(name) > _LARGEST_COPIED and real not in PASS.job.copied_databases
+        is_in_place = (
+            is_untouched and os.path.getsize(name) > _LARGEST_COPIED and real not in PASS.job.plan.copied_databases
+        )
         if is_in_place:
             name, query = real, "mode=ro&readonly_shm=1" if has_log else "immutable=1"
         else:

@@ -5,14 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import ipaddress
+import json
 import os
 import socket
 import ssl
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
+from ....imports import when_imported
 from ..patching import around
 from . import callers
 
@@ -22,6 +27,8 @@ _UNIX = getattr(socket, "AF_UNIX", None)
 _SENDS = {socket.socket: ("send", "sendall", "sendfile"), ssl.SSLSocket: ("send", "write")}
 # These look a name up before their audit event.
 _TAKE_A_NAME = ("connect", "connect_ex", "sendto")
+_SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn", "loky.backend.spawn")
+_POLL_SECONDS = 0.1
 
 
 def refuse_connections(on_refusal: Callable[[str, str | None], NoReturn], allows_downloads: bool) -> None:
@@ -48,6 +55,44 @@ def refuse_connections(on_refusal: Callable[[str, str | None], NoReturn], allows
         around(socket.socket, name, gate.around_lookup)
     around(socket.socket, "listen", gate.around_listen)
     sys.addaudithook(audit)
+    spawned = _Spawned(on_refusal, allows_downloads)
+    for name in _SPAWNERS:
+        when_imported(name, lambda module: around(module, "get_preparation_data", spawned.prepare))
+
+
+class _Spawned:
+    """Goes to each Python that is spawned, and refuses its connections once it is unpickled there.
+
+    That process tells of a refusal in a file, since it has none of our pipes.
+    """
+
+    def __init__(self, on_refusal: Callable[[str, str | None], NoReturn], allows_downloads: bool) -> None:
+        self._on_refusal = on_refusal
+        self._allows_downloads = allows_downloads
+        self._file = Path(tempfile.gettempdir(), "refused.json")
+        self._watcher: threading.Thread | None = None
+
+    def prepare(self, get_data: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if not self._watcher:
+            self._watcher = threading.Thread(target=self._watch, daemon=True)
+            self._watcher.start()
+        return get_data(*args, **kwargs) | {__name__: self}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return refuse_connections, (functools.partial(_tell_in, self._file), self._allows_downloads)
+
+    def _watch(self) -> None:
+        while True:
+            with contextlib.suppress(OSError, ValueError):  # it is not there yet, or not whole
+                host, line = json.loads(self._file.read_text())
+                self._on_refusal(host, line or callers.users_line())
+            time.sleep(_POLL_SECONDS)
+
+
+def _tell_in(file: Path, host: str, line: str | None) -> NoReturn:
+    file.write_text(json.dumps([host, line]))
+    while True:  # until the whole pass is ended
+        time.sleep(_POLL_SECONDS)
 
 
 class _Gate:

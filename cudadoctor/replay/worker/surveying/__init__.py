@@ -1,11 +1,11 @@
-"""Keeps count of the samples that a pass has checked, and reads the rest at the speed of their loader.
+"""Keeps the ledger of a pass: which samples the user's own steps have checked, and on which they have failed.
 
-From the first steps of a loop it learns the ops that lead from a batch to each check. It runs only those on the other
-batches, and hands the loop a batch that they reject or cannot judge.
+loader ─► loop ─► the user's step ─► a check fails ─► the value's trail, or trials ─► its sample is bad
+                                 └─► the step ends with no fault unexplained ──────► its samples are checked
 """
 
-from .culprits import Breach
-from .learning import TAPE, Checked
+from .first_fault import Fault, follow_nan
+from .steps import Check, Key
 from .survey import SURVEY
 
-__all__ = ["SURVEY", "TAPE", "Breach", "Checked"]
+__all__ = ["SURVEY", "Check", "Fault", "Key", "follow_nan"]

@@ -2,34 +2,71 @@
 
 from __future__ import annotations
 
+import base64
 import collections
+import dataclasses
+import pickle
 import sys
 import zlib
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
+import numpy as np
 from torch.utils.data import default_collate
 
+from ....advice.names import attributes_of
 from ....own_errors import harmless
 from ....program import Program, stack
 from ....rules.sites import site_of
-from ..census.datasets import Selection, identity_of
-from ..loaders import Epoch, Feed, unwatched
+from ...job import Batches
+from ..loaders import Epoch, Feed
+from ..samples.datasets import Adapter, Selection, adapter_for, identity_of, inside
+from ..samples.labels import Labels, users_frames, variables_of
 from .culprits import Culprits
-from .labels import AtHand, Labels, datasets_in, unread_splits, users_frames, variables_of
 from .loops import Loop
 from .splits import Split
-from .supply import length_of
+from .steps import Key
+from .trials import Inquiry, Request
+from .unread import AtHand, datasets_in, unread_splits
 
 _MOST_NAMED, _MOST_KEPT = 50, 8
+_LONGEST_DATASET = 200_000_000  # beyond this, a length only stands for "endless"
 
 
-class _Known(NamedTuple):
+@dataclasses.dataclass
+class Ledger:
+    """All that one pass hands to the next."""
+
+    splits: dict[str, Split] = dataclasses.field(default_factory=dict)
+    failing: str | None = None
+    """The split that the finding's value came from."""
+    key: Key | None = None
+    """The check that it failed there."""
+    shown: list[str] = dataclasses.field(default_factory=list)
+    uncaught: set[Key] = dataclasses.field(default_factory=set)
+    """The checks on the CPU whose error has ended the code."""
+
+    def packed(self) -> str:
+        return base64.b64encode(zlib.compress(pickle.dumps(self), 1)).decode()
+
+    @staticmethod
+    def unpacked(text: str) -> Ledger:
+        ledger: Ledger = pickle.loads(zlib.decompress(base64.b64decode(text)))
+        for split in ledger.splits.values():
+            split.unsent = set(split.bad)
+        return ledger
+
+
+@dataclasses.dataclass
+class _Known:
     """A dataset that is kept alive, so that its identity stays its own."""
 
     dataset: Any
-    split: Split
-    labels: Labels
+    identity: Hashable
+    length: int | None
+    culprits: Culprits
+    settings: dict[str, Hashable]
+    """Those that loading a sample has left as they were."""
 
 
 def place_of(epoch: Epoch) -> str:
@@ -38,17 +75,20 @@ def place_of(epoch: Epoch) -> str:
 
 
 class Directory:
-    """Finds the loop of each epoch."""
+    """Finds the loop of each epoch. Use it with torch's modes off."""
 
-    def __init__(self, lists_all: bool, on_batch: Callable[[Loop], None], on_news: Callable[[], None]) -> None:
-        self.loops: dict[Hashable, Loop] = {}
-        self.splits: list[Split] = []
-        self.program = Program.main()
-        self._lists_all, self._on_batch, self._on_news = lists_all, on_batch, on_news
-        self._known: dict[Hashable, _Known] = {}
+    def __init__(self, ledger: Ledger, first_batches: Sequence[Batches], on_owners: Callable[[Inquiry], None]) -> None:
+        self.ledger = ledger
+        self.loops: dict[str, Loop] = {}
+        self.awaited = list(first_batches)
+        """Those whose loop has not begun."""
+        self._is_finishing = any(one.loop for one in first_batches)
+        self._on_owners = on_owners
+        self._program = Program.main()
+        self._known: dict[Split, _Known] = {}
+        """The one that was used last comes last."""
         self._names: collections.Counter[str] = collections.Counter()
-        self._variables: dict[str, Culprits] = {}
-        self._made = 0
+        self._left: list[Batches] = []
         self._had_at_hand: list[AtHand] = []
         """The locals as the newest dataset was met, since their function may have returned by the end."""
 
@@ -57,76 +97,142 @@ class Directory:
         """A list of its own, since another thread may fetch batches."""
         return list(self.loops.values())
 
+    def loops_of(self, split: Split) -> list[Loop]:
+        return [loop for loop in self.all_loops if loop.split is split]
+
     def loop_of(self, epoch: Epoch) -> tuple[Loop, bool]:
-        """The loop, and whether it is a new one."""
-        with unwatched():
-            identity = identity_of(epoch.dataset)
-            rows = epoch.feed.chosen_rows() if epoch.feed else None
-            known = self._known.pop(identity, None) or self._meet(epoch)
-        self._known[identity] = known  # as the newest
-        key = f"{known.split.name} at {place_of(epoch)}" + ("" if rows is None else f" {zlib.crc32(rows.tobytes())}")
-        is_new = key not in self.loops
-        if is_new:
-            culprits = Culprits(known.split, known.labels, self.program, self._on_news)
-            self.loops[key] = Loop(key, known.split, culprits, self._on_batch)
+        """The loop, and whether its dataset is a new one."""
+        known, is_new = self._dataset_of(epoch)
+        split = known.culprits.split
+        rows = epoch.feed.possible_rows() if epoch.feed and split.samples is not None else None
+        key = f"{split.name} at {place_of(epoch)}"
+        if isinstance(rows, np.ndarray):
+            key += f" {zlib.crc32(rows.tobytes())}"
+            rows = rows if len(rows) and 0 <= rows[0] <= rows[-1] < len(split.rows) else None
+        if key not in self.loops:
+            self.loops[key] = Loop(key, known.culprits, rows, self._on_owners)
+            self._give_first_batches(self.loops[key], epoch)
+        self.loops[key].begin(epoch)
+        self._let_go()
         return self.loops[key], is_new
 
-    def of_variable(self, name: str, rows: int) -> Culprits:
-        """For a tensor or an array from which the code slices its own batches."""
-        if name not in self._variables:
-            self.splits.append(split := Split(name, rows, self._lists_all))
-            split.is_fed = True
-            self._variables[name] = Culprits(split, None, self.program, self._on_news)
-        return self._variables[name]
+    def note_settings(self, loop: Loop) -> None:
+        """Call it after each batch, since a dataset may write to itself as it loads a sample."""
+        if (known := self._known.get(loop.split)) and known.settings:
+            now = _settings_of(known.dataset)
+            known.settings = {name: value for name, value in known.settings.items() if now.get(name) == value}
 
-    def let_go(self, finish: Callable[[Loop], None]) -> list[Loop]:
-        """Forgets the oldest datasets, which may be large, and gives their loops. `finish` gets each of those first."""
-        gone: list[Loop] = []
-        for identity, known in list(self._known.items())[:-_MOST_KEPT]:
-            own = [loop for loop in self.all_loops if loop.split is known.split]
-            if all(loop.supply.epoch.is_finished for loop in own) or len(self._known) > 2 * _MOST_KEPT:
-                del self._known[identity]
-                for loop in own:
-                    finish(self.loops.pop(loop.key))
-                known.split.was_read = all(loop.is_read for loop in own if loop.is_fed)
-                if known.split.number > _MOST_NAMED and not known.split.bad:
-                    self.splits.remove(known.split)
-                gone += own
-        return gone
+    def split_of_variable(self, name: str, rows: int) -> Split:
+        split = self._split(name, rows, is_a_part=False, selection=None)
+        split.has_all_rows = split.is_listed = True
+        split.expect(slice(None))
+        return split
+
+    def left(self, only: Split | None) -> list[Batches]:
+        """The batches that no loop has got to, of one split or of all."""
+        loops = self.loops_of(only) if only else self.all_loops
+        return [*self._left, *(one for one in self.awaited if one.loop), *_left_by(loops)]
 
     def unread(self) -> list[str]:
         """The names of the splits that the code has at hand, and has not gone through."""
-        with unwatched(), harmless():
-            at_hand = [*datasets_in(self.program.namespace), *self._local_datasets(), *self._had_at_hand]
+        with harmless():
+            at_hand = [*datasets_in(self._program.namespace), *self._local_datasets(), *self._had_at_hand]
             names = unread_splits(at_hand, [known.dataset for known in self._known.values()])
             # `drop_last` can leave no batch at all.
-            empty = (one for one in self.all_loops if one.supply.epoch.is_finished and one.supply.epoch.length == 0)
-            starved = {one.split.name: None for one in empty if one.split.samples and not one.split.is_fed}
+            empty = (one.split for one in self.all_loops if one.epoch.is_finished and one.epoch.length == 0)
+            starved = {split.name: None for split in empty if split.samples and not split.checks}
             return [*(name for name in names if name not in self._names), *starved] if self._known else []
         return []
 
-    def _local_datasets(self) -> list[AtHand]:
-        frames = users_frames(stack(sys._getframe()), self.program)
-        return [one for frame in frames[1:] for one in datasets_in(variables_of(frame))]
+    def _dataset_of(self, epoch: Epoch) -> tuple[_Known, bool]:
+        """One object is another dataset once the code has changed it, as from training to validation."""
+        dataset = epoch.dataset
+        settings = _settings_of(dataset)
+        identity = identity_of(dataset)
+        length = _length_of(dataset)
+        namesakes = [one for one in self._known.values() if one.identity == identity]
+        for known in namesakes:
+            if known.length == length and all(settings.get(name, one) == one for name, one in known.settings.items()):
+                self._known[known.culprits.split] = self._known.pop(known.culprits.split)
+                return known, False
+        culprits = self._meet(epoch, has_a_namesake=bool(namesakes))
+        self._known[culprits.split] = _Known(dataset, identity, length, culprits, settings)
+        return self._known[culprits.split], True
 
-    def _meet(self, epoch: Epoch) -> _Known:
+    def _meet(self, epoch: Epoch, has_a_namesake: bool) -> Culprits:
         frame = sys._getframe()
-        self._made += 1
-        self.program = site_of(frame, Program.main()).program
-        if self._made <= _MOST_NAMED:
+        dataset = epoch.dataset
+        self._program = program = site_of(frame, Program.main()).program
+        is_named = self._names.total() < _MOST_NAMED
+        if is_named:
             with harmless():
                 self._had_at_hand = self._local_datasets()
-        feed = epoch.feed or Feed(epoch.dataset, default_collate)
-        labels = Labels(
-            feed, users_frames(stack(frame), self.program), self.program, looks_for_names=self._made <= _MOST_NAMED
-        )
+        feed = epoch.feed or Feed(dataset, default_collate)
+        labels = Labels(feed, users_frames(stack(frame), program), program, looks_for_names=is_named)
         if labels.dataset() in self._names:
             labels.add_arguments()
-        name = labels.dataset()
+        selection = tuple(adapter_for(one).identity() for one in inside(dataset) if Selection.fits(one))
+        split = self._split(labels.dataset(), _length_of(dataset), Selection.fits(dataset), selection)
+        return Culprits(split, None if has_a_namesake else labels)
+
+    def _split(self, name: str, samples: int | None, is_a_part: bool, selection: Hashable) -> Split:
+        """The ledger's split for a dataset that this pass has just met. An earlier pass may have begun it."""
         self._names[name] += 1
-        if self._names[name] > 1:
-            name += f" ({self._names[name]})"
-        split = Split(name, length_of(epoch), self._lists_all, is_a_part=Selection.fits(epoch.dataset))
-        split.number = self._made
-        self.splits.append(split)
-        return _Known(epoch.dataset, split, labels)
+        numbered = name if self._names[name] == 1 else f"{name} ({self._names[name]})"
+        earlier = self.ledger.splits.get(numbered)
+        if earlier and (earlier.selection != selection or samples not in (None, earlier.samples)):
+            return self._split(name, samples, is_a_part, selection)
+        if not earlier:
+            self.ledger.splits[numbered] = Split(numbered, samples, is_a_part, selection)
+            self.ledger.splits[numbered].is_listed = not self._is_finishing  # this pass will only glance at it
+        return self.ledger.splits[numbered]
+
+    def _give_first_batches(self, loop: Loop, epoch: Epoch) -> None:
+        for batches in list(self.awaited) if epoch.feed else ():
+            if batches.loop in (None, loop.key) and batches.samples == loop.split.samples:
+                loop.requests.extend(Request(indices, number=batches.number) for indices in batches.indices)
+                if batches.loop:
+                    self.awaited.remove(batches)
+                else:
+                    epoch.number = batches.epoch
+
+    def _let_go(self) -> None:
+        """Forgets the oldest datasets, which may be large."""
+        for split in list(self._known)[:-_MOST_KEPT]:
+            own = self.loops_of(split)
+            if all(loop.epoch.is_finished for loop in own) or len(self._known) > 2 * _MOST_KEPT:
+                del self._known[split]
+                for loop in own:
+                    self.loops.pop(loop.key).close_steps(is_the_end=True)
+                self._left += _left_by(own)
+                if len(self.ledger.splits) > _MOST_NAMED and not split.bad and (split.is_read or not split.checks):
+                    del self.ledger.splits[split.name]
+
+    def _local_datasets(self) -> list[AtHand]:
+        frames = users_frames(stack(sys._getframe()), self._program)
+        return [one for frame in frames[1:] for one in datasets_in(variables_of(frame))]
+
+
+def _left_by(loops: list[Loop]) -> list[Batches]:
+    """Rows that several loops could take go to the one that takes the most steps."""
+    taken = {loop.split: np.zeros(len(loop.split.rows), bool) for loop in loops}
+    listed = sorted((loop for loop in loops if loop.split.is_listed), key=lambda loop: -loop.steps)
+    return [batches for loop in listed if (batches := loop.left(taken[loop.split]))]
+
+
+def _length_of(dataset: Any) -> int | None:
+    try:
+        length = len(dataset)
+    except Exception:  # a stream may raise anything
+        return None
+    return length if length <= _LONGEST_DATASET else None
+
+
+def _settings_of(dataset: Any) -> dict[str, Hashable]:
+    """What may decide which samples a dataset of the user's has. Counters and transforms do not."""
+    attributes = attributes_of(dataset) if type(adapter_for(dataset)) is Adapter else {}
+    return {
+        name: value if isinstance(value, (str, bool)) else id(value)
+        for name, value in attributes.items()
+        if not (value is None or type(value) in (int, float) or callable(value))
+    }

@@ -3,255 +3,431 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import threading
-import time
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from ....own_errors import harmless
-from ....remarks import Remark, Topic
-from ...job import Shortcut
-from ...readout import Underway
-from ..census import Trace, recording
-from ..cuda import marks
-from ..following import RECORD, View
-from ..loaders import Drawn, Path, epochs, tensors_of, unwatched
+from ...job import Batches
+from ..loaders import Draw, Drawn, Epoch, unwatched
+from ..samples import Blame, Field, Owner
 from .culprits import Culprits
-from .doubts import Doubts
-from .learning import TAPE, Checked, Plans, Rejection, Unfollowable, is_chosen_by_the_model, is_data, lesson_of
-from .splits import Split
-from .steps import Step
-from .supply import STREAM_BOUND, Supply
+from .splits import Row, with_room
+from .steps import Check, Key, Step
+from .supply import Supply
+from .trials import Experience, Inquiry, Request, filled
 
+STREAM_BOUND = 100_000
 _STEPS_IN_A_SHORT_EPOCH = 2
-_FEWEST_OPEN_STEPS, _MOST_OPEN_STEPS, _MOST_OPEN_BYTES = 4, 256, 256 << 20
+_ROUNDS_FOR_A_CHECK = 3
+"""For how many epochs it waits for each row to meet a check that only some steps make."""
+_MOST_UNUSED, _MOST_WITH_COLUMNS = 4096, 128
+
+
+class Freedom(NamedTuple):
+    """How a loop's batches may differ from its loader's."""
+
+    may_insert: bool = False
+    may_cut_if_read: bool = False
+    may_cut: bool = False
+    may_end_a_stream: bool = False
+    may_raise: bool = True
+    """Whether a sample that cannot be loaded raises its error."""
 
 
 class Loop:
-    """Chooses the batches that the code gets, learns from its steps, and reads the other batches itself."""
+    """Chooses the batches that the code gets, and enters what becomes of them in the ledger."""
 
-    def __init__(self, key: str, split: Split, culprits: Culprits, on_batch: Callable[[Loop], None]) -> None:
-        """`key` is the same in every pass. `on_batch` is called after each batch that it has read itself."""
-        self.key, self.split, self.culprits, self._on_batch = key, split, culprits, on_batch
-        self.plans, self.doubts = Plans(), Doubts()
-        self.detours: list[list[int]] = []
-        """The indices of the batches that the code is to get first."""
-        self.shortcut: Shortcut | None = None
-        """While the pass is on its way to this batch, the loop gets only a few."""
-        self.learns = self.is_fed = self.has_closed_a_step = self.trains = self.was_altered = False
-        self.open_steps: collections.deque[Step] = collections.deque()
-        self.supply: Supply
-        self.failed_routes: set[Hashable] = set()
-        self.began_at = self.drawn_at = time.monotonic()
-        self._was_read = False
-        self._confirmed: set[Hashable] = set()
-        """The checks at which a real step has failed as the plans said."""
-        self._devices: dict[Path, torch.device | None] = {}
+    def __init__(
+        self, key: str, culprits: Culprits, rows: np.ndarray | slice | None, on_owners: Callable[[Inquiry], None]
+    ) -> None:
+        """`key` is the same in every pass. `rows` are those that its loader can give, if that is known."""
+        self.key = key
+        self.culprits = culprits
+        self.split = culprits.split
+        self.epoch: Epoch
+        self.turn = 0
+        self.calls = 0
+        self.rounds = 0
+        """How often it has gone through all of its loader."""
+        self.steps = 0
+        self.is_fed = False
+        """Whether any of its batches has met a check."""
+        self._has_news = False
+        self.was_cut = False
+        self.was_added_to = False
+        self.unused: dict[Step, None] = {}
+        """The batches that the code has, and that have not been seen to meet a check or a model."""
+        self.requests: collections.deque[Request] = collections.deque()
+        self.inquiries: list[Inquiry] = []
+        self._used: list[Step] = []
+        self._with_columns: collections.deque[Step] = collections.deque()
+        self._thread = threading.get_ident()
+        self._lead = 0
+        """The most batches that the code has asked for between getting one and using it."""
+        self._rows = rows
+        self._turns = np.zeros(len(self.split.rows), np.uint32)
+        """For each row, the last epoch in which its step has run."""
+        self._awaited: dict[Key | None, int] = {None: 1}
+        """The checks that some rows have not met, and until which round that keeps it from being read."""
+        self._keys: set[Key] = set()
+        self._failed_in: dict[Key, int] = {}
+        self._supply = Supply(self._note_unreadable)
+        self._experience = Experience()
+        self._on_owners = on_owners
 
     @property
     def is_read(self) -> bool:
-        """Whether one epoch has shown all that there is to see."""
-        if not self._was_read:
-            is_by_column = self.plans.is_ready and self.plans.routes <= self.culprits.read_routes
-            is_of_no_interest = self.supply.epoch.is_finished and not self.is_fed and not self.open_steps
-            self._was_read = self.supply.is_all_seen or is_by_column or is_of_no_interest
-        return self._was_read
+        """Whether another epoch would show nothing new."""
+        return not (self._awaited or self.is_busy)
 
-    def count_as_read(self, is_read: bool) -> None:
-        self._was_read = is_read
+    @property
+    def is_busy(self) -> bool:
+        """Whether a batch of ours is yet to be given, or to be used."""
+        return bool(self.requests or self.inquiries) or any(step.request for step in [*self._used, *self.unused])
 
-    def begin_epoch(self, supply: Supply) -> None:
-        if hasattr(self, "supply"):
-            self.close_steps(all_of_them=True)
-            self._was_read = self.is_read
-        self.supply = supply
-        self.began_at = time.monotonic()
+    @property
+    def is_through(self) -> bool:
+        """Whether it has been through its loader since its dataset's rows last began to count."""
+        has_open_steps = self._used or self.unused
+        return self.rounds >= self._awaited.get(None, 0) and not (
+            self.is_busy or (has_open_steps and self.epoch.is_finished)
+        )
 
-    def reads_as(self, other: Loop) -> bool:
-        """Whether it makes the same checks on the same samples."""
-        feeds = self.supply.epoch.feed, other.supply.epoch.feed
-        is_fed_alike = all(feeds) and len({feed and feed.collate for feed in feeds}) == 1
-        is_whole = self.supply.total == other.supply.total == self.split.samples
-        return is_fed_alike and is_whole and self.plans.signature == other.plans.signature
+    @property
+    def may_find_owners(self) -> bool:
+        return bool(self.inquiries) or any(step.unsteady or self._can_try(step) for step in self._used)
 
-    def remarks(self) -> list[Remark]:
-        remarks = []
-        if self.supply.is_at_its_bound:
-            remarks.append(Topic.STREAM_CUT_OFF(dataset=self.split.name, count=STREAM_BOUND))
-        if failure := self.plans.failure:
-            remarks.append(Topic.NOT_FOLLOWED(dataset=self.split.name, line=failure.line, is_read=self.is_read))
-        return remarks
+    @property
+    def _can_vouch(self) -> bool:
+        """Whether a step of this loop is what makes a row count as checked."""
+        return self.is_fed and (self.split.required is None or self.split.required in self._keys)
 
-    def underway(self) -> Underway:
-        supply, seconds = self.supply, time.monotonic() - self.began_at
-        return Underway(self.split.name, supply.seen.count, supply.total, len(self.split.bad), seconds)
+    @property
+    def steps_in_another_thread(self) -> bool:
+        return self._thread != threading.get_ident()
+
+    def take_news(self) -> bool:
+        """Whether a step has added to what this pass knows since this was last asked."""
+        has_news = self._has_news
+        self._has_news = False
+        return has_news
+
+    def begin(self, epoch: Epoch) -> None:
+        self.close_steps()
+        self.requests.extendleft(step.request for step in reversed(self.unused) if step.request)
+        for step in self.unused:
+            step.request = None
+        self.unused = {}
+        self.epoch = epoch
+        self.turn += 1
+        self._forget_settled_checks()
 
     # The batches that the code gets.
 
-    def next_step(self, may_skip: bool, has_faults: bool) -> tuple[Step, Any]:
-        """The next step and its batch. With `has_faults`, the pass has found one and goes on."""
-        # A batch that can be read again is recorded only then, as one from a worker must be.
-        with RECORD.held(on=RECORD.is_on and not self.supply.epoch.feed), TAPE.paused():
-            drawn, rows, rejections = self._choose(may_skip, has_faults)
-        step = Step(self, self.supply.epoch, rows)
-        batch = epochs.batch_of(step.epoch, drawn, int(rows[0]) if len(rows) else 0, step)
-        with unwatched():
-            self._put_on_their_devices(batch.fields)
-        epochs.note(batch)
-        is_doubtful = self.learns and rejections != [] and not self.is_read
-        step.is_recorded = is_doubtful and (has_faults or bool(rejections) or not drawn.number)
-        step.expected_faults = {one.route for one in rejections or ()}
-        if is_doubtful and not self.plans.failure:
-            step.batch = batch
-        self.open_steps.append(step)
-        return step, drawn.data
+    def next_step(self, epoch: Epoch, draw: Draw, freedom: Freedom) -> tuple[Step, Any]:
+        while True:
+            request = self.requests.popleft() if self.requests and freedom.may_insert and epoch.feed else None
+            if request:
+                self.was_added_to = True
+                drawn = self._supply.put_together(epoch, request.indices)
+                drawn = drawn and drawn._replace(number=request.number)
+            else:
+                drawn = self._draw(epoch, draw, freedom)
+            if drawn:
+                with unwatched():
+                    return self._step_for(epoch, drawn, request), drawn.data
+            if request and request.inquiry:
+                self._drop(request.inquiry)
 
-    def _choose(self, may_skip: bool, has_faults: bool) -> tuple[Drawn, np.ndarray, list[Rejection] | None]:
-        supply = self.supply
-        if self.detours:
-            drawn = supply.put_together(self.detours.pop(0))
-            return drawn, supply.rows_of(drawn), None
-        if self.shortcut and (drawn_ahead := self._take_shortcut(self.shortcut)):
-            return drawn_ahead, supply.rows_of(drawn_ahead), None
-        if may_skip and self.is_read and len(supply.epoch.indices) >= _STEPS_IN_A_SHORT_EPOCH:
-            supply.end_early()
-        if not may_skip or self.is_read or not self.is_fed:
-            drawn = supply.draw()
-            with unwatched():
-                return drawn, supply.rows_of(drawn), self._judge(drawn) if self.learns and not self.is_read else None
-        waiting, is_ready = [step.rows for step in list(self.open_steps) if not step.is_checked], self.plans.is_ready
-        with unwatched() if is_ready else contextlib.nullcontext():
-            for drawn in supply.rest(is_watched=not is_ready, waiting=waiting, may_raise=not has_faults):
-                rows, rejections = supply.rows_of(drawn), self._judge(drawn) if is_ready else None
-                if not self._settle(drawn, rows, rejections):
-                    return drawn, rows, rejections
-                supply.epoch.is_altered = True
-        supply.end_early()
+    def _draw(self, epoch: Epoch, draw: Draw, freedom: Freedom) -> Drawn | None:
+        is_endless = freedom.may_end_a_stream and self.split.samples is None and epoch.samples >= STREAM_BOUND
+        if is_endless:
+            self._awaited = {}
+        may_cut = (freedom.may_cut and not self.is_busy) or (freedom.may_cut_if_read and self.is_read)
+        if not epoch.is_finished and (is_endless or (may_cut and epoch.batches >= _STEPS_IN_A_SHORT_EPOCH)):
+            self.was_cut = epoch.is_cut = epoch.is_finished = True
+        if epoch.is_cut:
+            raise StopIteration
+        try:
+            return self._supply.next_own(epoch, draw, freedom.may_raise)
+        except StopIteration:
+            self._finish(epoch)
+            raise
 
-    def _take_shortcut(self, shortcut: Shortcut) -> Drawn | None:
-        epoch = self.supply.epoch
-        if not epoch.indices and epoch.feed and self.split.samples == shortcut.samples:
-            epoch.number = shortcut.epoch
-            return self.supply.put_together(shortcut.indices, shortcut.number)
-        if len(epoch.indices) >= _STEPS_IN_A_SHORT_EPOCH:
-            epoch.was_whole_on_the_gpu = epoch.length in shortcut.passed
-            self.supply.end_early()
-        return None
+    def _step_for(self, epoch: Epoch, drawn: Drawn, request: Request | None) -> Step:
+        epoch.uses_gpu = self._supply.uses_gpu is not False
+        step = Step(self, epoch, drawn, request)
+        split = self.split
+        has_rows = self._are_rows(drawn.indices)
+        step.rows = np.array(drawn.indices) if has_rows else np.arange(epoch.samples, epoch.samples + step.size)
+        if not has_rows:
+            split.make_room(epoch.samples + step.size)
+            self._turns = with_room(self._turns, len(split.rows))
+        if self._rows is None and self.is_fed:
+            split.expect(step.rows)
+        if not request:
+            self._count(epoch, step)
+        if step.columns:
+            self._with_columns.append(step)
+            if len(self._with_columns) > _MOST_WITH_COLUMNS:
+                self._with_columns.popleft().columns = {}
+        self.steps += 1
+        self.unused[step] = None
+        if len(self.unused) > _MOST_UNUSED:
+            del self.unused[next(iter(self.unused))]
+        return step
 
-    def _put_on_their_devices(self, fields: dict[Path, torch.Tensor]) -> None:
-        """Marks a batch that was drawn unwatched as the first one was."""
-        for path, field in fields.items():
-            own = marks.of(field)
-            if own.unknown is not None:
-                self.plans.give_up(Unfollowable(None))
-            if (gpu := self._devices.setdefault(path, own.gpu)) and not own.gpu:
-                marks.put(field, own._replace(gpu=gpu))
-            self.supply.uses_gpu |= bool(gpu)
+    def _count(self, epoch: Epoch, step: Step) -> None:
+        before = epoch.samples
+        epoch.batches += 1
+        epoch.samples += step.size
+        samples = self.split.samples
+        if step.number == epoch.length:
+            self._finish(epoch)
+        elif samples and epoch.feed and (epoch.length is None or self._rows is not None):
+            # Such a sampler may go on for ever.
+            self._add_rounds((epoch.samples - 1) // samples - max(before - 1, 0) // samples)
 
-    # The batches that it reads itself.
+    def _finish(self, epoch: Epoch) -> None:
+        if not epoch.is_finished:
+            epoch.is_finished = True
+            self.split.has_all_rows |= self.is_fed
+            if not epoch.feed:
+                self.split.samples = max(self.split.samples or 0, epoch.samples)
+            self._add_rounds(1)
 
-    def read_the_rest(self) -> None:
-        """Reads what the code has left. A batch that needs a real step is left for another pass."""
-        self.close_steps(all_of_them=True)
-        if not self.is_fed or self.is_read or (self.plans.failure and not self.supply.has_only_a_few_left):
-            return
-        with unwatched():
-            for drawn in self.supply.rest(is_watched=False, waiting=[], may_raise=False):
-                rejections = self._judge(drawn, is_last_chance=True)
-                if not self._settle(drawn, self.supply.rows_of(drawn), rejections):
-                    self.doubts.add(drawn, rejections)
+    def _add_rounds(self, count: int) -> None:
+        if count:
+            self.rounds += count
+            self._forget_settled_checks()
 
-    def _judge(self, drawn: Drawn, is_last_chance: bool = False) -> list[Rejection] | None:
-        rejections = self.plans.judge(tensors_of(drawn.data), is_last_chance)
-        return rejections and [one for one in rejections if one.route not in self.culprits.read_routes]
+    def _forget_settled_checks(self) -> None:
+        for key, last_round in list(self._awaited.items()):
+            if self.rounds >= last_round or (key and not self._turns[~self._rows_that_met(key)].any()):
+                del self._awaited[key]
 
-    def _settle(self, drawn: Drawn, rows: np.ndarray, rejections: list[Rejection] | None) -> bool:
-        """Counts a batch without a real step, if that is sound."""
-        if rejections is None:
-            return False
-        if rejections and (self.plans.reads_values or not self._confirmed.issuperset(one.route for one in rejections)):
-            return False
-        self.supply.seen.add(rows)
-        self.split.checked.add(rows)
-        if rejections:
-            self._blame(drawn, rows)
-        self._on_batch(self)
-        return True
+    def _rows_that_met(self, key: Key) -> np.ndarray:
+        return self.split.checks[key].rows[: len(self._turns)]
 
-    def _blame(self, drawn: Drawn, rows: np.ndarray) -> None:
-        """Runs the plans again with the record on, which leads from each bad value to its sample."""
-        with harmless():
-            batch = epochs.batch_of(self.supply.epoch, drawn, int(rows[0]))
-            with recording():
-                rejections = self.plans.judge(batch.fields, is_last_chance=True) or []
-            for one in (one for one in rejections if one.route not in self.culprits.read_routes):
-                self.note_fault(one.route, Trace(View.of(one.tensor), one.tensor, one.requirement, [batch]), rows)
+    def _are_rows(self, indices: list[Any]) -> bool:
+        samples = self.split.samples or 0
+        return bool(indices) and all(type(index) is int and 0 <= index < samples for index in indices)
 
-    def note_fault(self, route: Hashable, trace: Trace | None, rows: np.ndarray) -> None:
-        if not (trace and self.culprits.add_batch(route, trace, lambda epoch: epoch is self.supply.epoch)):
-            self.leave_unexplained(rows)
-
-    def leave_unexplained(self, rows: np.ndarray) -> None:
-        """Counts a batch whose bad value leads to no sample."""
-        if self.split.bad.keys().isdisjoint(rows.tolist()):
-            self.split.unnamed_batches += 1
-            self.split.checked.discard(rows)
+    def _note_unreadable(self, index: Any) -> None:
+        if self._are_rows([index]):
+            self.split.rows[index] = Row.UNREADABLE
 
     # What the code does with them.
 
-    def note_use(self, step: Step) -> None:
-        """Counts a batch that has reached a check. The code has passed over any earlier ones that have not."""
-        if not step.is_checked:
-            self.is_fed = self.split.is_fed = True
-            for one in list(self.open_steps) if step.is_open else [step]:
-                if one.serial <= step.serial and not one.is_checked:
-                    one.is_checked = True
-                    self.split.checked.add(one.rows)
-                    if one.epoch is self.supply.epoch:
-                        self.supply.seen.add(one.rows)
+    def use(self, step: Step) -> None:
+        if not step.is_used:
+            step.is_used = step.is_open = True
+            self.unused.pop(step, None)
+            self._used.append(step)
+            self._thread = threading.get_ident()
+            self._lead = max(self._lead, self.calls - step.call)
 
-    def note_failure(self, step: Step, route: Hashable) -> None:
-        step.faults.add(route)
-        self.failed_routes.add(route)
-        self.note_use(step)
+    def note_check(self, step: Step, check: Check) -> Key:
+        """Takes note of a check, whether it holds or not, and gives its key here."""
+        key = self.split.key_of(check.key)
+        if step.is_a_trial:
+            step.checks[key] = False
+            return key
+        seen = self.split.checks[key]
+        if key not in step.checks:
+            if key not in self._keys:
+                self._meet(step, key, has_ticket=bool(check.tickets))
+            step.checks[key] = seen.add_rows(step.rows)
+            self._has_news |= step.checks[key]
+        if step.checks[key]:
+            seen.add_values(check)
+        return key
 
-    def note_check(self, step: Step, checked: Checked) -> None:
-        self.note_use(step)
-        if not self.learns or self.plans.failure:
+    def _meet(self, step: Step, key: Key, has_ticket: bool) -> None:
+        split = self.split
+        self._keys.add(key)
+        if not self.is_fed:
+            self.is_fed = True
+            split.has_all_rows |= self._rows is not None or self.rounds > 0
+            split.expect(step.rows if self._rows is None else self._rows)
+            if self._can_vouch:  # for the steps before its first check
+                split.rows[np.flatnonzero(self._turns == step.turn)] = Row.CHECKED
+        if not step.is_open:
             return
-        if is_chosen_by_the_model(checked.tensor) or step.thread != threading.get_ident():
-            self.plans.give_up(Unfollowable(checked.line))
-        elif step.batch and is_data(checked.tensor):
-            step.checks.append(checked)
-        elif not step.is_open and checked.is_of_a_batch and checked.route not in self.plans.routes:
-            self.doubts.needs_every_batch |= self.was_altered or step.epoch.is_altered  # the code has kept its batches
+        self._awaited[key] = self.rounds + (_ROUNDS_FOR_A_CHECK if has_ticket else 1)
+        # Another loop's word is taken for these rows only if it has made such a check.
+        is_vouched_for = any(own.is_like(key) and seen.samples for own, seen in split.checks.items())
+        is_new_to_them = self._turns[step.rows].all() or not is_vouched_for
+        if has_ticket and is_new_to_them and self._is_checked(step) and not split.checks[key].samples:
+            self._start_over(step, key)
 
-    def close_steps(self, all_of_them: bool = False) -> None:
-        """Learns from the steps that have ended. The others may be waiting for their turn."""
-        steps = self.open_steps
-        size = steps[0].batch.size if steps and steps[0].batch else 0
-        most = min(max(_MOST_OPEN_BYTES // (size + 1), _FEWEST_OPEN_STEPS), _MOST_OPEN_STEPS)
-        while steps and (all_of_them or steps[0].is_checked or len(steps) > most):
-            step = steps.popleft()
-            if step.batch and step.is_checked and not self.plans.failure:
-                self._learn(step)
-            elif step.batch and len(steps) >= most:
-                self.plans.give_up(Unfollowable(None))
-            self._confirmed = (self._confirmed - step.expected_faults) | step.faults
-            self.has_closed_a_step |= step.is_checked
-            step.is_open, step.batch, step.checks = False, None, []
+    def note_fault(self, step: Step, key: Key, blame: Blame) -> None:
+        """Takes note of a fault of a step, apart from its owners."""
+        if step.is_a_trial:
+            step.faults.setdefault(key, blame)
+            return
+        split = self.split
+        seen = split.checks[key]
+        if not seen.has_failed:
+            seen.has_failed = True
+            own = [owner.at for owner in blame.owners if getattr(owner.source, "batch", None) is step]
+            if (split.rows[step.rows[own] if own else step.rows] == Row.CHECKED).all() and step.is_open:
+                self._start_over(step, key)  # the data has changed, or this is another use of it
+                seen.histogram = seen.histogram if self._turns[seen.rows].min(initial=step.turn) == step.turn else None
+        has_had_trials = not split.tried.isdisjoint(map(repr, step.indices)) and self._is_checked(step)
+        if has_had_trials or not self._counts(step, key):
+            return
+        if not all(owner.is_steady for owner in blame.owners):  # or the code has changed them where torch cannot see it
+            blame.needs_trials = True
+            step.faults.setdefault(key, blame)
+        if blame.unowned:
+            step.faults.setdefault(key, blame)
+            self.leave_unexplained(step)
 
-    def _learn(self, step: Step) -> None:
-        assert step.batch
-        line = next((one.line for one in reversed(step.checks) if one.is_of_a_batch), None)
-        with unwatched(), harmless():
-            try:
-                if TAPE.is_full:
-                    raise Unfollowable(line)
-                self.plans.learn(lesson_of(step.batch, step.start, step.checks), step.batch.fields, line)
-            except Unfollowable as failure:
-                self.plans.note_odd_step(failure)
+    def is_sure_of(self, field: Field, key: Key) -> bool:
+        """Whether a trail is enough to blame a sample. A counter or a row's place may have been added to its value."""
+        if not (field.sums and field.batch.indices):
+            return True
+        key = self.split.key_of(key)
+        return self._experience.is_steady([key]) or (field.treats_rows_alike and key not in self._experience.passing)
+
+    def leave_unexplained(self, step: Step) -> None:
+        step.is_unexplained = True
+        self.split.rows[step.rows] = Row.UNEXPLAINED
+
+    def add_owner(self, step: Step, key: Key, owner: Owner) -> None:
+        if step.is_a_trial or not self._counts(step, key):
+            return
+        if owner.is_steady and not self.culprits.has_moved(owner, step.epoch):
+            self.culprits.add(owner, step.epoch)
+        elif repr(owner.index) not in self.split.bad:
+            step.unsteady.append(step.rows[owner.at])
+
+    def _counts(self, step: Step, key: Key) -> bool:
+        """Whether a fault is to be entered. A stream's records may have other places in its next epoch."""
+        return bool(step.indices) or self._failed_in.setdefault(key.without_limit(), step.turn) == step.turn
+
+    def _is_checked(self, step: Step) -> bool:
+        return bool((self.split.rows[step.rows] == Row.CHECKED).all())
+
+    def _start_over(self, step: Step, key: Key) -> None:
+        """Has only the rows of this step's epoch count as checked, and reads the rest again."""
+        split = self.split
+        split.required = key
+        is_stale = np.zeros(len(split.rows), bool)
+        is_stale[slice(None) if self._rows is None else self._rows] = True
+        is_stale[: len(self._turns)] &= self._turns != step.turn
+        split.rows[is_stale & (split.rows == Row.CHECKED)] = Row.WAITING
+        self._awaited[None] = self.rounds + (not step.epoch.is_finished or step.epoch.is_cut)
+
+    def close_steps(self, is_the_end: bool = False) -> None:
+        """Enters the steps that have ended. Call it as the code asks for a batch, or once it has left the loop."""
+        used = self._used
+        # A thread that fetches batches does not wait for a step to end.
+        is_running = not is_the_end and used and self.steps_in_another_thread
+        count = len(used) - bool(is_running)
+        ended = used[:count]
+        del used[:count]
+        for step in list(self.unused) if self.is_fed else ():
+            if self.calls - step.call <= self._lead:
+                break
+            del self.unused[step]  # the code has passed it over
+            ended.append(step)
+        for step in ended:
+            self._close(step)
+
+    def _close(self, step: Step) -> None:
+        step.is_open = False
+        if step.request and (inquiry := step.request.inquiry):
+            self._note_trial(inquiry, step)
+            return
+        self._has_news |= not self._turns[step.rows].all() or (self.rounds > 0 and bool(self._awaited))
+        self._turns[step.rows] = step.turn
+        if not step.is_unexplained:
+            if self._can_vouch:
+                self.split.rows[step.rows] = Row.CHECKED
+                self.split.rows[step.unsteady] = Row.UNSTEADY
+            self._experience.passing.update(dict.fromkeys(step.checks, step.indices))
+        if self._can_try(step):
+            self.inquiries.append(inquiry := Inquiry(step, self._experience))
+            self.requests.extend(inquiry.begin())
+        else:
+            step.faults = {}
+
+    # Trials.
+
+    def _can_try(self, step: Step) -> bool:
+        needs_trials = any(blame.needs_trials for blame in step.faults.values())
+        return needs_trials and bool(step.indices) and self._experience.is_worth_trying(step.faults)
+
+    def _note_trial(self, inquiry: Inquiry, trial: Step) -> None:
+        self._has_news = True
+        if inquiry not in self.inquiries:
+            return
+        self.requests.extendleft(reversed(inquiry.note(trial)))
+        if not inquiry.is_over:
+            return
+        self.inquiries.remove(inquiry)
+        for owner in inquiry.owners:
+            self.culprits.add(owner, inquiry.step.epoch)
+            self.split.tried.add(repr(owner.index))
+        if inquiry.explains_all:
+            self.split.rows[inquiry.step.rows] = Row.CHECKED
+        self._on_owners(inquiry)
+        for other in [one for one in self.inquiries if not self._experience.is_worth_trying(one.step.faults)]:
+            self._drop(other)
+
+    def _drop(self, inquiry: Inquiry) -> None:
+        self.inquiries = [one for one in self.inquiries if one is not inquiry]
+        self.requests = collections.deque(one for one in self.requests if one.inquiry is not inquiry)
+
+    # What is left for another pass.
+
+    def has_passed(self, key: Key, whole_lengths: list[int]) -> bool:
+        """Whether all its samples have met such a check. Loaders of those lengths are known to have run whole."""
+        seen = [self.split.checks[own] for own in self._keys if own.is_like(key)]
+        if self.epoch.length in whole_lengths:
+            return bool(seen)
+        is_whole = self.rounds > 0 and not any(one.has_failed for one in seen)
+        return is_whole and any(not self._turns[~one.rows[: len(self._turns)]].any() for one in seen)
+
+    def left(self, taken: np.ndarray) -> Batches | None:
+        """The batches that it has not got to. `taken` is a mask of the rows that are seen to, and is added to."""
+        batches = []
+        for indices in self._unfinished() if self.epoch.feed and (self._can_vouch or self.requests) else ():
+            if self._are_rows(indices) and not taken[indices].all():
+                taken[indices] = True
+                batches.append(indices)
+        feed = self.epoch.feed
+        if feed and self._rows is not None and self._can_vouch:
+            is_left = np.zeros(len(taken), bool)
+            is_left[self._rows] = True
+            rows = np.flatnonzero(is_left & (self.split.rows == Row.WAITING) & ~taken).tolist()
+            taken[rows] = True
+            groups = (rows[at : at + feed.batch_size] for at in range(0, len(rows), feed.batch_size))
+            batches += [filled(group, feed.batch_size if feed.drops_last else 0) for group in groups]
+        return Batches(self.split.samples or 0, batches, self.key) if batches else None
+
+    def _unfinished(self) -> Iterator[list[Any]]:
+        yield from (inquiry.step.indices for inquiry in self.inquiries)
+        given = [step.indices for step in self.unused if not step.is_a_trial]
+        asked_for = [request.indices for request in self.requests if not request.inquiry]
+        for indices in [*given, *asked_for, *self._rest_of_the_epoch()]:
+            if self._are_rows(indices):
+                self.split.expect(np.array(indices))
+                if np.isin(self.split.rows[indices], (Row.WAITING, Row.UNEXPLAINED)).any():
+                    yield indices
+
+    def _rest_of_the_epoch(self) -> Iterator[list[Any]]:
+        """What a sampler of the user's own would still have given. One with no length may go on for ever."""
+        if self._rows is not None or self.rounds or self.split.has_all_rows:
+            return
+        room = self.split.samples or 0
+        for indices in self.epoch.batches_to_come:
+            yield indices
+            room -= len(indices)
+            if room <= 0 and self.epoch.length is None:
+                break
+        self.split.has_all_rows = self.epoch.length is not None

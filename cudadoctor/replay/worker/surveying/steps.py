@@ -2,89 +2,153 @@
 
 from __future__ import annotations
 
-import itertools
-import threading
-from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING
+import collections
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from ..loaders import Batch, Epoch, Path, Ticket
-from .learning import TAPE, Checked, is_asked_about
+from ....rules import Requirement
+from ....rules.pieces import compact
+from ..following import View, is_followable
+from ..loaders import Batch, Drawn, Epoch, numbers_of
+from ..samples import Blame, Trace
 
 if TYPE_CHECKING:
     from .loops import Loop
+    from .trials import Request
+
+_LARGEST_FOLLOWED = 1 << 26
+_MOST_WAITING = 1000
 
 
-class Step(Ticket):
+class Key(NamedTuple):
+    """What makes two checks the same one, in every pass."""
+
+    rule: str
+    place: Hashable
+    """The user's lines, and the call of torch that they led to."""
+    requirement: Requirement | None
+
+    def without_limit(self) -> Key:
+        return Key(self.rule, self.place, None)
+
+    def is_like(self, other: Key) -> bool:
+        """Whether another line may be making the same check, as a validation loop does."""
+        return (self.rule, self.requirement) == (other.rule, other.requirement)
+
+
+class Check(NamedTuple):
+    """One tensor that an op requires to be in range."""
+
+    key: Key
+    tensor: Tensor
+    tickets: tuple[Step, ...]
+
+    def view(self) -> View | None:
+        is_possible = is_followable(self.tensor) and self.tensor.numel() <= _LARGEST_FOLLOWED
+        return View.of(self.tensor) if is_possible else None
+
+    def trace(self) -> Trace:
+        assert self.key.requirement
+        return Trace(self.view(), self.tensor.detach(), self.key.requirement)
+
+    def whole_numbers(self) -> np.ndarray | None:
+        return None if self.tensor.is_floating_point() else numbers_of(compact(self.tensor))
+
+
+class Step(Batch):
     """One batch that a loop was given, and what became of it."""
 
-    def __init__(self, loop: Loop, epoch: Epoch, rows: np.ndarray) -> None:
-        super().__init__(loop)
-        self.loop, self.epoch, self.rows = loop, epoch, rows
-        self.turn = len(epoch.indices)
-        self.thread = threading.get_ident()
+    def __init__(self, loop: Loop, epoch: Epoch, drawn: Drawn, request: Request | None) -> None:
+        """With a `request`, the batch is one of ours."""
+        super().__init__(epoch, drawn, source=loop)
+        self.loop = loop
+        self.request = request
+        self.rows = np.arange(0)
+        self.turn = loop.turn
+        self.call = loop.calls
+        """How many epochs its loop had begun, and how many batches it had asked for."""
+        self.is_used = False
         self.is_open = True
-        self.batch: Batch | None = None
-        """Only while it is being learned from."""
-        self.start = TAPE.position
-        self.checks: list[Checked] = []
-        self.expected_faults: set[Hashable] = set()
-        self.faults: set[Hashable] = set()
-        self.is_recorded = False
+        self.checks: dict[Key, bool] = {}
+        """Those that it has met, and whether any of its rows was new to each."""
+        self.faults: dict[Key, Blame] = {}
+        """Those that have found no owner, while trials may need them. A trial has all of its own."""
+        self.is_unexplained = False
+        self.unsteady: list[int] = []
 
-    def may_pass_over(self, path: Path) -> bool:
-        """Whether the code has been seen to look at a field's values, as it does to leave out a bad batch."""
-        return self.batch is not None and is_asked_about(self.batch, self.start, path)
-
-    def came_after(self, indices: Iterable[object]) -> bool:
-        """Whether the code has got past any of these samples in this epoch."""
-        return not set(itertools.chain.from_iterable(self.epoch.indices[: self.turn])).isdisjoint(indices)
+    @property
+    def is_a_trial(self) -> bool:
+        return self.request is not None and self.request.inquiry is not None
 
 
-class Checks:
-    """Hands each check to its step.
+Receiver = Callable[[Sequence[Step]], None]
 
-    One whose tensor has no ticket, as positions have none, goes with the next that has one. If the loop asks for
-    another batch first, it goes with the last.
+
+class Steps:
+    """Finds the steps of each check.
+
+    A tensor that comes from a batch has its ticket. One that has none, as positions and labels from a Python list have
+    none, belongs to the steps that have just been used, or else to those that are used next.
     """
 
     def __init__(self) -> None:
         self.newest: Step | None = None
-        self._last_checked: Step | None = None
-        self._waiting: dict[object, Checked] = {}
-
-    def add(self, checked: Checked, steps: Sequence[Step]) -> None:
-        if not steps and self.newest:
-            self._waiting[len(self._waiting) if TAPE.is_on else None] = checked
-        for step in steps:
-            self._hand_to(step, checked)
-            self._last_checked = step
+        self._running: dict[object, Step] = {}
+        self._met: set[Key] = set()
+        """The checks with no ticket that the running steps have had."""
+        self._waiting: collections.deque[tuple[Key, Receiver]] = collections.deque(maxlen=_MOST_WAITING)
 
     @property
-    def step_in_use(self) -> Step | None:
-        """The step that is probably running. It may only keep rows from counting as checked, and never names one."""
-        step = self._last_checked or self.newest
-        return step if step and step.is_open else None
+    def likely(self) -> list[Step]:
+        """Those that may be running."""
+        return [*self._running.values(), *self._not_yet_used]
 
-    def end_step(self, has_left_its_loop: bool) -> None:
-        """Call it as the code asks for a batch. What has run after a loop's end is no part of its last step."""
-        step = self._last_checked or self._next_in_line()
-        if step and self._waiting and not (has_left_its_loop and step.is_checked and step.loop.has_closed_a_step):
-            with torch._C.DisableTorchFunction():
-                self._hand_to(step)
-        self._waiting.clear()
-        self._last_checked = None
+    @property
+    def _not_yet_used(self) -> list[Step]:
+        return list(self.newest.loop.unused) if self.newest else []
 
-    def _next_in_line(self) -> Step | None:
-        """The oldest batch that has reached no check, since the newest may have been fetched ahead."""
-        newest = self.newest
-        if not newest or newest.epoch.is_finished:
-            return newest
-        return next((one for one in list(newest.loop.open_steps) if not one.is_checked), newest)
+    def use(self, steps: Sequence[Step]) -> None:
+        """Takes note that these batches have met a check or a model."""
+        for step in steps:
+            if self._running.get(step.loop) is not step:
+                self._running[step.loop] = step
+                self._met = set()
+                step.loop.use(step)
+        if self._waiting:
+            self._hand_over(steps)
 
-    def _hand_to(self, step: Step, *own: Checked) -> None:
-        waiting, self._waiting = self._waiting, {}
-        for checked in (*waiting.values(), *own):
-            step.loop.note_check(step, checked)
+    def find(self, check: Check, receive: Receiver) -> None:
+        """Gives a check's steps to `receive`, as soon as they are known."""
+        unused = self._not_yet_used
+        if check.tickets:
+            self.use(check.tickets)
+            receive(check.tickets)
+        elif self._running and not (unused and check.key in self._met):
+            self._met.add(check.key)
+            receive(list(self._running.values()))
+        elif not unused:
+            receive(())
+        else:
+            self._waiting.append((check.key, receive))
+            if len(unused) == 1 and not self._running:
+                self.use(unused)
+
+    def end(self) -> None:
+        """Call it as the code asks for a batch, or ends."""
+        if any(step.loop.steps_in_another_thread for step in self._running.values()):
+            return
+        if self._waiting and not self._running:  # nothing says which of those has run
+            unused = self._not_yet_used
+            self._hand_over(unused)
+            self.use(unused[:1])
+        self._hand_over(list(self._running.values()))
+        self._running = {}
+
+    def _hand_over(self, steps: Sequence[Step]) -> None:
+        while self._waiting:
+            key, receive = self._waiting.popleft()
+            self._met.add(key)
+            receive(steps)

@@ -1,182 +1,245 @@
-"""The survey of one pass. It stands between each loader and the code, and tells the caller what has been read."""
+"""The course of one pass through its data. It stands between each loader and the code, and says when to stop."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
+import functools
+import gc
+import math
 import os
 import time
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, cast
 
+from torch import Tensor
+
 from ....own_errors import harmless
-from ...job import Job, Reads
-from ...readout import Readout
+from ....remarks import Remark
+from ...job import SCAN, Job, Purpose, Reads
+from ...ledger import Readout
+from ..cuda import marks
 from ..current import PASS
-from ..loaders import Draw, Epoch, Ticket
+from ..loaders import Draw, Epoch, unwatched
 from .aftermath import Aftermath
-from .culprits import Breach
-from .directory import Directory, place_of
-from .learning import TAPE, Checked
-from .loops import Loop
+from .directory import Directory, Ledger, place_of
+from .first_fault import Fault
+from .loops import Freedom, Loop
 from .pace import Pace
-from .steps import Checks, Step
-from .supply import Supply
+from .steps import Check, Step, Steps
+from .supply import DRAWING
+from .updates import Updates
+from .variables import Variables
 
-_UPDATE_SECONDS = 0.5
-
-
-class _OutOfTime(Exception):
-    """The census has used up its seconds."""
+_MOST_BATCHES_TO_A_SHORTCUT = 200
 
 
 class Survey:
-    """Without `--all` or `--data-only` it only counts, until a fault starts the census of that one loop."""
+    """Until it may alter the run, it only counts. With no option, a fault has it read on through that one dataset."""
 
-    def begin(self, job: Job, hold_record: Callable[[bool], None], complete: Callable[[], NoReturn]) -> None:
+    def begin(self, job: Job, complete: Callable[[], NoReturn]) -> None:
         """`complete` ends a pass that has found nothing."""
-        self._job, self._hold_record, self._complete = job, hold_record, complete
-        self._reads_all = job.reads != Reads.ONE
-        self._directory = Directory(job.census_seconds is None, self._after_reading, self._tell_now_and_then)
-        self._checks, self._pace, self._readout = Checks(), Pace(), Readout()
-        self._loop_of: weakref.WeakKeyDictionary[Epoch, Loop] = weakref.WeakKeyDictionary()
-        self.aftermath = Aftermath(self._directory, self._checks)
-        self._told_at = time.monotonic()
-        self._steps_seen, self._process = 0, os.getpid()
-        self._is_finishing = False
-        self.is_past_a_fault = job.knows_a_fault
-        PASS.before_a_result, PASS.at_end = self._tell_with_the_unread, self._finish
+        self._reads = job.reads
+        self._plan = plan = job.plan
+        self._complete = complete
+        self._ledger = Ledger.unpacked(plan.ledger) if plan.ledger else Ledger()
+        self._directory = Directory(self._ledger, plan.first_batches, lambda one: self._aftermath.take_trials(one))
+        self._variables = Variables(self._directory.split_of_variable)
+        self._steps = Steps()
+        self._aftermath: Aftermath = Aftermath(self._directory, self._steps, self._variables)
+        self._updates = Updates(self._ledger)
+        self._pace = Pace()
+        self._readout = Readout()
+        self._was_added_to = False
+        self._met_failing_at: float | None = None
+        """When it came to the dataset on which an earlier pass has failed."""
+        self._process = os.getpid()
+        PASS.before_a_result = self._tell_with_the_unread
+        PASS.at_end = self._finish
 
     @property
-    def has_skipped_batches(self) -> bool:
-        return self._readout.skipped_batches
+    def has_altered_the_run(self) -> bool:
+        return self._readout.was_altered or self._was_added_to
+
+    @property
+    def is_past_a_fault(self) -> bool:
+        return self._aftermath.has_a_finding
+
+    @property
+    def saw_every_batch(self) -> bool:
+        """Whether the code has used loaders, and gone through each to its end at least once."""
+        loops = self._directory.all_loops
+        return bool(loops) and all(loop.rounds for loop in loops)
+
+    def goes_on_past(self, check: Check) -> bool:
+        """Whether a fault on the CPU is passed over. Otherwise it raises, and the code may catch that."""
+        return check.key in self._ledger.uncaught and not DRAWING.is_on
 
     # What the code does.
 
     def next_batch(self, epoch: Epoch, draw: Draw) -> Any:
         """The data of the batch that the code gets next."""
-        if os.getpid() != self._process:  # a dataset may have a loader of its own, in a loader's worker
-            return draw().data
-        self._end_step(has_left_its_loop=epoch not in self._loop_of)
-        loop = self._loop_of.get(epoch) or self._begin_epoch(epoch, draw)
-        if loop.supply.epoch is not epoch:  # the code has two iterators over it
-            loop.begin_epoch(Supply(epoch, draw, loop.split, loop.supply.uses_gpu))
-        loop.close_steps()
-        self._skip_if_read_before(loop)
-        loop.shortcut = None if self.is_past_a_fault else self._job.shortcut
+        if os.getpid() != self._process or DRAWING.is_on:  # a dataset may have a loader of its own
+            drawn = draw()
+            if drawn.error:
+                raise drawn.error
+            return drawn.data
+        with unwatched():
+            loop = self._end_step(epoch)
         try:
-            if not loop.is_read:
-                self._after_reading(loop)
-            elif loop is self.aftermath.failing and not self._reads_all:
-                self._stop()
-            step, data = loop.next_step(self._may_skip(loop), self.is_past_a_fault)
-            self._checks.newest = step
-        except _OutOfTime:
-            self._stop()
+            self._steps.newest, data = loop.next_step(epoch, draw, self._freedom)
         finally:
-            loop.was_altered |= epoch.is_altered
-            self._readout.skipped_batches |= epoch.is_altered
-            self._switch()
+            self._note_changes(loop)
+        self._directory.note_settings(loop)
+        PASS.batches += 1
         return data
 
-    def note_check(self, checked: Checked, tickets: tuple[Ticket, ...]) -> None:
-        self._checks.add(checked, cast(tuple[Step, ...], tickets))
-        if self._directory.loops and self._may_stop and self._pace.has_idled_for_steps:
-            self._stop()  # the code may go through batches that it has kept
+    def note_data(self, tensors: Sequence[Tensor], is_finite: Callable[[Tensor], bool]) -> None:
+        """Takes note of tensors that meet a model, which shows whose step is running."""
+        for tensor in tensors:
+            if steps := cast(tuple[Step, ...], marks.of(tensor).tickets):
+                self._steps.use(steps)
+                if self._plan.known_fault == "nonfinite" and PASS.method == SCAN and not is_finite(tensor):
+                    for step in steps:  # a scan cannot say what becomes of a NaN
+                        step.loop.leave_unexplained(step)
 
-    def note_error(self, error: BaseException) -> None:
-        """Ends the pass, unless this error may be its finding. A loop that was cut short can cause one."""
-        cut = [loop for loop in self._directory.all_loops if loop.was_altered and loop.supply.epoch.is_finished]
-        if not isinstance(error, (StopIteration, SystemExit)):
-            suspects = [loop for loop in cut if not loop.trains] or cut
-            self._readout.whole_loops += [place_of(loop.supply.epoch) for loop in suspects]
-        if cut or self.is_past_a_fault:
-            self._stop()
+    def note_check(self, check: Check) -> None:
+        """Takes note of a check that has held."""
+        if DRAWING.is_on:
+            return
+        self._steps.find(check, functools.partial(_hand_over, check))
+        if check.tickets:
+            self._variables.forget_earlier()
+        else:
+            self._variables.note_check(check)
+        if self._updates.is_due:
+            self._look_up()
 
-    def go_on(self, can_go_on: bool) -> None:
-        """Returns only if the code must go on past its fault."""
-        if not (can_go_on and (self._reads_all or self.aftermath.failing)):
-            self._readout.was_cut_off = not can_go_on
-            PASS.end()
-        self.is_past_a_fault = True
-        self._pace.restart()
-        PASS.go_on()
-        self._switch()
+    def note_fault(self, fault: Fault, has_raised: bool = False) -> None:
+        """Enters a fault. It returns only if the code is to go on past it."""
+        was_past_a_fault = self.is_past_a_fault
+        # The caller knows which fault a shortcut must meet.
+        self._aftermath.note_fault(fault, is_altered=self.has_altered_the_run and not self._plan.takes_a_shortcut)
+        is_the_first = self.is_past_a_fault and not was_past_a_fault
+        if has_raised:
+            self._ledger.uncaught.add(fault.check.key)
+        if has_raised or (is_the_first and fault.nan_in and not self._aftermath.failing):
+            self._end(is_cut_off=True)
+        if is_the_first:
+            self._pace.note_news()
+        if is_the_first or self._updates.is_due:
+            self._look_up()
 
-    def note_fault(self, breach: Breach) -> None:
-        """Counts a fault that comes after the first."""
-        self.aftermath.note_fault(breach)
-        self._switch()
+    def note_error(self, error: Remark, is_an_exit: bool) -> None:
+        """Ends the pass, unless this error may be its finding. Our changes to the batches can cause one."""
+        self._readout.has_doubt |= self.has_altered_the_run and not is_an_exit
+        if self.has_altered_the_run or self.is_past_a_fault or self._plan.purpose is Purpose.READ:
+            self._readout.error = None if is_an_exit else error
+            self._end()
 
-    # The course of the pass.
+    def note_the_end(self) -> None:
+        """Takes note that the code has run to its end."""
+        self._readout.reached_the_end = True
+        self._readout.is_cut_off = False
+        with unwatched():
+            self._steps.end()
+            for loop in self._directory.all_loops:
+                loop.close_steps(is_the_end=True)
 
-    def _begin_epoch(self, epoch: Epoch, draw: Draw) -> Loop:
-        for other in self._directory.all_loops:
-            if other.supply.epoch.is_finished:
-                other.close_steps(all_of_them=True)
-        loop, is_new = self._directory.loop_of(epoch)
-        was_idle = self._pace.begin_epoch(place_of(epoch), is_new)
-        if is_new:
-            loop.learns = self._reads_all
-            loop.detours = list(self._job.detours.get(loop.key, ()))
-        elif loop is self.aftermath.failing and not self._reads_all:
-            self._stop()
-        last_began = loop.began_at
-        loop.begin_epoch(Supply(epoch, draw, loop.split, not is_new and loop.supply.uses_gpu))
-        self._loop_of[epoch] = loop
-        for gone in self._directory.let_go(self._finish_loop):
-            self._loop_of.pop(gone.supply.epoch, None)
-        others = (one for one in self._directory.all_loops if one is not loop and one.drawn_at > last_began)
-        is_done = was_idle and (self._job.reads != Reads.ALL or self._pace.has_idled_for_time)
-        if (
-            self._may_stop
-            and is_done
-            and all(one.is_read or one.shortcut or one.supply.epoch.is_finished for one in others)
-        ):
-            self._stop()
+    # The batches.
+
+    def _end_step(self, epoch: Epoch) -> Loop:
+        """Enters what has happened since the last batch, and gives the loop that asks for the next."""
+        self._steps.end()
+        loop: Loop = epoch.loop or self._begin(epoch)
+        loop.calls += 1
+        loop.close_steps()
+        if self._updates.is_due:
+            self._look_up()
+        self._stop_if_done()
         return loop
 
-    def _end_step(self, has_left_its_loop: bool) -> None:
-        self._checks.end_step(has_left_its_loop)
-        if self._checks.newest and PASS.steps > self._steps_seen:
-            self._checks.newest.loop.trains = True
-        self._steps_seen = PASS.steps
+    def _begin(self, epoch: Epoch) -> Loop:
+        for other in self._directory.all_loops:
+            if other.epoch.is_finished:
+                other.close_steps()
+        self._stop_if_done()
+        if not PASS.batches:
+            gc.freeze()  # looking through the libraries and the model again and again would cost more than the steps
+        loop, is_new = self._directory.loop_of(epoch)
+        epoch.loop = loop
+        if is_new and self._pace.is_one_too_many(place_of(epoch)) and self._may_stop:
+            self._end()
+        if self._plan.known_fault and loop.split.name == self._ledger.failing:
+            self._met_failing_at = self._met_failing_at or time.monotonic()
+        return loop
 
-    def _skip_if_read_before(self, loop: Loop) -> None:
-        """Spares a second reading of a dataset for which another loop has made the very same checks."""
-        if loop.plans.is_ready and not loop.is_read:
-            twins = (one for one in self._directory.all_loops if one.split is loop.split and one is not loop)
-            loop.count_as_read(any(one.is_read and one.reads_as(loop) for one in twins))
+    def _note_changes(self, loop: Loop) -> None:
+        self._readout.was_altered |= loop.was_cut or (loop.was_added_to and bool(self._plan.first_batches))
+        self._was_added_to |= loop.was_added_to
+        if loop.was_cut:
+            self._aftermath.note_cut()
+
+    @property
+    def _freedom(self) -> Freedom:
+        plan = self._plan
+        if not self._may_stop:
+            return Freedom()
+        is_hurrying = bool(plan.first_batches) and not (plan.takes_a_shortcut and self.is_past_a_fault)
+        return Freedom(
+            may_insert=plan.cuts_epochs or bool(plan.first_batches),
+            may_cut_if_read=plan.cuts_epochs and self._pace.has_run_whole_for_long,
+            may_cut=plan.cuts_epochs and is_hurrying,
+            may_end_a_stream=True,
+            may_raise=not (self.is_past_a_fault or plan.known_fault or plan.first_batches),
+        )
+
+    # When to stop.
 
     @property
     def _may_stop(self) -> bool:
-        """Whether nothing but the survey needs the code to go on."""
-        job = self._job
-        return self.is_past_a_fault or job.is_rereading or job.reads == Reads.DATA_ONLY or job.shortcut is not None
+        """Whether nothing but the reading needs the code to go on."""
+        is_for_the_data = self._reads is Reads.DATA_ONLY or self._plan.purpose is Purpose.READ
+        return is_for_the_data or self.is_past_a_fault or self._plan.takes_a_shortcut
 
-    def _may_skip(self, loop: Loop) -> bool:
-        if not (self._may_stop and loop.learns) or place_of(loop.supply.epoch) in self._job.whole_loops:
+    @property
+    def _seconds_of_reading(self) -> float:
+        since = self._met_failing_at or self._aftermath.found_at
+        return time.monotonic() - since if since else 0
+
+    def _look_up(self) -> None:
+        """Tells the caller how far it has got. This is also when it counts the rows, to see whether it is done."""
+        self._variables.catch_up()
+        self._tell()
+        failing = self._aftermath.failing
+        if self._reads is Reads.ONE and self._may_stop and failing and failing.is_read:
+            self._end()
+        self._stop_if_done()
+
+    def _stop_if_done(self) -> None:
+        loops = self._directory.all_loops
+        if any([self._variables.take_news(), *(loop.take_news() for loop in loops)]):
+            self._pace.note_news()
+        if self._may_stop and self._is_done(loops):
+            self._end()
+
+    def _is_done(self, loops: list[Loop]) -> bool:
+        plan = self._plan
+        is_past_a_fault = self.is_past_a_fault
+        if (loops or is_past_a_fault) and self._pace.has_seen_enough:
+            return True
+        if plan.takes_a_shortcut and not is_past_a_fault:
+            return PASS.batches > _MOST_BATCHES_TO_A_SHORTCUT
+        if (plan.only_advises and is_past_a_fault) or self._seconds_of_reading > (plan.reading_seconds or math.inf):
+            return True
+        if plan.first_batches and not plan.takes_a_shortcut:
+            return not (self._directory.awaited or any(loop.is_busy for loop in loops))
+        if self._reads is not Reads.ONE or not is_past_a_fault or self._aftermath.is_finding_its_step:
             return False
-        return self._job.reads != Reads.ALL or loop.key in self._job.detours or self._pace.has_run_enough
+        failing = self._aftermath.failing
+        own = [loop for loop in loops if loop.split is failing and loop.is_fed]
+        return not failing or (bool(own) and all(loop.is_through for loop in own))
 
-    def _after_reading(self, loop: Loop) -> None:
-        self._pace.note_reading()
-        loop.drawn_at = now = time.monotonic()
-        if now - self._told_at > _UPDATE_SECONDS:
-            self._tell(loop if loop.learns and (self._may_stop or self._is_finishing) else None)
-        if self.aftermath.deadline and now > self.aftermath.deadline and (self.is_past_a_fault or self._is_finishing):
-            raise _OutOfTime
-
-    def _switch(self) -> None:
-        """Has the tape and the record on while a step needs them."""
-        if self._reads_all or self.is_past_a_fault:
-            steps = [step for loop in self._directory.all_loops for step in list(loop.open_steps)]
-            TAPE.keep_from(min((step.start for step in steps if step.batch), default=None))
-            self._hold_record(any(step.is_recorded for step in steps) or self.aftermath.has_loose_batches)
-
-    def _stop(self) -> NoReturn:
-        self._readout.stopped_early = True
+    def _end(self, is_cut_off: bool = False) -> NoReturn:
+        self._readout.is_cut_off = is_cut_off
         if PASS.has_told:
             PASS.end()
         self._complete()
@@ -184,49 +247,33 @@ class Survey:
     # What the caller hears.
 
     def _finish(self) -> None:
-        """Reads what the code has left unread. The pass ends after it."""
-        self._is_finishing = True
-        self._readout.stopped_early |= not PASS.ran_to_its_end
-        self._checks.end_step(has_left_its_loop=True)
-        self._readout.unread = self._directory.unread()
-        for loop in self._directory.all_loops:
-            self._finish_loop(loop)
-        self._readout.is_final = True
-        self._tell()
-
-    def _finish_loop(self, loop: Loop) -> None:
-        if loop.learns:
-            with contextlib.suppress(_OutOfTime), harmless(), TAPE.paused():
-                loop.read_the_rest()
-        if loop.doubts.count and not loop.is_read:
-            self._readout.detours[loop.key] = loop.doubts.detours
-        if loop.doubts.needs_every_batch:
-            loop.count_as_read(False)
-            self._readout.whole_loops.append(place_of(loop.supply.epoch))
+        """Sends the last update. The pass ends after it."""
+        readout = self._readout
+        failing = self._aftermath.failing
+        with unwatched(), harmless():
+            self._variables.catch_up()
+            self._aftermath.advise()
+            if self._reads is not Reads.ONE or failing:
+                readout.left = self._directory.left(only=failing if self._reads is Reads.ONE else None)
+            readout.has_doubt |= self._aftermath.has_doubt
+            readout.packed = self._ledger.packed()
+        self._tell_with_the_unread()
 
     def _tell_with_the_unread(self) -> None:
-        if PASS.ran_to_its_end:
-            self._checks.end_step(has_left_its_loop=True)
-        self._readout.unread = self._directory.unread()
+        with unwatched():
+            self._readout.unread = self._directory.unread()
         self._tell()
 
-    def _tell_now_and_then(self) -> None:
-        if time.monotonic() - self._told_at > _UPDATE_SECONDS:
-            self._tell()
+    def _tell(self) -> None:
+        failing = self._aftermath.failing
+        reading = self._steps.newest.loop.split if self._steps.newest else failing
+        self._readout.seconds = self._seconds_of_reading
+        self._updates.send(self._readout, failing, reading if self._may_stop and not self._readout.packed else None)
 
-    def _tell(self, reading: Loop | None = None) -> None:
-        """Sends the coverage, with the bad samples that are new."""
-        self._told_at = time.monotonic()
-        splits = {}
-        for split in (one for one in self._directory.splits if one.is_fed):
-            loops = [loop for loop in self._directory.all_loops if loop.split is split and loop.is_fed]
-            remarks = [remark for loop in loops for remark in loop.remarks()]
-            is_read = all(loop.is_read for loop in loops) if loops else split.was_read or split.count == split.samples
-            splits[split.name] = split.readout(is_read, remarks)
-        self.aftermath.send_census()
-        self._readout.failing = self.aftermath.dataset
-        underway = reading.underway() if reading else None
-        PASS.send("readout", readout=dataclasses.replace(self._readout, splits=splits, underway=underway).to_dict())
+
+def _hand_over(check: Check, steps: Sequence[Step]) -> None:
+    for step in steps:
+        step.loop.note_check(step, check)
 
 
 SURVEY = Survey()

@@ -23,6 +23,7 @@ from ...cuda import marks
 from ...current import PASS
 from ...following import sizes
 from ...patching import around
+from ...surveying import SURVEY
 from ..costs import COSTS, Work
 from ..placeholders import PLACEHOLDERS, Shape, is_finite
 from . import weights
@@ -114,7 +115,7 @@ class Repeats:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return self._call(module, args, kwargs)
 
-        is_allowed = PASS.method == SCAN and PASS.job.skips_modules and not self._is_ruled_out
+        is_allowed = PASS.plan.skips_modules and not self._is_ruled_out
         nn.Module.__call__ = call if on and is_allowed else _CALL  # type: ignore[method-assign]
 
     def rule_out(self) -> None:
@@ -129,6 +130,8 @@ class Repeats:
         return apply(*args, **kwargs)
 
     def _call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if PASS.method != SCAN:  # a full replay may go on as a scan
+            return _CALL(module, *args, **kwargs)
         if _global_forward_hooks or _global_forward_pre_hooks or torch._C._are_functorch_transforms_active():
             PASS.effects += 1
             return _CALL(module, *args, **kwargs)
@@ -232,6 +235,7 @@ def _skip(state: State, trace: _Trace, inputs: list[Tensor]) -> Any:
     PASS.skipped_modules = True
     COSTS.add_work(trace.work)
     PLACEHOLDERS.note_data([one for one in inputs if marks.is_real(one)])
+    SURVEY.note_data(inputs, is_finite)
     tied = [leaf for leaf in trace.leaves if type(leaf) is _Blank and leaf.requires_grad]
     with torch._C._DisableTorchDispatch():
         if tied and not state.is_owed_grads:

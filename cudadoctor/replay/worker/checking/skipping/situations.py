@@ -8,7 +8,7 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -23,7 +23,7 @@ from ...cuda import marks
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_BOOKKEEPING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"}
 _UNWATCHABLE = (np.ndarray, *weakref.ProxyTypes)
 _MOST_VALUES = 200_000
 
@@ -44,20 +44,27 @@ class State:
         self._empty: list[Collection[Any]] = []
         self._filled: list[Collection[Any]] = []
         self._values: list[Any] = []
+        self._modules: list[tuple[Callable[[dict[str, Any]], tuple[Any, ...]], dict[str, Any]]] = []
+        self._values_of_modules: list[Any] = []
         seen: set[int] = set()
         waiting: list[Any] = [module]
         while waiting:
             if type(value := waiting.pop()) not in PLAIN_TYPES and id(value) not in seen:
                 seen.add(id(value))
                 waiting += self._watch(value)
-        self._lengths = list(map(len, self._filled))
+        self._dicts = [attributes for _, attributes in self._modules]
+        self._lengths = list(map(len, [*self._filled, *self._dicts]))
 
     def is_current(self) -> bool:
         if self._hooks_seen != RemovableHandle.next_id and any(self._hooks):
             return False
-        if any(self._empty) or list(map(len, self._filled)) != self._lengths:
+        if any(self._empty) or [*map(len, self._filled), *map(len, self._dicts)] != self._lengths:
             return False
-        return all(map(operator.is_, itertools.chain.from_iterable(self._filled), self._values))
+        try:
+            attributes = [read(own) for read, own in self._modules]
+        except KeyError:
+            return False
+        return _are_the_same(attributes, self._values_of_modules) and _are_the_same(self._filled, self._values)
 
     def modes(self) -> Hashable:
         """The key for what gets gradients, and for autocast."""
@@ -84,8 +91,10 @@ class State:
             self._hooks += (hooks := [attributes.get(name, ()) for name in _HOOKS])
             if "forward" in attributes or any(hooks):
                 raise Opaque
-            self._keep(attributes.values())
-            return [*(one for name, one in attributes.items() if name not in _BOOKKEEPING), *kind.__mro__[:-1]]
+            read = operator.itemgetter(*attributes.keys() - _BOOKKEEPING)  # a quarter of them, and so quicker
+            self._modules.append((read, attributes))
+            self._values_of_modules += (values := read(attributes))
+            return [*values, *kind.__mro__[:-1]]
         if issubclass(kind, dict):
             return [*self._keep(value), *self._keep(value.values())] if value else self._keep(value)
         if issubclass(kind, (list, tuple, set, frozenset, collections.deque)):
@@ -106,6 +115,10 @@ class State:
         if len(self._values) > _MOST_VALUES:
             raise Opaque
         return contents
+
+
+def _are_the_same(groups: list[Any], values: list[Any]) -> bool:
+    return all(map(operator.is_, itertools.chain.from_iterable(groups), values))
 
 
 def signature(args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Hashable:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .....imports import when_imported
 from ...cuda import marks, redirects
 from ...cuda.marks import is_real
 from ...current import PASS
@@ -32,6 +33,8 @@ def install() -> None:
         around(owner, "clip_grad_norm_", functools.partial(_norm, lambda weight: weight.grad))
     around(torch.nn.utils, "get_total_norm", functools.partial(_norm, lambda grad: grad))
     around(torch.nn.utils, "clip_grads_with_norm_", _clip)
+    when_imported("accelerate.accelerator", lambda own: around(own.Accelerator, "clip_grad_norm_", _accelerates_clip))
+    when_imported("transformers.modeling_utils", lambda own: around(own.ModuleUtilsMixin, "num_parameters", _unwatched))
 
 
 def note_backward(is_skipped: bool) -> None:
@@ -144,6 +147,16 @@ def _norm(grad_in: Callable[[Tensor], Any], norm_of: Callable[..., Tensor], *arg
                 marks.put(norm, marks.of(grad))
                 return norm
     return norm_of([*seen, *rest], *args[1:], **kwargs)
+
+
+def _accelerates_clip(clip: Callable[..., Tensor], accelerator: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return _norm(lambda weight: weight.grad, functools.partial(clip, accelerator), *args, **kwargs)
+
+
+def _unwatched(count: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+    """Trainer counts the weights at every step, for its log."""
+    with torch._C.DisableTorchFunction():
+        return count(*args, **kwargs)
 
 
 def _clip(

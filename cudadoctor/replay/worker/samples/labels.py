@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, Dataset
-
-from ....advice.names import instances, members
-from ....libraries import is_instance
+from ....advice.names import instances
 from ....moment import is_assigned_in_a_loop, locals_of, position_in
 from ....program import Program, is_users_code
-from ..census import Namer
-from ..census.datasets import adapter_for, are_alike, identity_of, inside
 from ..loaders import Feed, Path
+from .datasets import inside
+from .naming import Namer
 
 _MOST_ARGUMENTS = 2
 
@@ -86,11 +83,20 @@ class Labels:
         innermost = self._scopes[-1]
         return innermost.text("the dataset" if innermost.function else f"the dataset of line {self._line}")
 
+    def namer(self, path: Path) -> Namer:
+        """A namer that knows the variables of every scope."""
+        return self._namers_for(path)[-1]
+
+    def _namers_for(self, path: Path) -> list[Namer]:
+        if path not in self._namers:
+            everything = [entry for scope in self._scopes for entry in scope.objects]
+            lists = [*(scope.objects for scope in self._scopes), everything]
+            self._namers[path] = [Namer(objects, self._feed, path) for objects in lists]
+        return self._namers[path]
+
     def place(self, index: Any, path: Path) -> Place | None:
         """Where a sample is, in the outermost scope that has a name for its dataset."""
-        if path not in self._namers:
-            self._namers[path] = [Namer(scope.objects, self._feed, path) for scope in self._scopes]
-        for scope, namer in zip(self._scopes, self._namers[path]):
+        for scope, namer in zip(self._scopes, self._namers_for(path)):
             if found := namer.place(index):
                 name, inner = found[0].name, found[1]
                 is_at_hand = (self._is_script or not scope.function) and not scope.position_of(name)
@@ -124,38 +130,3 @@ def _scope(frames: list[FrameType], objects: list[tuple[str, Any]], program: Pro
     objects = sorted(objects, key=lambda entry: entry[0] in rebuilt)  # `train` says more than a loop's name for it
     function = None if _is_top_level(frame) else code.co_name
     return _Scope(objects, function, position, position_in(spots, program), rebuilt, dict(numbers[:_MOST_ARGUMENTS]))
-
-
-class AtHand(NamedTuple):
-    """A dataset that a variable leads to."""
-
-    name: str
-    dataset: Any
-    is_in_a_loader: bool
-
-
-def unread_splits(at_hand: list[AtHand], met: list[Any]) -> list[str]:
-    """The names of the datasets that the code has not gone through.
-
-    One counts if a loader has it, or if it is of the same kind as one that was met. The dataset from which that was
-    made does not.
-    """
-    parts = [one for dataset in met for one in inside(dataset)]
-    held = {id(one) for part in parts for _, one in instances({"part": part}, object, depth=1)}
-    identities = set(map(identity_of, parts))
-    found: dict[Hashable, tuple[str, Any]] = {}
-    for name, dataset, is_in_a_loader in at_hand:
-        identity = identity_of(dataset)
-        is_met = id(dataset) in held or identity in identities or any(map(adapter_for(dataset).stands_for, met))
-        if not is_met and (is_in_a_loader or any(are_alike(dataset, one) for one in met)):
-            found.setdefault(identity, (name, dataset))
-    held = {id(one) for _, dataset in found.values() for _, one in members("", dataset)}
-    return [name for name, dataset in found.values() if id(dataset) not in held]
-
-
-def datasets_in(variables: dict[str, Any]) -> Iterator[AtHand]:
-    for name, value in instances(variables, object, depth=2):
-        if isinstance(value, Dataset) or is_instance(value, "datasets.Dataset", "datasets.IterableDataset"):
-            yield AtHand(name, value, is_in_a_loader=False)
-    for name, loader in instances(variables, DataLoader, depth=2):
-        yield AtHand(f"{name}.dataset", loader.dataset, is_in_a_loader=True)

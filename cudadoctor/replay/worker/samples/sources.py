@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,19 +12,13 @@ import torch
 from torch import Tensor
 
 from ....rules import Requirement
-from ....trails import Codebase, Stack, first_outside_torch
 from ..cuda.marks import is_real
 from ..following import Elements, Hop, How, Region, Route, View, is_followable, routes_of
 from ..following.kinds import Kind
-from ..loaders import Batch, Feed, Path, numbers_of
+from ..loaders import Batch, Feed, Path, given_in, numbers_of
 
 _MOST_BAD, _MOST_USED = 1 << 22, 1 << 18
 _FEWEST_TO_RECOGNISE = 4
-
-Columns = np.ndarray | slice
-"""The places within a row that an op is given."""
-ALL = slice(None)
-_SHIFTS = (ALL, slice(1, None), slice(None, -1))
 
 
 class Field(NamedTuple):
@@ -39,10 +32,23 @@ class Field(NamedTuple):
     """Where each was in the field."""
     values: Tensor
     """What each was there."""
+    sums: tuple[Hop, ...] = ()
+    """The arithmetic that they have been through since."""
 
     @property
-    def tensor(self) -> Tensor:
-        return self.batch.fields[self.path]
+    def shape(self) -> tuple[int, ...]:
+        return self.batch.shapes[self.path]
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.places // math.prod(self.shape[1:])
+
+    @property
+    def treats_rows_alike(self) -> bool:
+        """Whether that arithmetic has the same other operands for every row of the batch."""
+        operands = ((one, hop) for hop in self.sums for one in (hop.operands or {}).values())
+        regions = (one.view.region for one, hop in operands if isinstance(one, Elements) and one is not hop.source)
+        return not any(region.strides[0] for region in regions if region.shape)
 
     @property
     def feed(self) -> Feed:
@@ -93,15 +99,26 @@ class Arrival(NamedTuple):
         return any(hop.how is How.COMPUTED for hop in self.hops)
 
 
-def arrival_in_field(route: Route, batches: Iterable[Batch]) -> tuple[Batch, Path, Arrival] | None:
-    fields = [(batch, path, view) for batch in batches for path, view in batch.views.items()]
+def arrival_in_field(route: Route) -> tuple[Batch, Path, Arrival] | None:
     for elements, hops in route.stations():
-        for batch, path, view in fields:
-            if elements.view.past is view.past and elements.view.version <= view.version:
-                places = view.region.places(elements.addresses)
+        for given in given_in(elements.view.storage):
+            if elements.view.past is given.past and elements.view.version <= given.version:
+                places = given.region.places(elements.addresses)
                 if places.min() >= 0:
-                    return batch, path, Arrival(elements, places, hops)
+                    return given.batch, given.path, Arrival(elements, places, hops)
     return None
+
+
+def rows_taken(view: View, holders: Iterable[Tensor | np.ndarray]) -> list[np.ndarray]:
+    """For each variable, the rows that the elements of a tensor have come from."""
+    size = view.region.size
+    start = Elements.at(view, np.arange(0, size, math.ceil(size / _MOST_USED) or 1))
+    routes = routes_of(start) if start and size else []
+    rows = []
+    for holder in holders:
+        places = [some[-1].places for route in routes if (some := list(arrivals_in(holder, route)))]
+        rows.append(np.unique(np.concatenate([np.arange(0), *places]) // math.prod(holder.shape[1:])))
+    return rows
 
 
 def arrivals_in(holder: Tensor | np.ndarray, route: Route) -> Iterator[Arrival]:
@@ -119,30 +136,41 @@ def arrivals_in(holder: Tensor | np.ndarray, route: Route) -> Iterator[Arrival]:
 class Trace:
     """The bad values of one checked tensor, walked back."""
 
-    def __init__(self, view: View, values: Tensor, requirement: Requirement, batches: Sequence[Batch]) -> None:
-        self.view, self.values, self.requirement, self.batches = view, values, requirement, batches
+    def __init__(self, view: View | None, values: Tensor, requirement: Requirement) -> None:
+        """A tensor with no `view` cannot be walked back."""
+        self.view = view
+        self.values = values
+        self.requirement = requirement
         places = requirement.violations(values).reshape(-1).nonzero()[:, 0].numpy()
         self.bad = places[:: math.ceil(len(places) / _MOST_BAD) or 1]
         """The places of the bad values."""
-        start = Elements.at(view, self.bad)
+        start = Elements.at(view, self.bad) if view else None
         self.routes = routes_of(start) if start and len(self.bad) else []
+
+    @functools.cached_property
+    def bad_values(self) -> Tensor:
+        return self.values.reshape(-1)[self.bad]
 
     @functools.cached_property
     def first_route(self) -> Route | None:
         """The route of the first bad value alone."""
-        start = Elements.at(self.view, self.bad[:1]) if self.routes else None
+        start = Elements.at(self.view, self.bad[:1]) if self.view and self.routes else None
         return routes_of(start)[0] if start else None
 
     @functools.cached_property
     def fields(self) -> list[Field]:
         found: dict[tuple[int, Path], tuple[Batch, list[Arrival]]] = {}
-        for batch, path, arrival in filter(None, (arrival_in_field(route, self.batches) for route in self.routes)):
+        for batch, path, arrival in filter(None, map(arrival_in_field, self.routes)):
             found.setdefault((id(batch), path), (batch, []))[1].append(arrival)
-        return [Field(batch, path, *_joined(arrivals)) for (_, path), (batch, arrivals) in found.items()]
+        return [
+            Field(batch, path, *_joined(arrivals), _sums_of(arrivals)) for (_, path), (batch, arrivals) in found.items()
+        ]
 
     def rows(self, variables: Iterable[tuple[str, Tensor | np.ndarray]]) -> Rows | None:
-        """The earliest variable that they were in, if it has more values than the op was given."""
-        holders = [(name, one) for name, one in variables if _is_readable(one) and math.prod(one.shape) > self._size]
+        """The earliest variable that they were in, if the op was given only some of its rows."""
+        if not self.view:
+            return None
+        holders = [(name, one) for name, one in variables if _is_readable(one) and len(one) > 1]
         reached = [
             (len(arrival.hops), math.prod(holder.shape), -order, name, holder)
             for order, (name, holder) in enumerate(holders)
@@ -156,10 +184,10 @@ class Trace:
         rows = Rows(name, holder, *_joined(arrivals))
         still_there = torch.from_numpy(np.array(rows.array[np.unravel_index(rows.places, rows.array.shape)]))
         is_unchanged = torch.allclose(still_there.double(), rows.values.double(), 0, 0, equal_nan=True)
-        return rows if is_unchanged and len(holder) > 1 and not self._takes_every_row_of(holder) else None
+        return rows if is_unchanged and len(rows_taken(self.view, [holder])[0]) < len(holder) else None
 
-    def lengths(self) -> Iterator[Length]:
-        """Each recent batch with a field as long as these values, if they count up along their last axis."""
+    def lengths(self, batches: Iterable[Batch]) -> Iterator[Length]:
+        """Each of these batches with a field as long as the values, if they count up along their last axis."""
         values, high = self.values, self.requirement.high
         if values.is_floating_point() or not values.dim() or values.max() <= high:
             return
@@ -167,63 +195,25 @@ class Trace:
         row = rows.reshape(-1, count := rows.shape[-1])[rows.argmax() // count]
         if count < _FEWEST_TO_RECOGNISE or not (row.diff() == 1).all():
             return
-        for batch in self.batches:
+        for batch in batches:
             # A language model may be given all but the last token.
             places = (
                 (path, axis)
                 for length in (count, count + 1)
-                for path, field in batch.fields.items()
+                for path, shape in batch.shapes.items()
                 for axis in (1, 0)
-                if field.dim() > 1 and (field.shape[axis], field.shape[1 - axis]) == (length, len(batch.indices))
+                if len(shape) > 1 and (shape[axis], shape[1 - axis]) == (length, batch.size)
             )
             if place := next(places, None):
-                yield Length(batch, *place, batch.fields[place[0]].shape[place[1]] - int(row[-1] - high))
-
-    def columns_of(self, source: Field | Rows, is_fixed: Callable[[Stack], bool]) -> Columns | None:
-        """What the op is given of each row, if the code only moves that, and would take the same part of any row.
-
-        `is_fixed` says whether a cut takes the same part each time.
-        """
-        places, cuts = [], set[Stack]()
-        for route in self._routes_of_all:
-            if arrival := self._unaltered_arrival(source, route):
-                places.append(arrival.places)
-                stations = (*(hop.elements for hop in arrival.hops), arrival.elements)
-                cuts.update(stack for elements in stations for stack in elements.view.cuts)
-            elif route.hops[-1].how is not How.FILLED_IN or not all(map(_only_arranges, route.hops)):
-                return None
-        shape = source.tensor.shape if isinstance(source, Field) else source.holder.shape
-        width = math.prod(shape[1:])
-        if self._size > _MOST_USED:
-            return ALL if places and self._size == self.values.shape[0] * width else None
-        used = np.unique(np.concatenate(places) % width) if places else np.arange(0)
-        shifts = (shift for shift in _SHIFTS if np.array_equal(used, np.arange(width)[shift]))
-        if (shift := next(shifts, None)) and (shift is ALL or width > 2):
-            return shift
-        return used if len(used) and all(map(is_fixed, cuts)) else None
+                yield Length(batch, *place, batch.shapes[place[0]][place[1]] - int(row[-1] - high))
 
     @property
-    def _size(self) -> int:
-        return self.view.region.size
-
-    @functools.cached_property
-    def _routes_of_all(self) -> list[Route]:
-        start = Elements.at(self.view, np.arange(0, self._size, math.ceil(self._size / _MOST_USED)))
-        return routes_of(start) if start else []
-
-    def _takes_every_row_of(self, holder: Tensor | np.ndarray) -> bool:
-        places = [arrival.places for route in self._routes_of_all for arrival in arrivals_in(holder, route)]
-        return bool(places) and len(np.unique(np.concatenate(places) // math.prod(holder.shape[1:]))) == len(holder)
-
-    def _unaltered_arrival(self, source: Field | Rows, route: Route) -> Arrival | None:
-        if isinstance(source, Field):
-            found = arrival_in_field(route, [source.batch])
-            arrival = found[2] if found and found[1] == source.path else None
-            return arrival if arrival and all(map(_only_arranges, arrival.hops)) else None
-        arrivals = list(arrivals_in(source.holder, route))
-        # Choosing rows by an index is how such a loop makes its batches. A mask may be there to leave bad ones out.
-        is_unaltered = arrivals and all(_only_arranges(hop) or _takes_rows(hop) for hop in arrivals[-1].hops)
-        return arrivals[-1] if is_unaltered else None
+    def is_unaltered(self) -> bool:
+        """Whether the first bad value was only moved on its way from a batch or a variable, among all of its row."""
+        route = self.first_route
+        found = arrival_in_field(route) if route else None
+        hops = found[2].hops if found else route.hops[:-1] if route else ()
+        return route is not None and all(_only_arranges(hop) or _takes_rows(hop) for hop in hops)
 
 
 def _only_arranges(hop: Hop) -> bool:
@@ -242,6 +232,11 @@ def _takes_rows(hop: Hop) -> bool:
     return all(one is not None and one.dtype not in (torch.bool, torch.uint8) for one in indices)
 
 
+def _sums_of(arrivals: list[Arrival]) -> tuple[Hop, ...]:
+    hops = (hop for arrival in arrivals for hop in arrival.hops)
+    return tuple(hop for hop in hops if hop.how is How.COMPUTED and hop.write and hop.write.kind is not Kind.COPY)
+
+
 def _joined(arrivals: list[Arrival]) -> tuple[np.ndarray, np.ndarray, Tensor]:
     ids = np.concatenate([one.elements.ids for one in arrivals])
     order = np.argsort(ids)
@@ -253,15 +248,3 @@ def _is_readable(holder: Tensor | np.ndarray) -> bool:
     if isinstance(holder, np.ndarray):
         return holder.ndim > 0 and holder.dtype.kind in "iuf"
     return holder.dim() > 0 and is_followable(holder) and is_real(holder)
-
-
-def is_written_out(codebase: Codebase, cut: Stack) -> bool:
-    """Whether a cut takes the same columns each time, as `x[:, 0]` does and `x[:, step]` does not."""
-    spot = first_outside_torch(cut)
-    code = spot and codebase.at(spot)
-    statement = code.statement_at(spot.span) if spot and code else None
-    for node in ast.walk(statement) if spot and statement else ():
-        if isinstance(node, ast.Subscript) and spot and (node.end_lineno, node.end_col_offset) == spot.span[1::2]:
-            columns = node.slice.elts[1:] if isinstance(node.slice, ast.Tuple) else []
-            return not any(isinstance(part, ast.Name) for column in columns for part in ast.walk(column))
-    return False

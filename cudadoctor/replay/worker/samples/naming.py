@@ -24,6 +24,10 @@ def shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
 
 
+def _is_tokenizer(value: Any) -> bool:
+    return not isinstance(value, Tensor) and is_tokenizer(value)
+
+
 class Namer:
     """Names the samples of one loader."""
 
@@ -39,7 +43,9 @@ class Namer:
         return [
             (name, value)
             for name, value in objects
-            if any(one.may_be_called(value) for one in adapters) or is_instance(value, "fastai.DataLoaders")
+            if any(one.may_be_called(value) for one in adapters)
+            or is_instance(value, "fastai.DataLoaders")
+            or _is_tokenizer(value)
         ]
 
     def expression(self, index: Any) -> str | None:
@@ -89,7 +95,5 @@ class Namer:
     @functools.cached_property
     def tokenizer(self) -> Any:
         """The user's tokenizer, if there is no doubt which."""
-        found = {
-            id(value): value for _, value in self._objects if not isinstance(value, Tensor) and is_tokenizer(value)
-        }
+        found = {id(value): value for _, value in self._objects if _is_tokenizer(value)}
         return next(iter(found.values())) if len(found) == 1 else None

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....advice import Fact
+from ....advice import Evidence, Fact
 from ....own_errors import harmless
 from ....trails import Link, returned_trail
+from ..current import PASS
 from ..following import Hop, How, Route, Story
 from ..following.kinds import Kind
 from ..following.story import is_a_constant, position_text, value_text
 from ..loaders import Batch, Feed, Path
 from ..loaders.fields import field_text
 from .datasets import unwrapped
+from .owners import Blame, reading
 from .rereading import Rereading
 from .sources import Arrival, Length, Rows, arrival_in_field, arrivals_in
-from .suspects import Suspects
 
 
 class Trail(NamedTuple):
@@ -30,52 +32,55 @@ class Trail(NamedTuple):
     made_in: list[CodeType]
 
 
-def value_trail(suspects: Suspects) -> Trail:
-    teller = _Teller(suspects)
+def value_trail(evidence: Evidence, blame: Blame, name_of: Callable[[Any], str | None]) -> Trail:
+    """`name_of` gives the code for a sample of the blame's source, by its index."""
+    teller = _Teller(evidence, blame, name_of)
     with harmless():
-        if route := suspects.trace.first_route:
+        if route := blame.trace.first_route:
             teller.tell(route)
     return Trail(teller.story.links, teller.facts, teller.made_in)
 
 
 class _Teller:
-    def __init__(self, suspects: Suspects) -> None:
-        self._suspects = suspects
-        self.story = Story(suspects.evidence)
+    def __init__(self, evidence: Evidence, blame: Blame, name_of: Callable[[Any], str | None]) -> None:
+        self._evidence = evidence
+        self._blame = blame
+        self._name_of = name_of
+        self.story = Story(evidence)
         self.facts: set[Fact] = set()
         self.made_in: list[CodeType] = []
 
     def tell(self, route: Route) -> None:
-        source = self._suspects.source
-        if found := arrival_in_field(route, self._suspects.trace.batches):
+        source = self._blame.source
+        if found := arrival_in_field(route):
             self._through_the_batch(route, *found)
         elif isinstance(source, Rows) and (arrivals := list(arrivals_in(source.holder, route))):
             arrival = arrivals[-1]
             self._go_to(arrival)
             element = source.name + position_text(arrival.places[0], source.holder.shape)
-            is_named = self._suspects.name_of(0) is not None
+            is_named = self._name_of(0) is not None
             self.story.say(f"{value_text(arrival.elements)} is `{element}`{'' if is_named else ' in the replay'}.")
             self._before_the_data(route.hops[len(arrival.hops) :], source.name)
         else:
             self._finish(route.hops)
         if isinstance(source, Length):
-            length = source.batch.fields[source.path].shape[source.axis]
+            length = source.batch.shapes[source.path][source.axis]
             self.story.say(f"On axis {source.axis}, {field_text(source.path)} is {length:,} long.")
 
     def _through_the_batch(self, route: Route, batch: Batch, path: Path, arrival: Arrival) -> None:
         self._go_to(arrival)
-        position = position_text(arrival.places[0], batch.views[path].region.shape)
+        position = position_text(arrival.places[0], batch.shapes[path])
         place = f"`{position}` of {field_text(path)}" if position else field_text(path)
-        self.story.say(f"{value_text(arrival.elements)} is {place}.", tuple(one for one in batch.stack if one.is_users))
+        self.story.say(f"{value_text(arrival.elements)} is {place}.", batch.epoch.stack)
         if not batch.indices:
             return self._before_the_data(route.hops[len(arrival.hops) :])
-        feed, places, owner = batch.epoch.feed, arrival.places, self._suspects.owners.get(0)
+        feed, places, owner = batch.epoch.feed, arrival.places, self._blame.owner_of(0, or_suspect=True)
         assert feed
         indices = batch.indices
-        if feed.stacks and batch.fields[path].shape[:1] == (len(indices),):
-            row, places = np.divmod(places, batch.fields[path].shape[1:].numel())
+        if feed.stacks and batch.shapes[path][:1] == (len(indices),):
+            row, places = np.divmod(places, math.prod(batch.shapes[path][1:]))
             indices = [indices[row[0]]]
-        with self._suspects.reading():
+        with reading(batch):
             again = Rereading(feed, indices)
         inside = next(iter(again.routes(path, places, arrival.elements.values)), None)
         reached = again.sample_on(inside) if inside else None
@@ -101,7 +106,7 @@ class _Teller:
         *_, (dataset, _) = unwrapped(feed.dataset, index)
         if function := getattr(type(dataset).__getitem__, "__code__", None):
             keys = [key for key in path if feed.stacks or type(key) is str]  # another collate may change the order
-            self.story.links += returned_trail(self._suspects.evidence.codebase, function, keys, value)
+            self.story.links += returned_trail(self._evidence.codebase, function, keys, value)
 
     def _go_to(self, arrival: Arrival) -> None:
         self.story.go_through(arrival.hops, arrival.elements)
@@ -113,7 +118,7 @@ class _Teller:
         self.story.finish(hops)
         if write := hops[-1].write:
             self.made_in = [] if write.kind is Kind.FROM_PYTHON else [spot.code for spot in write.stack]
-        if is_a_constant(hops) and self._suspects.trace.batches:  # with no batches, that is how the data is made
+        if is_a_constant(hops) and PASS.batches:  # with no batches, that is how the data is made
             self.facts.add(Fact.FILLED_IN)
 
     def _before_the_data(self, hops: Sequence[Hop], variable: str | None = None) -> None:
@@ -121,9 +126,9 @@ class _Teller:
         if hops[-1].write or len(hops) > 1 or (not variable and self.story.has_name(hops[-1].elements)):
             self.story.finish(hops)
         elif variable:
-            self.story.links += self._suspects.evidence.lines_that_made(variable)
+            self.story.links += self._evidence.lines_that_made(variable)
 
     def _sample_text(self, index: object) -> str:
-        name = self._suspects.name_of(index)
-        about = bad.about if (bad := self._suspects.found.get(index)) else None
+        name = self._name_of(index)
+        about = next((owner.about for owner in self._blame.owners if owner.index == index), None)
         return (f"`{name}`" if name else f"item {index!r} of the loader's dataset") + (f" (`{about}`)" if about else "")

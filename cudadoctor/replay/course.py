@@ -1,0 +1,323 @@
+"""The course of a replay: which pass comes next, and what the passes so far have established. It runs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..remarks import Topic
+from ..report import Finding
+from .job import FULL, SCAN, TRACE, Batches, Plan, Purpose, Reads
+from .result import Result
+
+QUICK_SECONDS = 60
+"""A clean scan is followed by the full replay if that should take no longer."""
+_OVERRUN = 1.25
+READING_SECONDS = 10
+"""How long a replay with no option goes on through the dataset that failed."""
+FINISHING_SECONDS = 120
+"""How long the others go on starting passes for batches that a loop has not got to."""
+
+_ADVICE = ("hint", "cause", "explanation", "guess", "fix", "comparisons")
+
+
+class Question(NamedTuple):
+    """What a replay is asked, and what is known beforehand."""
+
+    reads: Reads = Reads.ONE
+    can_scan: bool = True
+    is_rerun: bool = False
+    """Whether the GPU has failed on these very steps."""
+    expected: Finding | None = None
+    """What it failed on."""
+    shortcut: Batches | None = None
+
+
+class Outcome(NamedTuple):
+    """One pass that has run."""
+
+    plan: Plan
+    result: Result
+    seconds: float = 0.0
+
+
+Outcomes = Sequence[Outcome]
+
+
+def next_pass(question: Question, outcomes: Outcomes) -> Plan | None:
+    """The pass to run after these, or None if the replay is over."""
+    if not outcomes:
+        return _shortcut(question) or _from_the_start(question)
+    if not _established(question, outcomes) and (closer := _closer_look(question, outcomes)):
+        return closer
+    known = conclusion(question, outcomes)
+    if not known or known.why_stopped:
+        return None
+    return (
+        _in_full(question, outcomes, known)
+        or _tracing(outcomes, known)
+        or _reading(question, outcomes, known)
+        or _advising(outcomes, known)
+    )
+
+
+def conclusion(question: Question, outcomes: Outcomes) -> Result | None:
+    """All that these passes have established, as one result."""
+    known = None
+    for count, (plan, *_) in enumerate(outcomes, 1):
+        if result := _established(question, outcomes[:count]):
+            known = _joined(known, plan, result) if known and plan.purpose is not Purpose.FIND else result
+    return known
+
+
+def is_worth_going_on(question: Question, outcomes: Outcomes) -> bool:
+    """Whether the last pass, which has found a fault and is still running, should go on through the data."""
+    if not _established(question, outcomes):
+        return False
+    plan, result, _ = outcomes[-1]
+    return plan.method == TRACE or plan.known_fault is not None or not _is_replaced_by_its_trace(result)
+
+
+# Finding.
+
+
+def _from_the_start(question: Question) -> Plan:
+    expects_nan = question.expected is not None and question.expected.kind == "nonfinite"
+    method = TRACE if expects_nan else SCAN if question.can_scan else FULL
+    return Plan(method=method, reading_seconds=READING_SECONDS if question.reads is Reads.ONE else None)
+
+
+def _shortcut(question: Question) -> Plan | None:
+    plan = _from_the_start(question)
+    if question.shortcut and question.expected and question.reads is Reads.ONE and plan.method == SCAN:
+        return plan._replace(first_batches=[question.shortcut])
+    return None
+
+
+def _established(question: Question, outcomes: Outcomes) -> Result | None:
+    """The result of the last pass, if it can be trusted."""
+    plan, result, _ = outcomes[-1]
+    expected = question.expected if plan.purpose is Purpose.FIND else None
+    if result.wants_to_write or (result.is_given_up and plan.purpose is not Purpose.READ):
+        return None
+    if plan.known_fault:
+        return result
+    if plan.opposite:
+        return _confirmed(_before_the_confirming(outcomes).result, plan, result)
+    if plan.takes_a_shortcut:
+        return result if expected and _has_the_fault(result, expected) else None
+    if plan.method == SCAN and not _may_be_right(plan, result, expected):
+        return None
+    return None if _needs_confirming(question, plan, result) else result
+
+
+def _may_be_right(plan: Plan, scan: Result, expected: Finding | None) -> bool:
+    """Whether a scan's result is of a kind that its placeholders and its skipping cannot have caused."""
+    if scan.ran_to_its_end:
+        return not (expected and scan.skipped_modules)
+    if not scan.findings or scan.findings[0].kind not in ("index", "range"):
+        return False
+    return not expected or scan.findings[0].same_fault(expected)
+
+
+def _needs_confirming(question: Question, plan: Plan, result: Result) -> bool:
+    """Whether made-up values that Python has read may have decided the result."""
+    if not result.read_placeholders:
+        return False
+    if result.findings:
+        return not (plan.method == SCAN and plan.purpose is Purpose.FIND and question.expected)
+    # A made-up loss can end a loop early.
+    is_the_last_word = plan.purpose is Purpose.FIND and not _must_run_in_full(question, result)
+    is_partial = result.ran_to_its_end and not result.saw_every_batch and question.reads is not Reads.DATA_ONLY
+    return plan.method == SCAN and is_the_last_word and is_partial
+
+
+def _confirmed(first: Result, plan: Plan, again: Result) -> Result | None:
+    """The result that holds under both readings of the placeholders."""
+    if not first.findings:
+        return max(first, again, key=lambda one: sum(one.checked.values())) if again.ran_to_its_end else None
+    fault = first.findings[0]
+    if _has_the_fault(again, fault) and plan.takes_a_shortcut:
+        findings = [replace(again.findings[0], call=fault.call)]
+        readout = again.readout.after(first.readout)
+        return replace(first, findings=findings, readout=replace(readout, was_altered=False))
+    if _has_the_fault(again, fault) and again.findings[0].call == fault.call:
+        return again
+    if plan.method == SCAN or plan.takes_a_shortcut:
+        return None
+    return replace(first, findings=[], why_stopped=Topic.VALUES_NEEDED(names=first.stand_ins))
+
+
+def _closer_look(question: Question, outcomes: Outcomes) -> Plan | None:
+    """The pass that follows one which cannot be trusted."""
+    plan, result, _ = outcomes[-1]
+    if result.is_given_up:
+        return None
+    if result.wants_to_write:
+        return plan._replace(copied_databases=[*plan.copied_databases, result.wants_to_write])
+    if plan.takes_a_shortcut and plan.method == SCAN and _needs_values(result) and not plan.opposite:
+        return plan._replace(method=FULL, can_scan=False)
+    if plan.takes_a_shortcut:
+        return plan._replace(first_batches=(), method=plan.method if plan.opposite else SCAN)
+    if plan.opposite:
+        plan, result, _ = _before_the_confirming(outcomes)
+    elif plan.method != SCAN or _may_be_right(
+        plan, result, question.expected if plan.purpose is Purpose.FIND else None
+    ):
+        is_a_loss = any(finding.op == "backward" for finding in result.findings[:1])
+        has_a_shortcut = result.shortcut and question.reads is Reads.ONE and plan.purpose is Purpose.FIND
+        first_batches = [result.shortcut] if result.shortcut and has_a_shortcut else plan.first_batches
+        return plan._replace(opposite=True, ends_at_nan_loss=is_a_loss, first_batches=first_batches, patience=None)
+    if result.skipped_modules and not _needs_values(result):
+        return plan._replace(skips_modules=False)
+    return plan._replace(method=FULL, can_scan=not _needs_values(result))
+
+
+def _in_full(question: Question, outcomes: Outcomes, known: Result) -> Plan | None:
+    """The full replay after a clean scan, where that is needed or quick."""
+    plan = outcomes[-1].plan
+    if plan.purpose is not Purpose.FIND or plan.method != SCAN or known.findings or question.reads is Reads.DATA_ONLY:
+        return None
+    if not (_must_run_in_full(question, known) or known.full_seconds <= QUICK_SECONDS):
+        return None
+    patience = None if question.is_rerun else QUICK_SECONDS * _OVERRUN
+    return plan._replace(method=FULL, opposite=False, patience=patience)
+
+
+def _must_run_in_full(question: Question, scan: Result) -> bool:
+    return question.is_rerun or scan.saw_nan_data
+
+
+def _before_the_confirming(outcomes: Outcomes) -> Outcome:
+    return next(one for one in reversed(outcomes) if not one.plan.opposite)
+
+
+def _has_the_fault(result: Result, fault: Finding) -> bool:
+    return any(own.same_fault(fault) and own.line == fault.line for own in result.findings[:1])
+
+
+def _needs_values(scan: Result) -> bool:
+    return scan.why_stopped is not None and Topic.VALUES_NEEDED.is_of(scan.why_stopped)
+
+
+# Explaining.
+
+
+def _tracing(outcomes: Outcomes, known: Result) -> Plan | None:
+    """The pass that follows a NaN back to where it began."""
+    nan = next((finding for finding in known.findings if finding.kind == "nonfinite"), None)
+    if not nan or known.method != FULL or any(one.plan.method == TRACE for one in outcomes):
+        return None
+    return outcomes[-1].plan._replace(
+        purpose=Purpose.EXPLAIN,
+        method=TRACE,
+        ledger=None,
+        opposite=False,
+        patience=None,
+        ends_at_nan_loss=nan.op == "backward",
+        known_fault=nan.kind,
+    )
+
+
+def _advising(outcomes: Outcomes, known: Result) -> Plan | None:
+    """The pass that meets the fault once more, if it took several to read its dataset. The advice needs all of that."""
+    last = outcomes[-1].plan
+    failing = known.readout.failing
+    if not (failing and last.purpose is Purpose.READ and last.known_fault and last.first_batches):
+        return None
+    plan, first, _ = next(one for one in outcomes if one.result.readout.failing)
+    if _is_read(first, failing.dataset) or not _is_read(known, failing.dataset):
+        return None
+    return plan._replace(purpose=Purpose.EXPLAIN, ledger=known.readout.packed, known_fault=last.known_fault)
+
+
+def _is_read(result: Result, dataset: str) -> bool:
+    entry = result.readout.entries.get(dataset)
+    return entry is not None and entry.is_read
+
+
+def _is_replaced_by_its_trace(result: Result) -> bool:
+    return any(one.kind == "nonfinite" and one.op != "backward" for one in result.findings[:1])
+
+
+def _added_to(finding: Finding, plan: Plan, again: Finding) -> Finding:
+    """A finding with what a later pass knows of it: where its NaN began, its sample, or advice from all the data."""
+    if finding.origin:
+        return finding
+    if plan.method == TRACE:
+        return again
+    names = [*_ADVICE] if plan.only_advises or not plan.first_batches else []
+    if finding.index is None:
+        names += ["sample", "dataset", "index"]
+    return replace(finding, **{name: getattr(again, name) for name in names})
+
+
+def _joined(known: Result, plan: Plan, result: Result) -> Result:
+    """A result with what a later pass has added to it."""
+    readout = known.readout if plan.ends_at_nan_loss or plan.only_advises else result.readout.after(known.readout)
+    if plan.known_fault:
+        findings = [
+            _added_to(one, plan, result.findings[0]) if _has_the_fault(result, one) else one for one in known.findings
+        ]
+        return replace(known, findings=findings, readout=readout)
+    found = [one for one in result.findings if not any(map(one.same_fault, known.findings))]
+    if not found:
+        return replace(known, readout=readout)
+    # The code stops at an error, and goes on past a NaN loss.
+    errors = [one for one in known.findings if one.value is None]
+    losses = [one for one in known.findings if one.value is not None]
+    is_out_of_reach = known.readout.is_of_the_whole_run and not errors
+    return replace(result, findings=[*errors, *found, *losses], is_out_of_reach=is_out_of_reach, readout=readout)
+
+
+# Reading.
+
+
+def _reading(question: Question, outcomes: Outcomes, known: Result) -> Plan | None:
+    """The pass that reads what the others have left, while that adds to the ledger and there is time."""
+    readout = known.readout
+    last = outcomes[-1].plan
+    was_reading = last.purpose is Purpose.READ
+    was_finishing = was_reading and bool(last.first_batches)
+    is_given_up = was_reading and last.patience is not None and not readout.packed
+    plan = _plan_for_reading(question, outcomes, known)
+    if not plan or last.only_advises or is_given_up:
+        return None
+    before = conclusion(question, outcomes[:-1]) if was_reading else None
+    has_gained = not before or readout.amount > before.readout.amount
+    in_full = plan._replace(method=FULL, can_scan=False)
+    if readout.is_cut_off and plan.known_fault and (has_gained or plan.can_scan):
+        return (plan if has_gained else in_full)._replace(first_batches=readout.left if was_finishing else ())
+    if readout.has_doubt and plan.cuts_epochs and not was_finishing:
+        return plan._replace(cuts_epochs=False, ledger=None)
+    if readout.error and plan.method == SCAN and question.reads is not Reads.ONE and not readout.reached_the_end:
+        return in_full._replace(patience=QUICK_SECONDS * _OVERRUN)  # made-up values may have caused it
+    if readout.left and (has_gained or not was_finishing):
+        return plan._replace(first_batches=readout.left)
+    if readout.left and plan.cuts_epochs:  # cutting the other loops short may have kept the code from this one
+        return plan._replace(first_batches=readout.left, cuts_epochs=False)
+    return None
+
+
+def _plan_for_reading(question: Question, outcomes: Outcomes, known: Result) -> Plan | None:
+    """A pass that goes on with the ledger, unless there is nothing to read or no time for it."""
+    last = outcomes[-1].plan
+    fault = next((one for one in known.findings if one.value is not None and one.op != "backward"), None)
+    can_scan = all(one.plan.can_scan for one in outcomes)
+    plan = Plan(
+        Purpose.READ,
+        method=SCAN if can_scan and (fault or question.can_scan) else FULL,
+        skips_modules=last.skips_modules,
+        can_scan=can_scan,
+        copied_databases=last.copied_databases,
+        cuts_epochs=all(one.plan.cuts_epochs for one in outcomes),
+        ledger=known.readout.packed,
+        known_fault=fault.kind if fault else None,
+    )
+    if question.reads is not Reads.ONE:
+        finishing = (one.seconds for one in outcomes if one.plan.purpose is Purpose.READ and one.plan.first_batches)
+        return plan if sum(finishing) < FINISHING_SECONDS else None
+    spent = (one.seconds if one.plan.purpose is Purpose.READ else one.result.readout.seconds for one in outcomes)
+    seconds = READING_SECONDS - sum(spent)
+    return plan._replace(reading_seconds=seconds) if known.readout.failing and seconds > 0 else None

@@ -1,0 +1,249 @@
+"""From a pass's first fault to its finding: the trails, the samples behind it, and then advice from all the data."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from torch import Tensor
+
+from ....advice import Evidence, HeldSize, MadeSize, Passed, Population, advise, explain
+from ....advice.names import instances
+from ....own_errors import harmless
+from ....report import BadSample
+from ....rules import Requirement
+from ....rules.tally import Tally
+from ....trails import first_outside_torch
+from ...job import Batches
+from ..current import PASS
+from ..following import View, is_followable
+from ..loaders import Epoch, given_in
+from ..loaders.fields import field_text
+from ..samples import Blame, Field, Length, Owner, Rows, Trace, blame_for, value_trail
+from ..samples.datasets import Concatenation, Tensors, adapter_for, unwrapped
+from .culprits import Culprits
+from .directory import Ledger
+from .loops import Loop
+from .steps import Check, Key, Step
+
+_FINITE = Requirement("input", -sys.float_info.max, math.inf, finite=True)
+_FEWEST_FOR_A_SHORTCUT = 200
+
+
+class Fault(NamedTuple):
+    """A bad value that an op was given."""
+
+    check: Check
+    namespace: Callable[[], dict[str, Any]]
+    evidence: Callable[[], Evidence]
+    """It must first be called while the op's frames are running."""
+    drawn_by: str | None = None
+    nan_in: View | None = None
+    """The field of a batch in which a NaN came, which may be many ops before the fault."""
+
+
+class FirstFault:
+    """A finding, which gets its sample and its advice as those become known."""
+
+    def __init__(
+        self,
+        evidence: Evidence,
+        blame: Blame,
+        culprits: Culprits | None,
+        key: Key | None = None,
+        drawn_by: str | None = None,
+    ) -> None:
+        self.key = key
+        self.shown: list[str] = []
+        """The rows of the ledger that its table has."""
+        self.evidence = evidence
+        self.blame = blame
+        self.culprits = culprits
+        self.step = cast("Step | None", getattr(blame.source, "batch", None))
+        self._is_told = False
+        self._drawn_by = drawn_by
+        self._is_of_the_op = blame.trace.requirement is evidence.requirement
+        self._column: Tensor | np.ndarray | None = None
+
+    def follow(self) -> None:
+        """Gives the evidence the value's trail, and the finding its batch and its samples."""
+        evidence = self.evidence
+        blame = self.blame
+        evidence.value_links, evidence.facts, evidence.made_in = value_trail(evidence, blame, self._name_of)
+        may_find_more = bool(blame.owners) or blame.needs_trials
+        evidence.has_census = may_find_more and self.culprits is not None and (not self.step or bool(self.step.indices))
+        self._column = _column_of(blame) if blame.owners and blame.trace.is_unaltered else None
+        self.name_samples(self.step, blame.owner_of)
+
+    def explain(self, loops: Sequence[Loop]) -> None:
+        evidence = self.evidence
+        whole = [length for batches in PASS.plan.first_batches for length in batches.passed]
+        others = [loop for loop in loops if self.step and loop.split is not self.step.loop.split]
+        passed = {loop.split: loop.epoch for loop in others if self.key and loop.has_passed(self.key, whole)}
+        evidence.passed = [Passed(epoch.dataset, epoch.length or epoch.batches) for epoch in passed.values()]
+        if isinstance(evidence.size_origin, HeldSize):
+            evidence.size_origin = _as_a_fields(evidence.size_origin, evidence.size)
+        explain(evidence)
+
+    def name_samples(self, step: Step | None, owner_of: Callable[[int], Owner | None]) -> None:
+        """`owner_of` gives the owner of a bad value, by its number."""
+        finding = self.evidence.finding
+        if step and step.number:
+            finding.batch = step.number
+            finding.epoch = step.epoch.number
+        if first := owner_of(0):
+            culprits = self._culprits_of(first)
+            finding.dataset, finding.index, finding.sample = culprits.place_of(
+                first.index, first, self._epoch_of(first)
+            )
+        owners = {number: owner_of(number) for number in range(len(finding.elements)) if self._is_of_the_op}
+        names = {owner: self._names_of(owner) for owner in set(owners.values()) if owner}
+        for number, element in enumerate(finding.elements):
+            element.update({"batch": finding.batch} if finding.batch else {})
+            element.update(names.get(owners.get(number), {}))  # type: ignore[arg-type]
+        self.shown = [repr(owner.index) for owner in names if self._culprits_of(owner) is self.culprits]
+
+    def _names_of(self, owner: Owner) -> dict[str, str]:
+        place = self._culprits_of(owner).place_of(owner.index, owner, self._epoch_of(owner))
+        return {key: name for key, name in [("sample", place.expression), ("about", owner.about)] if name}
+
+    def take_trials(self, step: Step, owners: list[Owner]) -> None:
+        """Names the samples that the trials of its step have shown. The longest has every one of the bad positions."""
+        self.step = step
+        self.culprits = step.loop.culprits
+        ranked = sorted(owners, key=lambda owner: -owner.count)
+        elements = self.evidence.finding.elements
+        by_trail = self.blame.owner_of
+
+        def owner_of(number: int) -> Owner | None:
+            holders = (
+                [one for one in ranked if elements[number]["value"] in one.values + one.stored] if elements else []
+            )
+            holders = [one for one in holders if number in one.ids] or holders
+            is_certain = len(holders) == 1 or any(isinstance(one.source, Length) for one in holders)
+            return by_trail(number) or (holders[0] if is_certain else None)
+
+        self.name_samples(step, owner_of)
+
+    def tell(self, loops: Sequence[Loop]) -> None:
+        """Gives the caller its result, or else what has been added to the finding since."""
+        finding = self.evidence.finding
+        if self._is_told:
+            PASS.send("finding", finding=dataclasses.asdict(finding))
+            return
+        self._is_told = True
+        PASS.found(finding, self._drawn_by, self._shortcut(loops))
+
+    def _shortcut(self, loops: Sequence[Loop]) -> Batches | None:
+        step = self.step
+        is_far = PASS.batches >= _FEWEST_FOR_A_SHORTCUT
+        if not (is_far and step and step.number and step.indices and all(type(one) is int for one in step.indices)):
+            return None
+        passed = [one.epoch.length or 0 for one in loops if one.rounds and one.split is not step.loop.split]
+        return Batches(step.loop.split.samples or 0, [step.indices], None, step.number, step.epoch.number, passed)
+
+    def advise(self, ledger: Ledger) -> None:
+        """Gives the finding the comparisons and the cause that follow from all the data, if that has been read."""
+        population = _population(ledger, self.evidence.requirement) if self.evidence.has_census else None
+        if not population:
+            return
+        whole = self.evidence.with_population(population)
+        if (column := self._column) is not None:
+            variables = instances(whole.namespace, object, depth=0)
+            whole.column = next((name for name, one in variables if one is column), None)
+            if isinstance(column, Tensor) and is_followable(column) and (writes := View.of(column).past.writes):
+                whole.column_made_at = first_outside_torch(writes[-1].stack)
+        advise(whole)
+        self.tell(loops=())
+
+    def _name_of(self, index: Any) -> str | None:
+        like = self.blame.owner_of(0, or_suspect=True)
+        epoch = self.step.epoch if self.step else None
+        return self.culprits.place_of(index, like, epoch).expression if self.culprits else None
+
+    def _step_of(self, owner: Owner) -> Step | None:
+        return cast(Step, owner.source.batch) if isinstance(owner.source, Field) else self.step
+
+    def _epoch_of(self, owner: Owner) -> Epoch | None:
+        step = self._step_of(owner)
+        return step.epoch if step else None
+
+    def _culprits_of(self, owner: Owner) -> Culprits:
+        step = self._step_of(owner)
+        culprits = step.loop.culprits if step else self.culprits
+        assert culprits
+        return culprits
+
+
+def follow_nan(evidence: Evidence, field: View, is_a_fault: bool = False) -> None:
+    """Names the sample in which a NaN came. With `is_a_fault`, an op has refused that NaN, so the sample is bad."""
+    with harmless():
+        if (values := field.whole()) is not None:
+            blame = blame_for(Trace(field, values, _FINITE), (), lambda trace: None)
+            step = cast("Step | None", getattr(blame.source, "batch", None))
+            for owner in blame.owners if step and is_a_fault else ():
+                step.loop.culprits.add(owner, step.epoch)  # type: ignore[union-attr]
+            FirstFault(evidence, blame, step.loop.culprits if step else None).follow()
+            evidence.has_census = False
+
+
+def _population(ledger: Ledger, requirement: Requirement | None) -> Population | None:
+    """What the failed check was given, in each split that has been read. A part can mislead, as many are sorted."""
+    split = ledger.splits.get(ledger.failing or "")
+    key = ledger.key
+    if not (split and key and requirement and split.bad and split.is_read and split.has_one_limit(key)):
+        return None
+    others = [one for one in ledger.splits.values() if one is not split and one.is_read]
+    alike = [(one, seen) for one in others for own, seen in one.checks.items() if own.is_like(key) and seen.histogram]
+    parts = {split: split.checks[key], **dict(alike)}
+    histograms = [seen.histogram.counts() for seen in parts.values() if seen.histogram]
+    if len(histograms) < len(parts) or key.requirement != requirement:
+        return None
+    total: collections.Counter[int] = collections.Counter()
+    for histogram in histograms:
+        total.update(histogram)
+    counts = dict(sorted(total.items()))
+    legal = {value: count for value, count in counts.items() if requirement.allows(value)}
+    illegal = {value: count for value, count in counts.items() if value not in legal}
+    tally = Tally(min(counts), max(counts), is_whole=True, legal=legal, illegal=illegal)
+    bad: dict[object, BadSample] = {}
+    for one in parts:
+        own = (sample for sample in one.bad.values() if not illegal.keys().isdisjoint(sample.values))
+        bad |= {(sample.dataset, sample.index): sample for sample in own}
+    is_one_each = total.total() <= sum(seen.samples for seen in parts.values())
+    samples = int(split.checks[key].rows.sum()) if len(parts) == 1 else None
+    return Population(tally, [sample.sample for sample in bad.values()], samples, is_one_each)
+
+
+def _column_of(blame: Blame) -> Tensor | np.ndarray | None:
+    """The tensor that is the failed field of all the data, if there is one and the op gets each of its rows whole."""
+    source = blame.source
+    if not isinstance(source, (Field, Rows)):
+        return None
+    width = math.prod((source.holder.shape if isinstance(source, Rows) else source.shape)[1:])
+    if isinstance(source, Rows):
+        return source.holder if blame.trace.values.shape[1:].numel() == width else None
+    if not source.batch.indices or blame.trace.values.numel() != width * source.batch.size:
+        return None
+    datasets = [adapter_for(dataset) for dataset, _ in unwrapped(source.feed.dataset, source.batch.indices[0])]
+    innermost = datasets[-1]
+    if isinstance(innermost, Tensors) and not any(isinstance(one, Concatenation) for one in datasets):
+        return innermost.tensor_of(source.feed, source.path)
+    return None
+
+
+def _as_a_fields(origin: HeldSize, size: int) -> MadeSize | HeldSize:
+    """The origin of a size, told as the batch's if it is a field's."""
+    storage = origin.storage()
+    for given in given_in(storage) if storage is not None else ():
+        axes = list(zip(given.region.shape, given.region.strides))
+        if (size, origin.stride) in axes:
+            return MadeSize(
+                given.batch.epoch.stack, axes.index((size, origin.stride)), len(axes), field_text(given.path)
+            )
+    return origin
