@@ -79,11 +79,6 @@ class Census:
     is_random: bool = False
     dataset: str | None = None
 
-    @property
-    def has_more(self) -> bool:
-        """Whether some of its samples were not read, or are not listed."""
-        return not self.is_complete or len(self.rows) < self.further
-
     def __str__(self) -> str:
         return words.census_text(self)
 

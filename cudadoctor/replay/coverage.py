@@ -51,7 +51,7 @@ def tell_what_is_left(tell: Teller, readout: Readout, reads: Reads, command: str
     if names := [*unread, *(elsewhere if entries else ())]:
         tell.note(Topic.SPLITS_NOT_READ(names=names, command=None))
     if reads == Reads.ONE:
-        if (census and census.has_more) or not all(entry.is_read for entry in entries):
+        if any(not entry.is_read or len(entry.bad) > MAX_ELEMENTS for entry in entries):
             tell.note(Topic.MORE_TO_READ(command=command))
         return
     if readout.left:
@@ -89,7 +89,8 @@ def _distinct(samples: list[BadSample]) -> list[BadSample]:
 
 def _census(entry: Entry, failing: Failing, most: int | None) -> Census:
     shown = set(failing.shown)
-    further = [sample for row, sample in entry.bad.items() if row not in shown]
+    # The table of elements has the finding's valid range beside each row.
+    further = [sample for row, sample in entry.bad.items() if row not in shown] if failing.has_one_range else []
     with_value = collections.Counter(value for sample in entry.bad.values() for value in sample.values)
     return Census(
         samples=entry.checked if entry.samples is None else entry.samples,

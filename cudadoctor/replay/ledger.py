@@ -42,6 +42,8 @@ class Failing(NamedTuple):
     longest_allowed: int | None = None
     counts: list[tuple[int, int]] | None = None
     """Each value that the failed check was given, and how often, if they are few."""
+    has_one_range: bool = True
+    """Whether every check that it has failed takes the same values as the finding's."""
 
 
 class Underway(NamedTuple):

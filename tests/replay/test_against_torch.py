@@ -139,7 +139,7 @@ class Program:
         return bad, counts
 
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "60").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "150").split(":")))
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 8)) for seed in SEEDS])

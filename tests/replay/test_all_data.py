@@ -86,6 +86,24 @@ def test_rows_that_the_run_leaves_out(kernel, cell):
     assert "would not reach" in kernel.shown.text
 
 
+def test_rows_that_the_run_leaves_out_meet_a_check_that_starts_later(kernel):
+    kernel.must(DATA, "Y[197] = 2; Y[:197] %= 2; Y[198:] = 0")
+    cell = """
+for epoch in range(3):
+    for x, y in DataLoader(dataset, 16, drop_last=True):
+        step(x, y)
+        if epoch == 2: F.one_hot(y.cuda(), 2)
+"""
+    report = kernel.check(cell, "--data-only")
+    assert coverage(report) == [("dataset", 200, 200, 1)] and column(kernel) == [197]
+
+
+def test_a_value_of_another_check_is_not_shown_beside_the_findings_range(kernel):
+    kernel.must(DATA, "Y[3] = 7; kinds = torch.zeros_like(Y); kinds[150] = 2; both = TensorDataset(X, Y, kinds)")
+    report = kernel.check("for x, y, kind in DataLoader(both, 8): step(x, y); F.one_hot(kind.cuda(), 2)", "--all")
+    assert column(kernel) == [3, 150] and report["findings"][0]["census"]["rows"] == []
+
+
 def test_a_sampler_keeps_it_to_its_own_rows(kernel):
     kernel.must(DATA, "Y[199] = 99")
     cell = "fit(DataLoader(dataset, 8, sampler=SubsetRandomSampler(range(100))), steps=4)"

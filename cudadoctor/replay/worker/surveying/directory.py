@@ -24,6 +24,7 @@ from ..samples.datasets import Adapter, Selection, adapter_for, identity_of, ins
 from ..samples.labels import Labels, users_frames, variables_of
 from .culprits import Culprits
 from .loops import Loop
+from .remainder import remainder_of
 from .splits import Split
 from .steps import Key
 from .trials import Inquiry, Request
@@ -217,7 +218,7 @@ def _left_by(loops: list[Loop]) -> list[Batches]:
     """Rows that several loops could take go to the one that takes the most steps."""
     taken = {loop.split: np.zeros(len(loop.split.rows), bool) for loop in loops}
     listed = sorted((loop for loop in loops if loop.split.is_listed), key=lambda loop: -loop.steps)
-    return [batches for loop in listed if (batches := loop.left(taken[loop.split]))]
+    return [batches for loop in listed if (batches := remainder_of(loop, taken[loop.split]))]
 
 
 def _length_of(dataset: Any) -> int | None:

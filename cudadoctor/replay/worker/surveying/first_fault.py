@@ -98,9 +98,8 @@ class FirstFault:
             finding.epoch = step.epoch.number
         if first := owner_of(0):
             culprits = self._culprits_of(first)
-            finding.dataset, finding.index, finding.sample = culprits.place_of(
-                first.index, first, self._epoch_of(first)
-            )
+            place = culprits.place_of(first.index, first, self._epoch_of(first))
+            finding.dataset, finding.index, finding.sample = place
         owners = {number: owner_of(number) for number in range(len(finding.elements)) if self._is_of_the_op}
         names = {owner: self._names_of(owner) for owner in set(owners.values()) if owner}
         for number, element in enumerate(finding.elements):
@@ -121,9 +120,7 @@ class FirstFault:
         by_trail = self.blame.owner_of
 
         def owner_of(number: int) -> Owner | None:
-            holders = (
-                [one for one in ranked if elements[number]["value"] in one.values + one.stored] if elements else []
-            )
+            holders = [one for one in ranked if elements and elements[number]["value"] in one.values + one.stored]
             holders = [one for one in holders if number in one.ids] or holders
             is_certain = len(holders) == 1 or any(isinstance(one.source, Length) for one in holders)
             return by_trail(number) or (holders[0] if is_certain else None)

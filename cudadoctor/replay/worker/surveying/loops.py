@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import collections
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...job import Batches
 from ..loaders import Draw, Drawn, Epoch, unwatched
 from ..samples import Blame, Field, Owner
 from .culprits import Culprits
 from .splits import Row, with_room
 from .steps import Check, Key, Step
 from .supply import Supply
-from .trials import Experience, Inquiry, Request, filled
+from .trials import Experience, Inquiry, Request
 
 STREAM_BOUND = 100_000
 _STEPS_IN_A_SHORT_EPOCH = 2
@@ -42,8 +41,10 @@ class Loop:
     def __init__(
         self, key: str, culprits: Culprits, rows: np.ndarray | slice | None, on_owners: Callable[[Inquiry], None]
     ) -> None:
-        """`key` is the same in every pass. `rows` are those that its loader can give, if that is known."""
         self.key = key
+        """It is the same in every pass."""
+        self.rows = rows
+        """Those that its loader can give, if that is known."""
         self.culprits = culprits
         self.split = culprits.split
         self.epoch: Epoch
@@ -61,12 +62,13 @@ class Loop:
         """The batches that the code has, and that have not been seen to meet a check or a model."""
         self.requests: collections.deque[Request] = collections.deque()
         self.inquiries: list[Inquiry] = []
+        self.postponed: list[Request] = []
+        """The batches of ours that came before the epoch with the check that they must meet."""
         self._used: list[Step] = []
         self._with_columns: collections.deque[Step] = collections.deque()
         self._thread = threading.get_ident()
         self._lead = 0
         """The most batches that the code has asked for between getting one and using it."""
-        self._rows = rows
         self._turns = np.zeros(len(self.split.rows), np.uint32)
         """For each row, the last epoch in which its step has run."""
         self._awaited: dict[Key | None, int] = {None: 1}
@@ -90,17 +92,16 @@ class Loop:
     @property
     def is_through(self) -> bool:
         """Whether it has been through its loader since its dataset's rows last began to count."""
-        has_open_steps = self._used or self.unused
-        return self.rounds >= self._awaited.get(None, 0) and not (
-            self.is_busy or (has_open_steps and self.epoch.is_finished)
-        )
+        if self.is_busy or (self.epoch.is_finished and (self._used or self.unused)):
+            return False
+        return self.rounds >= self._awaited.get(None, 0)
 
     @property
     def may_find_owners(self) -> bool:
         return bool(self.inquiries) or any(step.unsteady or self._can_try(step) for step in self._used)
 
     @property
-    def _can_vouch(self) -> bool:
+    def can_vouch(self) -> bool:
         """Whether a step of this loop is what makes a row count as checked."""
         return self.is_fed and (self.split.required is None or self.split.required in self._keys)
 
@@ -160,12 +161,12 @@ class Loop:
         epoch.uses_gpu = self._supply.uses_gpu is not False
         step = Step(self, epoch, drawn, request)
         split = self.split
-        has_rows = self._are_rows(drawn.indices)
+        has_rows = split.has_rows(drawn.indices)
         step.rows = np.array(drawn.indices) if has_rows else np.arange(epoch.samples, epoch.samples + step.size)
         if not has_rows:
             split.make_room(epoch.samples + step.size)
             self._turns = with_room(self._turns, len(split.rows))
-        if self._rows is None and self.is_fed:
+        if self.rows is None and self.is_fed:
             split.expect(step.rows)
         if not request:
             self._count(epoch, step)
@@ -186,7 +187,7 @@ class Loop:
         samples = self.split.samples
         if step.number == epoch.length:
             self._finish(epoch)
-        elif samples and epoch.feed and (epoch.length is None or self._rows is not None):
+        elif samples and epoch.feed and (epoch.length is None or self.rows is not None):
             # Such a sampler may go on for ever.
             self._add_rounds((epoch.samples - 1) // samples - max(before - 1, 0) // samples)
 
@@ -211,12 +212,8 @@ class Loop:
     def _rows_that_met(self, key: Key) -> np.ndarray:
         return self.split.checks[key].rows[: len(self._turns)]
 
-    def _are_rows(self, indices: list[Any]) -> bool:
-        samples = self.split.samples or 0
-        return bool(indices) and all(type(index) is int and 0 <= index < samples for index in indices)
-
     def _note_unreadable(self, index: Any) -> None:
-        if self._are_rows([index]):
+        if self.split.has_rows([index]):
             self.split.rows[index] = Row.UNREADABLE
 
     # What the code does with them.
@@ -250,18 +247,27 @@ class Loop:
         self._keys.add(key)
         if not self.is_fed:
             self.is_fed = True
-            split.has_all_rows |= self._rows is not None or self.rounds > 0
-            split.expect(step.rows if self._rows is None else self._rows)
-            if self._can_vouch:  # for the steps before its first check
+            split.has_all_rows |= self.rows is not None or self.rounds > 0
+            split.expect(step.rows if self.rows is None else self.rows)
+            if self.can_vouch:  # for the steps before its first check
                 split.rows[np.flatnonzero(self._turns == step.turn)] = Row.CHECKED
+        if key == split.required:
+            self.requests.extend(self.postponed)
+            self.postponed = []
         if not step.is_open:
             return
         self._awaited[key] = self.rounds + (_ROUNDS_FOR_A_CHECK if has_ticket else 1)
+        if has_ticket and not split.checks[key].samples and self._has_counted_without(step, key):
+            self._start_over(step, key)
+
+    def _has_counted_without(self, step: Step, key: Key) -> bool:
+        """Whether rows count as checked that would have met this new check, had it been there in their time."""
+        split = self.split
+        if step.turn > 1 and (split.rows[np.flatnonzero(self._turns)] == Row.CHECKED).any():
+            return True
         # Another loop's word is taken for these rows only if it has made such a check.
         is_vouched_for = any(own.is_like(key) and seen.samples for own, seen in split.checks.items())
-        is_new_to_them = self._turns[step.rows].all() or not is_vouched_for
-        if has_ticket and is_new_to_them and self._is_checked(step) and not split.checks[key].samples:
-            self._start_over(step, key)
+        return self._is_checked(step) and (bool(self._turns[step.rows].all()) or not is_vouched_for)
 
     def note_fault(self, step: Step, key: Key, blame: Blame) -> None:
         """Takes note of a fault of a step, apart from its owners."""
@@ -317,7 +323,7 @@ class Loop:
         split = self.split
         split.required = key
         is_stale = np.zeros(len(split.rows), bool)
-        is_stale[slice(None) if self._rows is None else self._rows] = True
+        is_stale[slice(None) if self.rows is None else self.rows] = True
         is_stale[: len(self._turns)] &= self._turns != step.turn
         split.rows[is_stale & (split.rows == Row.CHECKED)] = Row.WAITING
         self._awaited[None] = self.rounds + (not step.epoch.is_finished or step.epoch.is_cut)
@@ -345,8 +351,10 @@ class Loop:
             return
         self._has_news |= not self._turns[step.rows].all() or (self.rounds > 0 and bool(self._awaited))
         self._turns[step.rows] = step.turn
+        if step.request and self.split.required and not self.can_vouch:
+            self.postponed.append(step.request)
         if not step.is_unexplained:
-            if self._can_vouch:
+            if self.can_vouch:
                 self.split.rows[step.rows] = Row.CHECKED
                 self.split.rows[step.unsteady] = Row.UNSTEADY
             self._experience.passing.update(dict.fromkeys(step.checks, step.indices))
@@ -383,7 +391,7 @@ class Loop:
         self.inquiries = [one for one in self.inquiries if one is not inquiry]
         self.requests = collections.deque(one for one in self.requests if one.inquiry is not inquiry)
 
-    # What is left for another pass.
+    # What it has shown.
 
     def has_passed(self, key: Key, whole_lengths: list[int]) -> bool:
         """Whether all its samples have met such a check. Loaders of those lengths are known to have run whole."""
@@ -392,42 +400,3 @@ class Loop:
             return bool(seen)
         is_whole = self.rounds > 0 and not any(one.has_failed for one in seen)
         return is_whole and any(not self._turns[~one.rows[: len(self._turns)]].any() for one in seen)
-
-    def left(self, taken: np.ndarray) -> Batches | None:
-        """The batches that it has not got to. `taken` is a mask of the rows that are seen to, and is added to."""
-        batches = []
-        for indices in self._unfinished() if self.epoch.feed and (self._can_vouch or self.requests) else ():
-            if self._are_rows(indices) and not taken[indices].all():
-                taken[indices] = True
-                batches.append(indices)
-        feed = self.epoch.feed
-        if feed and self._rows is not None and self._can_vouch:
-            is_left = np.zeros(len(taken), bool)
-            is_left[self._rows] = True
-            rows = np.flatnonzero(is_left & (self.split.rows == Row.WAITING) & ~taken).tolist()
-            taken[rows] = True
-            groups = (rows[at : at + feed.batch_size] for at in range(0, len(rows), feed.batch_size))
-            batches += [filled(group, feed.batch_size if feed.drops_last else 0) for group in groups]
-        return Batches(self.split.samples or 0, batches, self.key) if batches else None
-
-    def _unfinished(self) -> Iterator[list[Any]]:
-        yield from (inquiry.step.indices for inquiry in self.inquiries)
-        given = [step.indices for step in self.unused if not step.is_a_trial]
-        asked_for = [request.indices for request in self.requests if not request.inquiry]
-        for indices in [*given, *asked_for, *self._rest_of_the_epoch()]:
-            if self._are_rows(indices):
-                self.split.expect(np.array(indices))
-                if np.isin(self.split.rows[indices], (Row.WAITING, Row.UNEXPLAINED)).any():
-                    yield indices
-
-    def _rest_of_the_epoch(self) -> Iterator[list[Any]]:
-        """What a sampler of the user's own would still have given. One with no length may go on for ever."""
-        if self._rows is not None or self.rounds or self.split.has_all_rows:
-            return
-        room = self.split.samples or 0
-        for indices in self.epoch.batches_to_come:
-            yield indices
-            room -= len(indices)
-            if room <= 0 and self.epoch.length is None:
-                break
-        self.split.has_all_rows = self.epoch.length is not None

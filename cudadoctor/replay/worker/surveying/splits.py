@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import enum
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -137,6 +138,11 @@ class Split:
             self.rows = with_room(self.rows, length)
             for seen in self.checks.values():
                 seen.rows = with_room(seen.rows, len(self.rows))
+
+    def has_rows(self, indices: list[Any]) -> bool:
+        """Whether these indices are numbers of its rows. A sampler may give keys of any other kind."""
+        samples = self.samples or 0
+        return bool(indices) and all(type(index) is int and 0 <= index < samples for index in indices)
 
     def expect(self, rows: np.ndarray | slice) -> None:
         """Takes note that a loader can give these rows."""

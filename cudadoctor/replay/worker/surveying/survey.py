@@ -231,7 +231,7 @@ class Survey:
         if (plan.only_advises and is_past_a_fault) or self._seconds_of_reading > (plan.reading_seconds or math.inf):
             return True
         if plan.first_batches and not plan.takes_a_shortcut:
-            return not (self._directory.awaited or any(loop.is_busy for loop in loops))
+            return not (self._directory.awaited or any(loop.is_busy or loop.postponed for loop in loops))
         if self._reads is not Reads.ONE or not is_past_a_fault or self._aftermath.is_finding_its_step:
             return False
         failing = self._aftermath.failing

@@ -53,7 +53,8 @@ class Updates:
         is_exact = with_counts and seen.samples == seen.rows.sum() and split.has_one_limit(key)
         counts = seen.histogram.counts() if is_exact and seen.histogram and not any(limits) else {}
         few = sorted(counts.items()) if len(counts) <= MAX_BAD_VALUES else None
-        return Failing(split.name, self._ledger.shown, limits[0] if len(limits) == 1 else None, few)
+        has_one_range = all(own.requirement == key.requirement for own, one in split.checks.items() if one.has_failed)
+        return Failing(split.name, self._ledger.shown, limits[0] if len(limits) == 1 else None, few, has_one_range)
 
     def _underway(self, split: Split, entry: Entry) -> Underway:
         if not self._start or self._start.split is not split:

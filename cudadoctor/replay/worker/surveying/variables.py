@@ -74,6 +74,7 @@ class Variables:
             split = self._split_named(source.name, len(source.holder))
             self._known[source.name] = _Variable(source.holder, Culprits(split))
         culprits = self._known[source.name].culprits
+        culprits.split.checks[culprits.split.key_of(check.key)].has_failed = True
         for owner in blame.owners:
             if not culprits.has_moved(owner, None):
                 culprits.add(owner)
