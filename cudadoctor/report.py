@@ -310,7 +310,7 @@ class Report:
         """
         import pandas
 
-        rows = [{**element, "valid": one.valid} for one in self.findings for element in one.rows]
+        rows = [{"valid": one.valid, **element} for one in self.findings for element in one.rows]
         extra = [key for key in EXTRA_COLUMNS if any(key in row for row in rows)]
         frame = pandas.DataFrame(rows, columns=["position", "value", "valid", *extra])
         if any(isinstance(row["value"], str) for row in rows):

@@ -98,10 +98,12 @@ def _has_splits(samples: Sequence[BadSample]) -> bool:
 
 def _element_grid(finding: Finding, rows: Sequence[dict[str, Any]]) -> Markup:
     extra = [key for key in EXTRA_COLUMNS if any(_text(row.get(key)) for row in rows)]
-    cells = [
-        [_text(row["position"]), number_text(row["value"]), finding.valid_text, *(_text(row.get(key)) for key in extra)]
-        for row in rows
-    ]
+    cells = []
+    for row in rows:
+        valid = finding.valid_text if row.get("valid", True) else ""
+        cells.append(
+            [_text(row["position"]), number_text(row["value"]), valid, *(_text(row.get(key)) for key in extra)]
+        )
     return markup.grid(["position", "value", "valid range", *extra], cells)
 
 

@@ -89,8 +89,7 @@ def _distinct(samples: list[BadSample]) -> list[BadSample]:
 
 def _census(entry: Entry, failing: Failing, most: int | None) -> Census:
     shown = set(failing.shown)
-    # The table of elements has the finding's valid range beside each row.
-    further = [sample for row, sample in entry.bad.items() if row not in shown] if failing.has_one_range else []
+    further = [sample for row, sample in entry.bad.items() if row not in shown]
     with_value = collections.Counter(value for sample in entry.bad.values() for value in sample.values)
     return Census(
         samples=entry.checked if entry.samples is None else entry.samples,
@@ -102,14 +101,17 @@ def _census(entry: Entry, failing: Failing, most: int | None) -> Census:
         bad_values=[{"value": value, "samples": count} for value, count in with_value.most_common(MAX_BAD_VALUES)],
         values=[{"value": value, "count": count} for value, count in failing.counts or ()],
         longest_allowed=failing.longest_allowed,
-        rows=list(map(_table_row, further[:most])),
+        rows=[_table_row(sample, failing.has_one_range) for sample in further[:most]],
         unsteady=entry.unsteady,
         is_random=bool(entry.unsteady),
         dataset=entry.dataset,
     )
 
 
-def _table_row(sample: BadSample) -> dict[str, object]:
+def _table_row(sample: BadSample, has_the_findings_range: bool) -> dict[str, object]:
     """A row for the table of elements. It has no position, since that would be in another batch."""
     names = {"sample": sample.sample, "about": sample.about}
-    return {"position": None, "value": sample.values[0]} | {key: name for key, name in names.items() if name}
+    row: dict[str, object] = {"position": None, "value": sample.values[0]}
+    if not has_the_findings_range:
+        row["valid"] = None
+    return row | {key: name for key, name in names.items() if name}

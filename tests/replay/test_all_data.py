@@ -101,7 +101,10 @@ for epoch in range(3):
 def test_a_value_of_another_check_is_not_shown_beside_the_findings_range(kernel):
     kernel.must(DATA, "Y[3] = 7; kinds = torch.zeros_like(Y); kinds[150] = 2; both = TensorDataset(X, Y, kinds)")
     report = kernel.check("for x, y, kind in DataLoader(both, 8): step(x, y); F.one_hot(kind.cuda(), 2)", "--all")
-    assert column(kernel) == [3, 150] and report["findings"][0]["census"]["rows"] == []
+    [row] = report["findings"][0]["census"]["rows"]
+    assert column(kernel) == [3, 150] and (row["value"], row["valid"]) == (2, None)
+    lines = [line for line in kernel.shown.text.splitlines() if "both[150]" in line]
+    assert lines and not any("0 to 2" in line for line in lines)
 
 
 def test_a_sampler_keeps_it_to_its_own_rows(kernel):
