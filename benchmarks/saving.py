@@ -17,8 +17,8 @@ def one_round():
     from cudadoctor.moment.reach import ALL
     from cudadoctor.saves.restoring import Terms, restore
     from cudadoctor.saves.saving import save_the_failure
-    store, limits = extension.notebook.store, extension.notebook.config.snapshot_limits(patient=True)
-    frozen = Frozen(extension.notebook.copying._checkpoints.before_cell(ALL, limits), is_late=False)
+    store, limits = extension.notebook.store, extension.notebook.config.options().limits(patient=True)
+    frozen = Frozen(extension.notebook.engine.copying.checkpoints.before_cell(ALL, limits), is_late=False)
     times = [
         seconds(lambda: save_the_failure(frozen, store)),
         seconds(lambda: torch.save(tensors, "plain.pt")),
@@ -37,8 +37,7 @@ def extra_megabytes():
     def watch():
         while not done.wait(0.002): sizes.append(process.memory_info().rss)
     (thread := threading.Thread(target=watch)).start()
-    from cudadoctor.saves.saving import save_the_present
-    save_the_present(extension.notebook.copying._checkpoints, extension.notebook.store)
+    extension.notebook.engine.save()
     done.set(), thread.join(), extension.notebook.store.saves()[0].delete()
     return (max(sizes) - sizes[0]) / 1e6
 """

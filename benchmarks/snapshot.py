@@ -58,7 +58,7 @@ HOST_DATA = {
         "data = [tree(5) for _ in range(n)]"
     ),
 }
-DOWNLOADS = "extension.notebook.copying._checkpoints.mirror.downloads"
+DOWNLOADS = "extension.notebook.engine.copying.checkpoints.mirror.downloads"
 
 
 def added_ms(kernel, cell, runs):

@@ -5,11 +5,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from .report import Finding, Report, last_report
+
+_Item = TypeVar("_Item")
 
 __all__ = [
     "Finding",
@@ -18,6 +21,7 @@ __all__ = [
     "guard",
     "last_report",
     "load_ipython_extension",
+    "remaining",
     "unload_ipython_extension",
 ]
 
@@ -45,6 +49,15 @@ def checkpoint(trainer_or_module: Any) -> str | None:
     library_of(trainer_or_module)
     notebook = sys.modules.get(f"{__name__}.notebook")  # a script has none, and may have no IPython
     return notebook.checkpoint_for(trainer_or_module) if notebook else None
+
+
+def remaining(iterable: Iterable[_Item]) -> Iterable[_Item]:
+    """What is left of a training loop after `%cudadoctor resume`, and otherwise all of it. For loops in `.py` files.
+
+    for epoch in cudadoctor.remaining(range(epochs)):
+    """
+    notebook = sys.modules.get(f"{__name__}.notebook")
+    return notebook.remaining(iterable, sys._getframe(1)) if notebook else iterable
 
 
 def guard() -> AbstractContextManager[None]:

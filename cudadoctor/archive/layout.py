@@ -3,7 +3,7 @@
 import struct
 import sys
 
-FORMAT = 3
+FORMAT = 4
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 MAGIC = b"cudadoctor state"
 HEADER = struct.Struct("<16sI")

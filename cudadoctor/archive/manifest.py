@@ -94,13 +94,12 @@ class CellSigns(TypedDict):
 class Failure(TypedDict):
     """The cell that failed."""
 
-    name: str
     signs: CellSigns
     has_trained: bool
-    position: dict[str, float]
-    """Its loop variables."""
     fills_the_card: bool
     """Whether the GPU may have no room for a restored model beside one that is built again."""
+    edit: tuple[str, str] | None
+    """The place of a loop in a `.py` file, and the line with which it can go on."""
 
 
 class Moment(TypedDict, total=False):
@@ -136,8 +135,6 @@ class Moment(TypedDict, total=False):
     best: Best
     step: int | None
     step_settings: Section | None
-    position: dict[str, float]
-    """The loop variables at that step."""
     trainer: StoredTrainer | None
     seconds_lost: float
     has_diverged: bool
@@ -155,6 +152,8 @@ class Manifest(Moment, total=False):
     cell: str | None
     is_after_a_failure: bool
     failure: Failure | None
+    history: Any
+    """A `SavedCell` for each cell that had run, the failed one last, as `tagging` writes it. None before format 4."""
     latest: Moment | None
     failed: dict[str, str]
     """In format 1, why some variables were not written."""
@@ -177,12 +176,12 @@ def parsed(data: dict[str, Any]) -> Manifest:
         "best": Best.RESTORE,
         "step": None,
         "step_settings": None,
-        "position": {},
         "trainer": None,
         "training": None,
         "births": [],
         "cells": {},
         "failure": None,
+        "history": None,
         "seconds_lost": 0,
         "has_diverged": False,
         "created": [],
@@ -192,7 +191,8 @@ def parsed(data: dict[str, Any]) -> Manifest:
         "visible_devices": None,
     }
     latest = _moment(data["latest"]) if data.get("latest") else None
-    manifest: Any = defaults | _moment(data) | {"latest": latest}
+    failure = data.get("failure") and {"edit": None} | data["failure"]
+    manifest: Any = defaults | _moment(data) | {"latest": latest, "failure": failure}
     return manifest
 
 

@@ -12,14 +12,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..moment.copies.blocks import CHUNK, Block
+from ..moment.copies.blocks import CHUNK, Block, Lack
+from ..moment.training.history import SavedCell
 from ..moment.training.record import Training, training_of
 from ..moment.weights import Weights
 from ..objects.records import Record
 from . import format1, layout
 from .layout import FOOTER, FORMAT, HEADER, MAGIC
 from .manifest import Manifest, Section, StoredBlock, parsed
-from .tagging import from_json
+from .tagging import from_json, to_json
 
 
 class Unreadable(Exception):
@@ -40,6 +41,7 @@ class Archive:
         self.path = path
         self.manifest = _manifest_of(path)
         self.is_latest = False
+        self._verified: set[int] = set()
 
     @property
     def records(self) -> dict[str, Record]:
@@ -64,11 +66,30 @@ class Archive:
         block_of = self._blocks(verify)
         return [Weights(**one)._replace(state=from_json(one["state"], block_of)) for one in self.manifest["weights"]]
 
-    def training(self, verify: bool) -> Training:
-        """Before format 3, a file has only the weights of its models."""
+    def training(self) -> Training:
+        """Before format 3, a file has only the weights of its models. Its blocks are not yet verified."""
         if self.manifest["training"]:
-            return from_json(self.manifest["training"], self._blocks(verify))
-        return training_of(self.weights(verify) if self.manifest["weights"] else [])
+            return from_json(self.manifest["training"], self._blocks(verify=False))
+        return training_of(self.weights(verify=False) if self.manifest["weights"] else [])
+
+    def history(self) -> list[SavedCell]:
+        """Empty before format 4. Its blocks are not yet verified."""
+        return from_json(self.manifest["history"], self._blocks(verify=False)) or []
+
+    def verify_blocks_in(self, record: Any) -> None:
+        """Raises Unreadable unless all that a part of the training or the history refers to is whole."""
+        numbers = {(one.get("start"), one["size"]): at for at, one in enumerate(self.manifest["blocks"])}
+
+        def verify(block: Block) -> int:
+            if why := block.why_missing():
+                raise Unreadable(f"a tensor is missing, because {why}")
+            number = numbers[block.start, block.size]
+            if number not in self._verified:
+                self._blocks(verify=True)(number)
+                self._verified.add(number)
+            return number
+
+        to_json(record, verify)
 
     def settings(self) -> dict[str, Any]:
         return pickle.loads(self.read(self.manifest["settings"], verify=True))
@@ -81,6 +102,10 @@ class Archive:
         @functools.cache
         def block(number: int) -> Block:
             stored = self.manifest["blocks"][number]
+            if "missing" in stored and not verify:  # as a finished loop's may be. Using it then says so.
+                return Block(stored["device"], stored["size"], missing=Lack.DELETED)
+            if "missing" in stored:
+                raise Unreadable(f"a tensor is missing, because {stored['missing']}")
             path = self.path.with_name(Path(stored["path"]).name) if "path" in stored else self.path
             found = Block(stored["device"], stored["size"], path=path, start=stored.get("start", 0))
             if why := found.why_missing():

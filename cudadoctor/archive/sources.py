@@ -20,6 +20,11 @@ def definitions(file: str, first_lines: set[int]) -> list[str]:
         except (tokenize.TokenError, SyntaxError):
             continue
         is_definition = bool(block) and block[0].lstrip().startswith(("def ", "async def ", "@"))
-        for at, line in enumerate(block if is_definition else block[:1], first - 1):
-            kept[at] = "\n" if environment.has_secret(line) else masked(line)
+        numbers = list(range(first - 1, first - 1 + len(block if is_definition else block[:1])))
+        # With the line of its class, a method compiles again.
+        outermost = next((at for at in reversed(range(first)) if block and lines[at][:1].isalpha()), None)
+        if outermost is not None and lines[outermost].startswith("class "):
+            numbers.append(outermost)
+        for at in numbers:
+            kept[at] = "\n" if environment.has_secret(lines[at]) else masked(lines[at])
     return kept

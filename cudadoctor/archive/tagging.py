@@ -7,6 +7,7 @@ from typing import Any
 
 from ..moment.copies.blocks import Block
 from ..moment.naming import Name
+from ..moment.training.history import Data, Rows, SavedCell, SavedLoop, Trial, Values
 from ..moment.training.record import SavedModel, SavedOptimizer, SavedScaler, SavedScheduler, Training, WeightState
 from ..moment.weights import Stored
 
@@ -19,6 +20,12 @@ _RECORDS: dict[str, Any] = {
     "scheduler": SavedScheduler,
     "scaler": SavedScaler,
     "name": Name,
+    "cell": SavedCell,
+    "loop": SavedLoop,
+    "values": Values,
+    "data": Data,
+    "rows": Rows,
+    "trial": Trial,
 }
 _TAGS = {record: tag for tag, record in _RECORDS.items()}
 
@@ -28,6 +35,8 @@ def to_json(value: Any, number_of: Callable[[Block], int]) -> Any:
         cls = type(value)
         if cls is Stored:
             return {"tensor": [number_of(value.block), *value[1:]]}
+        if cls is Block:
+            return {"block": number_of(value)}
         if cls is dict:
             return {"dict": [[convert(key), convert(one)] for key, one in value.items()]}
         if cls in _TAGS:
@@ -44,6 +53,8 @@ def from_json(value: Any, block_of: Callable[[int], Block]) -> Any:
         [(tag, parts)] = value.items()
         if tag == "tensor":
             return Stored(block_of(parts[0]), *parts[1:])
+        if tag == "block":
+            return block_of(parts)
         if tag == "dict":
             return {convert(key): convert(one) for key, one in parts}
         if tag in _RECORDS:

@@ -78,6 +78,7 @@ class Writer:
         written = write_variables(state, pickles.clear)
         steps = state.checkpoint.steps
         blocks = dict(zip(state.graph.spans, written.blocks))
+        training = None if state.is_for_replay else training_in(state.graph, blocks.__getitem__, steps, state.work)
         return {
             "records": written.records,
             "layers": [{"names": written.names, **pickles.section}],
@@ -87,7 +88,7 @@ class Writer:
             ],
             "steps": [(at, steps[span.storage]) for at, span in enumerate(blocks) if span.storage in steps],
             "weights": [] if state.is_for_replay else self.weights(weights_in(state.graph, blocks.__getitem__, steps)),
-            "training": None if state.is_for_replay else to_json(training_in(state, blocks.__getitem__), self._number),
+            "training": self.record(training),
             "births": stored_births(state.graph),
             "settings": self.settings(state.checkpoint.settings),
             "sources": {
@@ -99,6 +100,10 @@ class Writer:
             "submodules": modules.submodules(state.program),
             "path": [str(entry) for entry in sys.path],
         }
+
+    def record(self, record: Any) -> Any:
+        """Writes the blocks of some plain data, and returns it as JSON data."""
+        return to_json(record, self._number)
 
     def settings(self, values: dict[str, Any]) -> Section:
         return self._section([pickle.dumps(values, 5)])

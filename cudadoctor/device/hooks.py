@@ -35,6 +35,7 @@ OnError = Callable[[Exception], None]
 _guards: list[Watcher] = []
 _recorders: list[Watcher] = []
 _watcher: Watcher | None = None
+_listener: Callable[[Rule, tuple[Any, ...]], None] | None = None
 _lock = threading.RLock()
 
 _KEY = torch.DispatchKey.BackendSelect
@@ -68,9 +69,26 @@ def detach(watcher: Watcher) -> None:
         _choose_watcher()
 
 
+def listen(listener: Callable[[Rule, tuple[Any, ...]], None] | None) -> None:
+    """Has one listener told of each op's rule and arguments, besides the watcher."""
+    global _listener
+    _install()
+    with _lock:
+        _listener = listener
+        _choose_watcher()
+
+
 def _choose_watcher() -> None:
     global _watcher
-    _watcher = next(iter(_guards + _recorders), None)
+    watcher = next(iter(_guards + _recorders), None)
+    listener = _listener
+
+    def both(op: Any, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any], caller: Any) -> OnError | None:
+        assert listener
+        listener(rule, args)
+        return watcher(op, rule, args, kwargs, caller) if watcher else None
+
+    _watcher = both if listener else watcher
 
 
 def _install() -> None:

@@ -13,10 +13,10 @@ from typing import Any
 
 from ..program import Program, is_library, stack
 from . import hostdata
-from .copies.blocks import Lack
+from .copies.blocks import Block, Lack
 from .copies.budget import Limits, Rank
 from .copies.mirror import Copy, Key, Mirror, Sighting
-from .graph import Graph
+from .graph import Graph, Span
 from .process import environment, settings
 from .reach import ALL, EVERYTHING, Reach
 from .training.steps import Steps
@@ -51,6 +51,14 @@ class Checkpoint:
     def is_present(self) -> bool:
         """Whether this is the present moment of a healthy context."""
         return self.walk is not None
+
+    def block_of(self, span: Span) -> Block:
+        """The copy of a span's bytes. Host data that was too large to copy has none."""
+        copy = self.copies.get(span.storage) if span.storage else None
+        block = span.block or (copy and copy.block)
+        if block and block.size >= span.size:
+            return block
+        return Block(span.device, span.size, missing=Lack.NEVER_COPIED)
 
 
 class Checkpoints:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 from .events.doctor import Doctor
@@ -19,13 +21,18 @@ def load(shell: Any) -> None:
         notebook = Notebook(shell)
         _loaded = DoctorMagics(notebook, Doctor(notebook))
     shell.register_magics(_loaded)
-    _loaded.doctor.attach()
+    if _loaded.doctor.attach():
+        ResumeCommand(_loaded.notebook, _loaded.doctor).at_loading()
 
 
 def checkpoint_for(subject: Any) -> str | None:
     if not (_loaded and _loaded.notebook.is_watched):
         return None
     return ResumeCommand(_loaded.notebook, _loaded.doctor).checkpoint(subject)
+
+
+def remaining(iterable: Iterable[Any], frame: FrameType) -> Iterable[Any]:
+    return _loaded.notebook.engine.remaining(iterable, frame) if _loaded else iterable
 
 
 def unload() -> None:

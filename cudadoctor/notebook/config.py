@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
 
 from traitlets import Bool, Float, Unicode, default
 from traitlets.config import Configurable
 
-from ..machine.memory import memory_for_a_replay, recently_available_memory
-from ..moment import Limits, Pace
+from ..engine import MB, Options
+from ..machine.memory import memory_for_a_replay
 from ..replay.system import may_fetch_samples
 from ..saves import default_folder
-
-_MB = 1_000_000
 
 
 class CudaDoctor(Configurable):
@@ -45,7 +42,7 @@ class CudaDoctor(Configurable):
         30,
         min=0,
         allow_none=True,
-        help="The least time between copies of the weights inside a cell. They take at most 1% of the time. "
+        help="The least time between copies of the weights inside a cell. They take about 1% of the time. "
         "0 copies at every optimizer step, whatever it costs, and None never does.",
     ).tag(config=True)
     worker_memory_mb = Float(
@@ -56,21 +53,12 @@ class CudaDoctor(Configurable):
     def _name_samples(self) -> bool:
         return may_fetch_samples()
 
-    def snapshot_limits(self, patient: bool = False) -> Limits:
-        """How much may be copied, and for how long.
-
-        `patient` is for a copy that the user has asked for, or whose time is paid for in another way.
-        """
-        given = self.snapshot_memory_mb
-        memory = recently_available_memory() // 4 if given is None else int(given * _MB)
-        return Limits(memory, math.inf if patient else self.snapshot_seconds, may_use_disk=given is None)
-
-    def pace(self) -> Pace:
-        return Pace(math.inf if self.checkpoint_seconds is None else self.checkpoint_seconds)
+    def options(self) -> Options:
+        return Options(self.snapshots, self.snapshot_memory_mb, self.snapshot_seconds, self.checkpoint_seconds)
 
     def worker_memory(self) -> int:
         given = self.worker_memory_mb
-        return memory_for_a_replay() if given is None else int(given * _MB)
+        return memory_for_a_replay() if given is None else int(given * MB)
 
     def state_path(self) -> Path:
         return Path(self.state_folder).expanduser().absolute() / "cudadoctor" if self.state_folder else default_folder()

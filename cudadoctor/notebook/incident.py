@@ -7,29 +7,29 @@ from typing import Any
 
 from ..device.diagnosis import report_of
 from ..device.probe import ASSERT, Sticky
+from ..engine import Cell as RunningCell
+from ..engine.failure import Failed, LaterValues
 from ..masking import masked
-from ..moment import Frozen, edited_by, environment, reach_of
+from ..moment import edited_by, environment, reach_of
 from ..objects import is_imported
 from ..own_errors import hide
 from ..places import Cell
 from ..render import markup
 from ..render.markup import Markup
 from ..replay.job import Batches
-from ..saves import Saved, save_the_failure
-from .notebook import CellNow, Notebook
+from ..saves import Saved
+from .notebook import Notebook
 from .saves import save_cards
-from .saves.failure import LaterValues, failure_in
 
 
 class Incident:
     """One failure of the GPU. A kernel has at most one."""
 
-    def __init__(
-        self, death: Sticky, cell: Cell | None, frozen: Frozen, notebook: Notebook, error: BaseException | None
-    ) -> None:
+    def __init__(self, death: Sticky, cell: Cell | None, failed: Failed, notebook: Notebook) -> None:
         self.death = death
         self.cell = cell
-        self.frozen = frozen
+        self.frozen = failed.frozen
+        self._failed = failed
         self._notebook = notebook
         self.report = report_of(death)
         notebook.findings.note_failure(self.report)
@@ -43,8 +43,10 @@ class Incident:
         self.shortcut: Batches | None = None
         self._at_save: dict[str, Any] = {}
         self._edited_since_save: set[str] = set()
-        self._failure = failure_in(notebook, cell, frozen, error) if cell else None
-        self._later = LaterValues(frozen, self._failure)
+        if cell:
+            its_id = notebook.identity.cell_id if notebook.cell_now.source.strip() == cell.source.strip() else None
+            failed.name_cell(cell.source, its_id, notebook.identity.owner.cells)
+        self._later = LaterValues(failed.frozen, failed.failure)
 
     @property
     def modules(self) -> set[str]:
@@ -56,15 +58,15 @@ class Incident:
         """CUDA's message, if that was not an assert."""
         return None if self.death.code == ASSERT else self.death.message
 
-    def note_cell(self, source: str, python: str) -> None:
+    def note_cell(self, cell: RunningCell) -> None:
         """Takes note of a cell that is about to run, after the failure."""
-        names = reach_of(python).names
+        names = reach_of(cell.python).names
         self.frozen.touched |= names
-        self._later.before_cell(CellNow(source, self._notebook.identity.cell_id), python)
-        if not self.is_its_cell(source):
+        self._later.before_cell(cell)
+        if not self.is_its_cell(cell.source):
             self.used_by_other_cells |= names
-            self.edited |= edited_by(python)
-            self._edited_since_save |= edited_by(python)
+            self.edited |= edited_by(cell.python)
+            self._edited_since_save |= edited_by(cell.python)
 
     def without_its_cell(self, cells: list[str]) -> list[str]:
         """The history for a replay, in which the failed cell has not run."""
@@ -89,11 +91,11 @@ class Incident:
             self.save_error = None
             return
         try:
-            self.saved = save_the_failure(self.frozen, store, self._occasion(), file, self._failure)
+            self.saved = self._failed.save(store, self._occasion(), file)
             self.save_error = None
             self._at_save = dict(self._notebook.program.namespace)
             self._edited_since_save.clear()
-            self._notebook.copying.note_saved(self.saved)
+            self._notebook.engine.copying.note_saved(self.saved)
             self.keep_the_diagnosis()
             self.after_cell()
         except (Exception, KeyboardInterrupt) as error:

@@ -26,9 +26,9 @@ from .saves.resume_command import ResumeCommand
 
 _CUDACHECK_USAGE = "%%cudacheck [--timeout SECONDS] [--full] [--all] [--data-only] [--from-top] [--network]"
 _CUDADOCTOR_USAGE = (
-    "%cudadoctor [status | save | restart [--discard] | resume [N|PATH] [--here] | resume --drop "
+    "%cudadoctor [status | save | restart [--discard] | resume [N|PATH] [--here] [--anyway] | resume --drop "
     "| restore [N|PATH] [--latest] [--overwrite] [--only NAME...] "
-    "| export FOLDER [N|PATH] [--latest] | delete [N] | show [N|PATH] | csv FILE | share "
+    "| export FOLDER [N|PATH] [--latest] | delete N|all | show [N|PATH] | csv FILE | share "
     "| guard on|off | recorder on|off]"
 )
 _GUARD_IS_ON = f"It raises an error at a bad value before the GPU sees it, so you lose nothing. {UNCOMPILED}"
@@ -38,8 +38,8 @@ _PINNED_BATCH_CAN_ABORT = (
 )
 _FLAGS = {
     "restart": {"--discard"},
-    "resume": {"--here", "--drop"},
-    "restore": {"--latest", "--overwrite", "--previous", "--only"},
+    "resume": {"--here", "--drop", "--anyway"},
+    "restore": {"--latest", "--overwrite", "--only"},
     "export": {"--latest"},
 }
 _WORD = re.compile(r"""#.*|"([^"]*)"|'([^']*)'|(\S+)""")  # a backslash is part of a Windows path
@@ -111,20 +111,20 @@ class DoctorMagics(Magics):
         %cudadoctor restart [--discard]
             Save your variables and restart the kernel. If saving fails, it does not restart. `--discard`
             keeps nothing. In VS Code and the terminal it saves, and tells you how to restart.
-        %cudadoctor resume [N | PATH] [--here]
-            Keep both your fix and your training. It brings back the variables that you have not defined again.
-            The saved training goes into your models and optimizers, even those that you build again afterwards.
-            With nothing to resume it does nothing, so it can stay in the first cell. `--here` says that this
-            is the cell that failed.
+        %cudadoctor resume [N | PATH] [--here] [--anyway]
+            Keep both your fix and your training: run this, and then all your cells. Each training loop goes on
+            from where it was. After `%cudadoctor restart` or the card's button, this happens by itself. With
+            nothing to resume it does nothing, so it can stay in the first cell. `--here` says that this is the
+            cell that failed. `--anyway` uses the saved training although your data has changed.
         %cudadoctor resume --drop
             Drop the training that is waiting to go in.
         %cudadoctor restore [N | PATH] [--latest] [--overwrite] [--only NAME...]
             Bring back your variables from before the failed cell, or with `--latest` as far as that cell got.
-            Saves are numbered from the newest, 1, and `--previous` is 2. `--overwrite` replaces names that you
+            Saves are numbered from the newest, 1. `--overwrite` replaces names that you
             have defined since the restart. `--only` restores just the variables that follow it.
         %cudadoctor export FOLDER [N | PATH] [--latest]
             Write a `state_dict` file for each saved model and optimizer. It overwrites nothing.
-        %cudadoctor delete [N]
+        %cudadoctor delete N | all
             Delete one of this notebook's saves from the disk, or all of them.
         %cudadoctor show [N | PATH]
             Show the newest diagnosis and its list of bad samples again, also after a restart.
@@ -145,8 +145,6 @@ class DoctorMagics(Magics):
         self.notebook.has_spoken = True
         only, words = _split_off_names(words)
         flags, arguments = {word for word in words if word[0] == "-"}, [word for word in words if word[0] != "-"]
-        if "--previous" in flags:
-            arguments.append("2")
         match arguments if flags <= _FLAGS.get(words[0], set()) else None:
             case ["status"]:
                 self._status()
@@ -159,13 +157,17 @@ class DoctorMagics(Magics):
             case ["resume"] if flags == {"--drop"}:
                 ResumeCommand(self.notebook, self.doctor).drop()
             case ["resume", *which] if len(which) < 2 and "--drop" not in flags:
-                ResumeCommand(self.notebook, self.doctor).resume("".join(which), here="--here" in flags)
+                ResumeCommand(self.notebook, self.doctor).resume(
+                    "".join(which), here="--here" in flags, anyway="--anyway" in flags
+                )
             case ["restore", *which] if len(which) < 2 and bool(only) == ("--only" in flags):
                 commands.restore(
                     "".join(which), latest="--latest" in flags, overwrite="--overwrite" in flags, only=only
                 )
             case ["export", folder, *which] if len(which) < 2:
                 commands.export(folder, "".join(which), latest="--latest" in flags)
+            case ["delete"] if re.search(r"#\s*\d", line):  # a number, and not a comment
+                commands.delete("#")
             case ["delete", *which] if len(which) < 2:
                 commands.delete("".join(which))
             case ["show", *which] if len(which) < 2:
@@ -195,10 +197,11 @@ class DoctorMagics(Magics):
     def _status(self) -> None:
         notebook, watch = self.notebook, self.doctor.watch
         config = notebook.config
-        copied = f"{size_text(notebook.copying.copied_bytes)}, of at most {size_text(config.snapshot_limits().memory)}"
+        copying = notebook.engine.copying
+        copied = f"{size_text(copying.copied_bytes)}, of at most {size_text(copying.options.limits().memory)}"
         if config.snapshot_memory_mb is None:
             copied += " (weights in training and optimizer state may also use the disk)"
-        for reason, count in notebook.copying.left_out().items():
+        for reason, count in copying.left_out().items():
             copied += f"; {counted(count, 'tensor')} left out, because {reason}"
         facts = {
             "CUDA context:": (watch and watch.state_of_context()) or "absent: nothing has used a GPU yet",
@@ -208,9 +211,9 @@ class DoctorMagics(Magics):
         }
         if watch and not watch.can_free_safely:
             facts["Off on this torch:"] = _PINNED_BATCH_CAN_ABORT
-        if watch and (waiting := watch.resuming.waiting):
+        if resuming := notebook.engine.resuming:
             facts["Waiting to go in:"] = (
-                f"the training of {save_list.when(waiting.save)}. `%cudadoctor resume --drop` drops it."
+                f"the training of {save_list.when(resuming.waiting.save)}. `%cudadoctor resume --drop` drops it."
             )
         sentences = [markup.sentence(text, lead) for lead, text in facts.items()]
         Outlet(markup.box(markup.PLAIN, *sentences, save_list.stored(notebook.store)))

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..engine import Cell, Engine, Notice
 from ..moment import Reach, reach_of
 from ..program import Program
-from ..saves import Brought, Store, default_folder
+from ..render import markup
+from ..saves import Store, default_folder
 from . import front_ends
 from .config import CudaDoctor
 from .findings import Findings
-from .outlets import LiveWidgets
-from .saves.copying import Copying
+from .outlets import LiveWidgets, Outlet
+from .saves.copying_line import CopyingLine
 from .saves.identity import Identity, Lookup
-
-
-class CellNow(NamedTuple):
-    """The cell that is running."""
-
-    source: str
-    id: str | None
 
 
 class Notebook:
@@ -33,8 +28,11 @@ class Notebook:
         self.identity = Identity(shell)
         self.findings = Findings()
         self.widgets = LiveWidgets()
-        self.copying = Copying(self.program, self.config, lambda: self.identity.owner, can_update=self.has_kernel)
-        self.brought = Brought(self.program, self.copying.steps)
+        self.copying_line = CopyingLine(can_update=self.has_kernel)
+        self.engine = Engine(self.program, lambda: self.store, _say, self.copying_line.on_progress)
+        self.engine.configure(self.config.options())
+        self.config.observe(lambda _: self.engine.configure(self.config.options()))
+        self.has_resumed_by_itself = False
         self.is_watched = False
         """Whether the extension is loaded."""
         self.has_spoken = False
@@ -59,9 +57,13 @@ class Notebook:
         return None
 
     @property
-    def cell_now(self) -> CellNow:
+    def cell_now(self) -> Cell:
         """Once the cell has started. It may be the one that loaded the extension, so no event need have told of it."""
-        return CellNow(self.shell.history_manager.input_hist_raw[-1], self.identity.cell_id)
+        return self.cell(self.shell.history_manager.input_hist_raw[-1])
+
+    def cell(self, source: str) -> Cell:
+        """The cell that is running, which has this source."""
+        return Cell(source, self.python_of(source), self.identity.cell_id)
 
     @property
     def store(self) -> Store:
@@ -81,3 +83,9 @@ class Notebook:
 
     def reach_of(self, source: str) -> Reach:
         return reach_of(self.python_of(source))
+
+
+def _say(notice: Notice) -> None:
+    first, *others = notice.lines
+    sentences = markup.sentence(first, "cudadoctor:"), *map(markup.sentence, others)
+    Outlet(markup.box(markup.UNSURE if notice.is_warning else markup.GOOD, *sentences, slim=True))

@@ -2,8 +2,21 @@
 
 from . import entries
 from .buffers import state_tensor
+from .kinds import ATOMS, Form, Kind
 from .records import Status
 from .substitutes import Inert, Missing, Unavailable
-from .table import is_imported
+from .table import is_imported, kind_finder
 
-__all__ = ["Inert", "Missing", "Status", "Unavailable", "entries", "is_imported", "state_tensor"]
+__all__ = [
+    "ATOMS",
+    "Form",
+    "Inert",
+    "Kind",
+    "Missing",
+    "Status",
+    "Unavailable",
+    "entries",
+    "is_imported",
+    "kind_finder",
+    "state_tensor",
+]

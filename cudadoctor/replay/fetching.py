@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
-import json
-import os
-import select
-import signal
 import sys
-import threading
 import time
-import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
 from ..batches import Lead
-from ..machine import scratch
 from ..own_errors import OwnError, harmless
 from ..remarks import Topic
 from ..render.terminal import notice
@@ -27,6 +18,7 @@ from ..render.wording import Teller, naming_news
 from ..report import BadSample, Report
 from ..rules.sites import traceback_frames
 from . import system
+from .forks import Fork
 from .job import Batches
 
 SECONDS = 1.8
@@ -98,48 +90,11 @@ def _add_samples(report: Report, samples: list[BadSample], is_certain: bool) -> 
 
 
 def _in_a_fork(report: Report, lead: Lead, frames: Sequence[FrameType]) -> Fetched:
-    deadline, folder = time.monotonic() + SECONDS, scratch.new_folder()
-    reading, writing = os.pipe()
-    child = 0
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about threads. A lock that one of them holds costs only the name.
-            child = os.fork()
-        if not child:
-            try:
-                importlib.import_module(_CHILD).main(report.findings[0], lead, frames, str(folder), writing, deadline)
-            finally:
-                os._exit(0)
-        os.close(writing)
-        writing = -1
-        line = _line_from(reading, deadline)
-        if line.endswith(b"\n"):
-            return Fetched(*json.loads(line))
-        return Fetched([], is_out_of_time=time.monotonic() >= deadline)
-    finally:
-        if child:
-            for kill in (os.killpg, os.kill):
-                with contextlib.suppress(OSError):
-                    kill(child, signal.SIGKILL)
-            threading.Thread(target=_clean_up, args=(child, folder), name="cudadoctor", daemon=True).start()
-        else:
-            scratch.remove(folder)
-        for descriptor in {reading, writing} - {-1}:
-            os.close(descriptor)
-
-
-def _line_from(pipe: int, deadline: float) -> bytes:
-    line, poll = b"", select.poll()
-    poll.register(pipe, select.POLLIN)
-    while not line.endswith(b"\n") and poll.poll(max(deadline - time.monotonic(), 0) * 1000):
-        if not (more := os.read(pipe, 1 << 16)):
-            break
-        line += more
-    return line
-
-
-def _clean_up(child: int, folder: Path) -> None:
-    """Waits apart, since a child that hangs on a network drive may outlive its signal."""
-    with contextlib.suppress(ChildProcessError):
-        os.waitpid(child, 0)
-    scratch.remove(folder)
+    fork = Fork(SECONDS)
+    if fork.is_child:
+        try:
+            importlib.import_module(_CHILD).main(report.findings[0], lead, frames, fork)
+        finally:
+            fork.tell(None)
+    answer = fork.answer()
+    return Fetched(*answer) if answer else Fetched([], is_out_of_time=time.monotonic() >= fork.deadline)

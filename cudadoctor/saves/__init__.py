@@ -5,10 +5,23 @@ from .exporting import Exported, export
 from .later import can_win, save_later_values
 from .owners import Owner
 from .restoring import Restored, Terms, Variable, restore, restore_for_resume
-from .resuming import Handover, Outcome, Waiting, Which, signs_of, usual_argument, which_is
+from .resuming import (
+    Handover,
+    Outcome,
+    Schedule,
+    Waiting,
+    Which,
+    has_the_same_loops,
+    hashes_of,
+    nearest_among,
+    signs_of,
+    usual_argument,
+    which_is,
+)
 from .save import KEPT_DAYS, Save
 from .saving import DiskFull, Saved, save_the_failure, save_the_present, the_present, weights_of
-from .store import MOST_SAVES, SHARE_OF_DISK, Store, default_folder
+from .store import MOST_SAVES, SHARE_OF_DISK, Store, default_folder, quoted
+from .stored import tensor_of
 from .survivors import Survivors
 
 __all__ = [
@@ -24,6 +37,7 @@ __all__ = [
     "Restored",
     "Save",
     "Saved",
+    "Schedule",
     "Store",
     "Survivors",
     "Terms",
@@ -33,12 +47,17 @@ __all__ = [
     "can_win",
     "default_folder",
     "export",
+    "has_the_same_loops",
+    "hashes_of",
+    "nearest_among",
+    "quoted",
     "restore",
     "restore_for_resume",
     "save_later_values",
     "save_the_failure",
     "save_the_present",
     "signs_of",
+    "tensor_of",
     "the_present",
     "usual_argument",
     "weights_of",

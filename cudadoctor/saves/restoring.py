@@ -120,9 +120,9 @@ def restore(archive: Archive, program: Program, terms: Terms, label: Label | Non
     return result
 
 
-def restore_for_resume(save: Save, program: Program, brought: frozenset[str]) -> Restored:
-    """Restores as far as the failed cell got. The values that the user gave after the failure win."""
-    archive = save.open().at_latest()
+def restore_for_resume(save: Save, program: Program, brought: frozenset[str], is_latest: bool = True) -> Restored:
+    """Restores as far as the failed cell got, or else from before it. The values given after the failure win."""
+    archive = save.open().at_latest() if is_latest else save.open()
     later = save.open_later_values()
     terms = Terms(brought=brought, is_for_resume=True)
     winners: list[Variable] = []

@@ -32,6 +32,10 @@ class Label(NamedTuple):
     """The variables that a cell after the failure may have changed in place."""
     used_up: bool = False
     """Whether training has gone on from it, or the user has dropped it. A bare `resume` then leaves it alone."""
+    resumes_by_itself: bool = False
+    """Whether the user restarted with our button or command, so that the next load of the extension resumes."""
+    training_in: str | None = None
+    """The path of an earlier save whose training was still waiting at this one's failure."""
 
     def write(self, save: Path) -> None:
         with scratch.replacing(label_of(save)) as file:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO, NamedTuple
 
 from ..archive.manifest import Best, Failure, Manifest, Moment, StoredTrainer, most_steps
@@ -17,6 +17,7 @@ from ..moment.process import environment, modules
 from ..moment.reach import Reach
 from ..moment.roots import Root
 from ..moment.state import State
+from ..moment.training.history import SavedCell
 from ..moment.training.progress import Step
 from ..moment.weights import Weights, weights_in
 from ..objects.kinds import ATOMS
@@ -71,6 +72,7 @@ def save_the_failure(
     cell: str | None = None,
     replacing: Save | None = None,
     failure: Failure | None = None,
+    history: Sequence[SavedCell] = (),
 ) -> Saved:
     """Saves the state from before the failed cell, and as far as that got. `cell` tells the user which it was."""
     errors: list[Exception] = []
@@ -88,6 +90,8 @@ def save_the_failure(
             with writer.all_or_nothing():
                 if latest := frozen.as_far_as_it_got():
                     manifest["latest"] = _latest(writer, latest, frozen, manifest)
+            with writer.all_or_nothing():
+                manifest["history"] = writer.record(list(history))
         except Exception as error:  # there may be room for one moment alone, and that one must not be lost
             if scratch.is_disk_full(error) and _spare(store, replacing):
                 raise
@@ -200,7 +204,6 @@ def _latest(writer: Writer, latest: Latest, frozen: Frozen, before: Moment) -> M
         "best": best,
         "step": step and step.number,
         "step_settings": step and writer.settings(step.checkpoint.settings),
-        "position": step.position if step else {},
         "trainer": _trainer(step) if step else None,
         "seconds_lost": frozen.failed_at - state.checkpoint.taken_at,
         "has_diverged": frozen.has_diverged,

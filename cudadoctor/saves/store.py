@@ -28,6 +28,11 @@ def default_folder() -> Path:
     return Path(base or Path.home() / ".cache") / "cudadoctor"
 
 
+def quoted(path: Path) -> str:
+    """A path as an argument of a magic."""
+    return f'"{path}"' if any(letter.isspace() or letter in "#'" for letter in str(path)) else str(path)
+
+
 class Store:
     """The saves of one notebook."""
 
@@ -47,6 +52,11 @@ class Store:
         """The save that a command takes if it is given none: this kernel's newest, or else the newest of all."""
         saves = self.saves()
         return next((save for save in saves if self.is_this_kernels(save)), saves[0] if saves else None)
+
+    def name_of(self, save: Save) -> str:
+        """What a command calls a save: its number, or else its path."""
+        numbers = {one.path: str(number) for number, one in enumerate(self.saves(), 1)}
+        return numbers.get(save.path) or quoted(save.path)
 
     def is_this_kernels(self, save: Save) -> bool:
         """Whether this kernel made a save, before a restart or since. A terminal has no kernel to tell apart."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib
 import os
 import re
@@ -11,12 +12,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..archive.loader import Loader
-from ..moment.process import modules, settings
+from ..moment.process import environment, modules, settings
 from ..moment.roots import Root
 from ..objects.kinds import ATOMS, Form
 from ..objects.substitutes import Inert
 from ..objects.table import kind_of
 from ..words import listed
+
+_NOT_INITIALIZED = 3  # the driver's error code
 
 
 class Surroundings:
@@ -35,10 +38,11 @@ class Surroundings:
         self._program.restored_source += [f"os.environ[{name!r}]" for name in self._manifest["environment"]]
         if withheld := [name for name in self._manifest["withheld"] if name not in os.environ]:
             self._loader.note(
-                f"Secrets and CUDA settings are never saved. Set these in `os.environ` again: {listed(withheld)}."
+                f"Secrets and most CUDA settings are not saved. Set these in `os.environ` again: {listed(withheld)}."
             )
         if self._manifest["visible_devices"] and not torch.cuda.is_initialized():
             os.environ.setdefault("CUDA_VISIBLE_DEVICES", self._manifest["visible_devices"])
+        self._choose_gpus()
 
     def before_loading(self) -> None:
         """The user's own modules, and their relative paths, are found from these folders."""
@@ -77,6 +81,29 @@ class Surroundings:
         except (Exception, SystemExit) as error:
             self._loader.note(f"{failure} ({type(error).__name__}: {error}).")
 
+    def _choose_gpus(self) -> None:
+        pending = environment.pending(self._manifest["environment"])
+        choice = {name: value for name, value in pending.items() if name in environment.CHOICE_OF_GPUS}
+        if not choice:
+            return
+        shown = listed(f"{name}={value!r}" for name, value in choice.items())
+        unset = f"Your choice of GPUs ({shown}) was not set again"
+        if _has_cuda_started():
+            self._loader.note(f"{unset}, because CUDA has already started. To get it, restart and restore first.")
+            return
+        before = {name: os.environ.get(name) for name in choice}
+        environment.put(choice)
+        if self._hides_a_gpu_in_use():  # the cell set it too late to have any effect, or this is another machine
+            environment.put(before)
+            self._loader.note(f"{unset}, because it would hide a GPU that your tensors were on.")
+
+    def _hides_a_gpu_in_use(self) -> bool:
+        import torch
+
+        count = torch.cuda._device_count_nvml()  # which does not start CUDA, and is negative if it cannot tell
+        devices = {block["device"] for block in self._manifest["blocks"] if "missing" not in block} - {"cpu"}
+        return any(0 <= count <= torch.device(device).index for device in devices)
+
     def _set_values_on(self, name: str, stamp: int | None) -> None:
         loader, module = self._loader, importlib.import_module(name)
         now, saved = modules.values_on(name), loader.values[Root.MODULE.named(name)]
@@ -109,6 +136,19 @@ class Surroundings:
             self._loader.note(
                 f"Some libraries have changed since the save, so check what came back: {', '.join(changed)}."
             )
+
+
+def _has_cuda_started() -> bool:
+    """Whether the driver has read its settings. `is_available()` makes it do so, which torch does not count."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        return True
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+        return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED
+    except (OSError, AttributeError):
+        return False
 
 
 def _alike(one: Any, other: Any, depth: int = 6) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,9 +10,7 @@ from ..archive.manifest import Best, Manifest
 from ..archive.writer import Writer
 from ..machine import scratch
 from ..moment.checkpoint import Checkpoint, Checkpoints
-from ..moment.copies.blocks import Block, Lack
 from ..moment.copies.budget import Rank
-from ..moment.graph import Span
 from ..moment.training.progress import Step
 from ..moment.weights import Weights, weights_in
 from .owners import Owner
@@ -91,10 +88,4 @@ class Survivors:
 
 def weights_at(checkpoint: Checkpoint) -> list[Weights]:
     """The weights that the checkpoint has copied. A model that is only on the CPU and too large for that has none."""
-    return weights_in(checkpoint.graph, functools.partial(_copy_of, checkpoint), checkpoint.steps)
-
-
-def _copy_of(checkpoint: Checkpoint, span: Span) -> Block:
-    copy = checkpoint.copies.get(span.storage) if span.storage else None
-    block = span.block or (copy and copy.block)
-    return block if block and block.size >= span.size else Block(span.device, span.size, missing=Lack.NEVER_COPIED)
+    return weights_in(checkpoint.graph, checkpoint.block_of, checkpoint.steps)

@@ -241,7 +241,7 @@ def test_a_mistyped_option_gets_usage(kernel, line):
 def test_the_help_names_every_option(kernel):
     assert {"--timeout", "--full"} <= set(kernel.value("get_ipython().find_cell_magic('cudacheck').__doc__").split())
     text = kernel.value("get_ipython().find_line_magic('cudadoctor').__doc__")
-    for option in ("restart", "--discard", "restore", "--overwrite", "--previous", "delete", "guard", "recorder"):
+    for option in ("restart", "--discard", "restore", "--overwrite", "--anyway", "delete", "guard", "recorder"):
         assert option in text
     assert "CudaDoctor.snapshot_memory_mb" in kernel.must("%config CudaDoctor").stdout
 

@@ -42,7 +42,7 @@ def test_the_list_comes_back_with_no_replay_and_goes_with_its_save(new_kernel):
     kernel.restart()
     assert "lists the bad samples again" in kernel.must(LOAD, "%cudadoctor resume").text
     assert kernel.value("len(__import__('cudadoctor').last_report().samples())") == 32
-    kernel.must("%cudadoctor delete")
+    kernel.must("%cudadoctor delete all")
     assert not list(kernel.state_folder.iterdir())
 
 

@@ -58,7 +58,7 @@ def test_weights_survive_a_kill_but_not_a_clean_shutdown(tmp_path):
         files = (kernel.folder / "weights" / "model.pt", kernel.folder / "truth.pt")
         torch.testing.assert_close(*(torch.load(one, map_location="cpu") for one in files), rtol=0, atol=0)
         assert "earlier.pt" in kernel.must("%cudadoctor export weights").text
-        kernel.must("%cudadoctor delete", EVERY_STEP, IMPORTS, LOOP.format(steps=2))
+        kernel.must("%cudadoctor delete all", EVERY_STEP, IMPORTS, LOOP.format(steps=2))
         assert len(left()) == 1
     finally:
         kernel.close()
@@ -119,14 +119,14 @@ def test_compiled_code_is_not_compiled_again(kernel):
 
 
 def test_a_healthy_restart_stops_once_if_it_would_lose_a_variable(kernel):
-    kernel.must("%cudadoctor delete", "kept = 1; numbers = (one for one in [1])")
+    kernel.must("%cudadoctor delete all", "kept = 1; numbers = (one for one in [1])")
     first, second = kernel.must("%cudadoctor restart").text, kernel.must("%cudadoctor restart").text
     assert "not restarted" in first and "would lose `numbers`" in first and "To restart," in second
     assert len(list(kernel.state_folder.glob("*.state"))) == 1
 
 
 def test_export_with_no_save_takes_the_present(kernel):
-    kernel.must("%cudadoctor delete")
+    kernel.must("%cudadoctor delete all")
     assert "no model" in kernel.run("%cudadoctor export out").error
     kernel.must("model = nn.Linear(2, 2).cuda(); folder = 'out'", "%cudadoctor export {folder}")
     kernel.must("assert torch.equal(torch.load('out/model.pt')['weight'], model.weight.cpu())")

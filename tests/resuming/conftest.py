@@ -24,8 +24,17 @@ def same(one, other):
 def steps(opt):
     return int(opt.state[opt.param_groups[0]["params"][0]]["step"])
 def by_hand(*runs):
+    taken = torch.taken
     net = make(); train(net, adam(net), [at for count in runs for at in range(count)])
+    torch.taken = taken
     return net
+"""
+_COUNT_STEPS = """
+from torch.optim.optimizer import register_optimizer_step_post_hook
+import torch; torch.taken = 0
+if not hasattr(torch, "counting"):
+    torch.counting = register_optimizer_step_post_hook(lambda *_, torch=torch, setattr=setattr: setattr(torch, "taken", torch.taken + 1))
+del torch, register_optimizer_step_post_hook
 """
 FIXED = "x = torch.arange(16).view(8, 2) % 10; y = torch.arange(16).view(8, 2) % 3"
 BAD = FIXED + "; y[5, 0] = 3"  # so five steps are taken
@@ -39,7 +48,7 @@ def as_if_restarted():
     import gc, random, cloudpickle, gpusim, numpy, torch, cudadoctor.notebook, cudadoctor.notebook.replays.replay
     shell = get_ipython()
     shell.extension_manager.unload_extension("cudadoctor")
-    cudadoctor.notebook._loaded.notebook.copying.forget()
+    cudadoctor.notebook._loaded.notebook.engine.forget()
     cudadoctor.notebook._loaded = None
     cudadoctor.notebook.replays.replay.Replays.warm_up = lambda *_: None
     cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
@@ -84,7 +93,20 @@ class Story:
             self.kernel.restart()
         else:
             assert self.kernel.finish(self.kernel.start(_AS_IF_RESTARTED, silent=True)).error is None
+        self.kernel.finish(self.kernel.start(_COUNT_STEPS, silent=True))
         self.greeting = self.run(LOAD)
+
+    def stop(self, *cells):
+        """The last cell is stopped. Returns why."""
+        self.run(*cells[:-1])
+        error = self._execute(cells[-1]).error
+        assert error and "cudadoctor stopped here" in error, error
+        return error
+
+    @property
+    def taken(self):
+        """The optimizer steps since the restart."""
+        return self["__import__('torch').taken"]
 
     def __getitem__(self, expression):
         return self.kernel.value(expression)
@@ -111,5 +133,5 @@ def _kernel(tmp_path_factory):
 def story(_kernel):
     story = Story(_kernel)
     story.restart()
-    story.run("%cudadoctor delete", EVERY_STEP, IMPORTS, TOOLS)
+    story.run("%cudadoctor delete all", EVERY_STEP, IMPORTS, TOOLS)
     return story

@@ -1,5 +1,7 @@
 """A checkpoint is taken at a step's boundary, and `restore` brings it back as it is."""
 
+import textwrap
+
 import pytest
 
 from .conftest import BAD, FIXED, KILL, MODEL, OPTIMIZER, RESUME, TRAIN
@@ -22,7 +24,8 @@ def soon(story):
 
 
 @pytest.mark.versions
-def test_validation_and_a_transform_are_not_the_boundary(story, soon):
+@pytest.mark.parametrize("is_seen", [True, False], ids=["in a loop of ours", "in one that we cannot see"])
+def test_validation_and_a_transform_are_not_the_boundary(story, soon, is_seen):
     helpers = """
         by_step, by_epoch = (torch.optim.lr_scheduler.StepLR(optimizer, 100) for _ in range(2))
         ema = torch.optim.swa_utils.AveragedModel(model); transform = nn.Identity()
@@ -35,8 +38,8 @@ def test_validation_and_a_transform_are_not_the_boundary(story, soon):
             with torch.no_grad(): model(x.cuda())
             model.load_state_dict(live); by_epoch.step()
     """
-    story.fail(BAD, MODEL, OPTIMIZER, helpers, loop)
-    assert "`epoch = 1`" in story.run(RESUME, FIXED)
+    story.fail(BAD, MODEL, OPTIMIZER, helpers, loop if is_seen else f"exec({textwrap.dedent(loop)!r})")
+    assert "from step 5" in story.run(RESUME, FIXED)
     assert story["[steps(optimizer), by_step.last_epoch, int(ema.n_averaged), by_epoch.last_epoch]"] == [5, 5, 5, 1]
     assert story["same(model, by_hand(5))"]
 
@@ -46,7 +49,8 @@ def test_with_no_forward_hook_two_optimizers_still_agree(story, soon):
         a, b = (torch.ones(1, device="cuda", requires_grad=True) for _ in range(2))
         first, second = torch.optim.Adam([a]), torch.optim.Adam([b]); schedule = torch.optim.lr_scheduler.StepLR(second, 9)
     """
-    story.fail(build, f"for _ in range(4): (a + b).backward(); first.step(); second.step(); schedule.step()\n{KILL}")
+    loop = "for _ in range(4): (a + b).backward(); first.step(); second.step(); schedule.step()"
+    story.fail(build, f"exec({loop!r})\n{KILL}")
     story.run(LATEST)
     assert story["[steps(first), steps(second), schedule.last_epoch]"] == [3, 3, 3]
 

@@ -1,4 +1,4 @@
-"""Knowing the failed cell again, where its loops stood, and the line that makes its trainer go on."""
+"""Knowing the failed cell again, where loops stand, and the line that makes its trainer go on."""
 
 import linecache
 import os
@@ -27,6 +27,7 @@ WARM_UP = FAILED.replace("9", "1")
         (WARM_UP, None, Which.ANOTHER),
         (FAILED, "warm-up", Which.ANOTHER),
         (FAILED.replace("9", "5"), None, Which.ANOTHER),
+        ("for epoch in range(9): pass", None, Which.NEW),
         ("check()", None, Which.NEW),
         ("%cudadoctor resume", "failed", Which.NEW),
     ],

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from .conftest import BAD, FIXED, RESUME
+from .conftest import BAD, FIXED, KILL, RESUME
 
 pytestmark = [pytest.mark.gpu, pytest.mark.libraries]
 ROWS = "rows = [dict(input_ids=[at, at + 1, 2], labels=at % 3) for at in range(24)]"
@@ -85,6 +85,38 @@ def test_a_trainer_that_fails_in_evaluation(story):
     assert story["steps(trainer.optimizer)"] == 12 and rates[-6:] == pytest.approx([0.001 * n for n in range(6, 0, -1)])
 
 
+@pytest.mark.parametrize("library", ["transformers", "lightning"])
+def test_the_first_evaluation_has_a_checkpoint_with_default_settings(story, library):
+    story.run("%config CudaDoctor.checkpoint_seconds = 30")
+    if library == "lightning":
+        story.fail(
+            LIGHTNING,
+            "bad_step, bad_check = None, 3",
+            "model = Net(); trainer = new_trainer()",
+            "trainer.fit(model, loader, copy.deepcopy(loader))",
+        )
+        story.run(RESUME, "bad_check = 0", "model = Net(); trainer = new_trainer()", pasted(story.card))
+        assert story["[trainer.global_step, torch.taken, model.rates[-1]]"] == [12, 8, 0.025]
+    else:
+        build = "trainer = new_trainer(eval_strategy='epoch')"
+        story.fail(ROWS, TRAINER, "bad_read, checks = None, [rows[0] | {'labels': 3}]", build, "trainer.train()")
+        story.run(RESUME, "checks = rows[:1]", build, pasted(story.card))
+        assert story["[steps(trainer.optimizer), torch.taken]"] == [12, 6]
+
+
+def test_a_trainer_that_had_finished_is_not_run_again(story):
+    cells = "bad_read, checks = None, None", "trainer = new_trainer()", "trainer.train()"
+    story.fail(ROWS, TRAINER, *cells, "trained = copy.deepcopy(trainer.model)", KILL)
+    assert "To keep it, run the cells below" in story.stop(RESUME, *cells)
+    assert story["[same(trainer.model, trained), torch.taken]"] == [True, 0]
+
+
+def test_a_trainer_with_other_rows_is_stopped(story):
+    story.fail(ROWS, TRAINER, "bad_read, checks = 15, None", "trainer = new_trainer()", "trainer.train()")
+    cells = "bad_read = None; rows = rows[::-1]", "trainer = new_trainer()", pasted(story.card)
+    assert "are not those" in story.stop(RESUME, *cells) and story.taken == 0
+
+
 def test_an_unnamed_trainer_with_a_grown_table_and_a_lower_rate(story):
     story.fail(ROWS, TRAINER, "bad_read, checks, options = 15, None, {}", "new_trainer(**options).train()")
     said = story.run(RESUME, "bad_read, options = None, dict(words=50, learning_rate=0.001)", pasted(story.card))
@@ -99,7 +131,7 @@ def test_another_trainer_gets_no_checkpoint(story):
     assert "first run `%cudadoctor resume`" in story.run("assert cudadoctor.checkpoint(stranger) is None")
     assert "not that of its model" in story.run(RESUME, build, "assert cudadoctor.checkpoint(baseline) is None")
     assert "It was given a `Bert" in story.kernel.run("cudadoctor.checkpoint(trainer.model)").error
-    assert "counts its steps from 0 again" in story.run("bad_read = None", "trainer.train()")
+    assert "starts again, and so does its schedule" in story.run("bad_read = None", "trainer.train()")
 
 
 @pytest.mark.parametrize(
@@ -125,7 +157,7 @@ def test_a_plain_loop_under_accelerate(story):
     loop = "for at in range(8): train(model, optimizer, [at]); scheduler.step()"
     story.fail("__import__('accelerate').state.AcceleratorState._reset_state(True)", BAD, build, loop)
     story.run(RESUME, FIXED, build, loop)
-    assert story["[scheduler.scheduler.last_epoch, same(model, by_hand(5, 8))]"] == [13, True]
+    assert story["[scheduler.scheduler.last_epoch, same(model, by_hand(8)), torch.taken]"] == [8, True, 3]
 
 
 def test_tied_embeddings_that_are_resized_on_the_restored_model(story):
@@ -140,4 +172,4 @@ def test_tied_embeddings_that_are_resized_on_the_restored_model(story):
     """
     story.fail(build, loop)
     assert "grew" in story.run(RESUME, "model.resize_token_embeddings(11); optimizer = adam(model)", loop)
-    assert story["[steps(optimizer), model.lm_head.weight is model.transformer.wte.weight]"] == [11, True]
+    assert story["[steps(optimizer), model.lm_head.weight is model.transformer.wte.weight]"] == [6, True]

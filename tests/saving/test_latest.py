@@ -1,6 +1,8 @@
 """Checkpoints inside a cell, and what `--latest` and `export` make of them. The GPU's part runs in a shared kernel."""
 
+import itertools
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,6 @@ from cudadoctor.archive import Best
 from cudadoctor.moment.copies.budget import Limits
 from cudadoctor.moment.training.pace import SHARE, Pace
 from cudadoctor.saves.exporting import export
-from cudadoctor.saves.saving import save_the_failure
 
 from ..in_process import IMPORTS, Notebook
 from ..kernels import ROOT
@@ -97,9 +98,12 @@ def a_cell_that_builds_the_model_again_does_not_hide_the_trained_one(start):
 
 def a_fault_during_a_checkpoint_leaves_the_one_before(start):
     notebook = start(MODEL)
-    answers = iter([True, False, False])
-    notebook.is_healthy = lambda: next(answers)
-    notebook.fail("train(model, optimizer, 1); good = values(model); train(model, optimizer, 2)")
+    cell = "train(model, optimizer, 1); good = values(model); is_failing = True; train(model, optimizer, 2)"
+    answers = itertools.cycle([False, True])  # healthy as a checkpoint begins, and dead once it has been copied
+    with mock.patch(
+        "cudadoctor.device.probe.probe", lambda: "is_failing" in notebook.program.namespace and next(answers)
+    ):
+        notebook.fail(cell)
     assert notebook.restored(latest=True)["values(model) == good"]
 
 
@@ -256,7 +260,7 @@ def test_a_disk_with_room_for_one_moment_keeps_that_one(tmp_path):
     )
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
-        saved = save_the_failure(frozen, notebook.store)
+        saved = frozen.save(notebook.store)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert isinstance(saved.why_no_latest, OSError)

@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import os
 import pickletools
+import re
 import shutil
 import stat
 import struct
@@ -12,6 +14,7 @@ import pytest
 
 from cudadoctor.archive import Archive
 from cudadoctor.archive.layout import FORMAT, PYTHON
+from cudadoctor.moment.process import environment
 
 from ..conftest import IMPORTS
 from ..fixtures.make import NOTEBOOKS
@@ -25,12 +28,42 @@ WEIGHTS = "{name: one.tolist() for name, one in model.state_dict().items()}"
 
 def restart_and_restore(kernel, options=""):
     kernel.restart()
-    assert "Saved variables are waiting" in kernel.must(LOAD).text
+    assert re.search("Saved variables are waiting|variables? came back", kernel.must(LOAD).text)
     return kernel.must(f"%cudadoctor restore {options}").text
 
 
 def row(text, name):
     return next(line for line in text.splitlines() if line.split()[:1] == [name])
+
+
+@gpu
+def test_the_choice_of_gpus_is_set_again_before_cuda_starts(new_kernel):
+    choice = {"CUDA_VISIBLE_DEVICES": "0,1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    kernel = new_kernel(f"os.environ.update({choice})", TABLE)
+    kernel.run(LOOKUP)
+    assert "CUDA_" not in restart_and_restore(kernel)
+    assert kernel.value(f"{{name: os.environ.get(name) for name in {list(choice)}}}") == choice
+    assert kernel.value("table.weight.is_cuda")
+
+
+@gpu
+def test_a_choice_of_gpus_that_came_too_late_does_not_cost_the_tensors(new_kernel):
+    kernel = new_kernel(TABLE, "os.environ['CUDA_VISIBLE_DEVICES'] = '-1'")
+    kernel.run(LOOKUP)
+    assert "would hide a GPU" in restart_and_restore(kernel)
+    assert kernel.value("table.weight.is_cuda")
+
+
+def test_the_choice_of_gpus_is_only_named_once_cuda_has_started(start, monkeypatch):
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    monkeypatch.setattr(environment, "at_start", dict(os.environ).copy)
+    notebook = start("os.environ['CUDA_DEVICE_ORDER'] = 'PCI_BUS_ID'; x = 1")
+    notebook.fail()
+    monkeypatch.setattr("cudadoctor.saves.surroundings._has_cuda_started", lambda: True)
+    assert not notebook.restored().notes  # as when the cell has run again
+    del os.environ["CUDA_DEVICE_ORDER"]
+    assert "CUDA has already started" in notebook.restored().notes
+    assert "CUDA_DEVICE_ORDER" not in os.environ
 
 
 @gpu
@@ -81,7 +114,6 @@ def test_the_whole_namespace_comes_back(new_kernel):
     kernel.must("model = 'built again after the failure'; later = 5", "%cudadoctor restart")
     kernel.restart()
     kernel.must(LOAD, "mine = 'new'")
-    assert kernel.run("model").error.startswith("NameError")  # never loaded unasked
     text = kernel.must("%cudadoctor restore").text
 
     assert kernel.value(draws) == drawn and kernel.value(WEIGHTS) == trained
@@ -146,8 +178,8 @@ def test_autosave_can_be_turned_off_and_discard_keeps_nothing(new_kernel):
     assert [stat.S_IMODE(path.stat().st_mode) for path in (kernel.state_folder, saved)] == [0o700, 0o600]
     assert "Restart the kernel first" in kernel.run("%cudadoctor restore").error
     status = kernel.must("%cudadoctor").text
-    assert str(saved) in status and "%cudadoctor delete" in status
-    kernel.must("%cudadoctor delete")
+    assert str(saved) in status and "%cudadoctor delete N" in status
+    kernel.must("%cudadoctor delete all")
     assert not saved.exists()
 
 
@@ -164,9 +196,9 @@ def test_two_notebooks_never_mix(new_kernel):
 @pytest.mark.long
 def test_a_second_failure_does_not_replace_a_save_that_was_never_restored(kernel):
     kernel.must(
-        "%cudadoctor delete", "first = 1", "%cudadoctor restart", "del first; second = 2", "%cudadoctor restart"
+        "%cudadoctor delete all", "first = 1", "%cudadoctor restart", "del first; second = 2", "%cudadoctor restart"
     )
-    kernel.must("%cudadoctor restart --discard", "%cudadoctor restore --previous")
+    kernel.must("%cudadoctor restart --discard", "%cudadoctor restore 2")
     assert kernel.value("first") == 1
 
 
@@ -195,7 +227,7 @@ def flip(data, at):
     ],
 )
 def test_a_damaged_or_newer_file_is_refused_and_stays(kernel, damage, words):
-    kernel.must("%cudadoctor delete", "kept = torch.ones(100).cuda()", "%cudadoctor restart", "del kept")
+    kernel.must("%cudadoctor delete all", "kept = torch.ones(100).cuda()", "%cudadoctor restart", "del kept")
     [saved] = kernel.state_folder.glob("*.state")
     saved.write_bytes(damage(saved.read_bytes()))
     assert words in kernel.run("%cudadoctor restore").error
@@ -204,7 +236,7 @@ def test_a_damaged_or_newer_file_is_refused_and_stays(kernel, damage, words):
 
 @gpu
 def test_another_python_or_another_users_file_is_refused(kernel):
-    kernel.must("%cudadoctor delete", "from unittest import mock; kept = 1")
+    kernel.must("%cudadoctor delete all", "from unittest import mock; kept = 1")
     restore = "get_ipython().run_line_magic('cudadoctor', 'restore')"
     kernel.must(
         f"with mock.patch('cudadoctor.archive.layout.PYTHON', '3.0'):\n    {restore.replace('restore', 'restart')}"

@@ -11,7 +11,7 @@ from ..kernels import LOAD, ROOT, started
 from ..programs import CLASSIFIER, LOOKUP, TABLE, TRAIN, named
 
 gpu = pytest.mark.gpu
-MIRROR = "sys.modules['cudadoctor.notebook']._loaded.notebook.copying._checkpoints.mirror"
+MIRROR = "sys.modules['cudadoctor.notebook']._loaded.notebook.engine.copying.checkpoints.mirror"
 
 
 def test_the_checksum_notices_reordering_and_paired_flips():
@@ -247,7 +247,7 @@ def test_an_optimizer_that_was_used_after_the_failure_still_belongs_to_its_model
     in_process.must("""
         notebook = start(MODEL, "train()")
         frozen = notebook.freeze("model")
-        frozen.touched.add("optimizer")
+        frozen.frozen.touched.add("optimizer")
         assert statuses(notebook.save(frozen)) == {"optimizer": "READ_LATE"}
         assert notebook.restored()["optimizer.param_groups[0]['params'][0] is model[0].weight"]
     """)
@@ -267,7 +267,7 @@ def test_unprotected_weights_are_mentioned_once_and_only_when_they_are_trained(n
 def test_slow_copying_shows_a_line_that_then_disappears(kernel):
     kernel.must(
         "from unittest import mock",
-        "(patch := mock.patch('cudadoctor.notebook.saves.copying._QUIET_SECONDS', 0)).start();",
+        "(patch := mock.patch('cudadoctor.notebook.saves.copying_line._QUIET_SECONDS', 0)).start();",
     )
     result = kernel.must("x = torch.ones(9).cuda()")
     kernel.must("patch.stop();")
@@ -330,7 +330,9 @@ def test_loading_does_not_import_torch_and_one_cell_can_import_it_and_fail(tmp_p
 @pytest.mark.long
 def test_a_notebook_with_no_gpu_takes_no_checkpoints(tmp_path):
     with started(tmp_path, LOAD, "import sys, torch; data = [1]", gpu=False) as kernel:
-        assert kernel.value("[data, sys.modules['cudadoctor.notebook']._loaded.notebook.copying._checkpoint]") == [
+        assert kernel.value(
+            "[data, sys.modules['cudadoctor.notebook']._loaded.notebook.engine.copying._checkpoint]"
+        ) == [
             [1],
             None,
         ]

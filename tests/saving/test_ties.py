@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 
 from cudadoctor.objects.records import Status
 
@@ -122,3 +123,73 @@ def test_a_trainer_keeps_all_but_its_paged_state(start):
         [0.9],
         [True, False],
     )
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this torch has no grad_dtype")
+@pytest.mark.parametrize("dtype", ["torch.float32", "None"])
+@pytest.mark.parametrize("gradient", ["None", "torch.ones(1)"])
+def test_a_weight_keeps_the_type_of_its_gradient(start, dtype, gradient):
+    notebook = start(f"w = nn.Parameter(torch.ones(1).bfloat16()); w.grad_dtype = {dtype}; w.grad = {gradient}")
+    before = repr(notebook["w.grad_dtype, w.grad"])
+    assert notes(notebook.fail("w.grad = None; w.grad_dtype = torch.float16")) == {}
+    assert repr(notebook.restored()["w.grad_dtype, w.grad"]) == before
+
+
+def lazy_layers(start):
+    notebook = start("net = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d()).to('cuda', torch.float64)")
+    assert notes(notebook.fail("net(torch.ones(4, 3).to('cuda', torch.float64))")) == {}
+    after = notebook.restored()
+    assert after["net[0].has_uninitialized_params()"]
+    after.run("net(torch.ones(4, 5).to('cuda', torch.float64))")
+    places = "[(one.device, one.dtype) for one in net.state_dict().values()]"
+    assert after[places] == notebook[places]
+
+
+@pytest.mark.gpu
+def test_a_lazy_layer_keeps_its_device_and_dtype(in_kernel):
+    in_kernel(lazy_layers)
+
+
+TRACED = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm, self.last = nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2)
+            self.last.weight = self.first.weight
+            self.first.bias.requires_grad_(False)
+            self.constant = torch.rand(2).cuda()
+        def forward(self, x): return self.last(self.norm(self.first(x))) * self.constant
+    batch = torch.randn(4, 2).cuda()
+    net = torch.jit.trace(Net().cuda(), batch); net.norm.eval(); net.labels = ["a"]
+    handle = net.register_forward_hook(lambda _, __, out: out + 1)
+    optimizer = torch.optim.Adam(net.parameters())
+    def step():
+        loss = net(batch).square().sum(); loss.backward(); optimizer.step()
+        return loss.item()
+    def look():
+        weights = [(one.tolist(), one.requires_grad) for one in net.state_dict(keep_vars=True).values()]
+        modes = [one.training for one in net.modules()]
+        is_tied = net.last.weight is net.first.weight
+        return type(net), net.labels, is_tied, weights, modes, step(), handle.remove(), step()
+    step()
+"""
+
+
+def traced_module(start):
+    notebook = start(TRACED)
+    assert notes(notebook.fail("seen = look()")) == {}
+    again = notebook.restored()
+    assert notes(again.fail("seen = look()")) == {}
+    assert again.restored()["look()"] == again["seen"] == notebook["seen"]
+
+
+@pytest.mark.gpu
+def test_a_traced_module_trains_on_as_it_would_have(in_kernel):
+    in_kernel(traced_module)
+
+
+@pytest.mark.gpu
+def test_a_replay_gets_lazy_and_traced_layers_that_are_on_the_gpu(kernel):
+    kernel.must(TRACED, "lazy = nn.LazyLinear(1).to('cuda', torch.float64)")
+    kernel.clean("step(); print(lazy(batch.double()).dtype, lazy.weight.device)")
+    assert kernel.shown.stdout == "torch.float64 cuda:0\n"

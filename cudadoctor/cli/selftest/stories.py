@@ -16,11 +16,10 @@ from typing import Any
 import torch
 
 from ...device.probe import probe
-from ...device.training import optimizers
-from ...device.training.boundaries import Boundaries
-from ...moment import Checkpoints, Frozen, InsideCell, Limits, Pace, keep_alive, reach_of
+from ...engine import Engine, Options
+from ...moment import keep_alive
 from ...program import MAIN, Program
-from ...saves import Owner, Store, Terms, restore, save_the_failure
+from ...saves import Owner, Store
 from . import PASSED, CheckResult
 from .checks import require
 
@@ -44,37 +43,16 @@ for batch in labels:
 """
 
 
-class _EveryStep:
-    """A listener that takes a checkpoint at the boundary of each step."""
-
-    def __init__(self, checkpoints: Checkpoints, progress: InsideCell) -> None:
-        self._steps = checkpoints.steps
-        self._boundaries = Boundaries(lambda optimizer: progress.attempt(optimizer, Limits(), lambda: not probe()))
-
-    def before_step(self, optimizer: Any) -> None:
-        self._boundaries.before_step(optimizer)
-
-    def after_step(self, optimizer: Any) -> None:
-        self._boundaries.after_step(optimizer)
-        if self._steps.count(optimizer):
-            self._boundaries.wait_for_next(optimizer)
-
-
 def training_is_saved(folder: Path) -> Iterator[CheckResult]:
-    """Does what the extension does around two cells, with a checkpoint at every step."""
-    program = Program({"__name__": MAIN, "folder": str(folder)})
-    checkpoints, reach = Checkpoints(program), reach_of(_TRAINING)
-    exec(_SETUP, program.namespace)
-    checkpoints.after_cell(reach_of(_SETUP), Limits())
-    before = checkpoints.before_cell(reach, Limits())
-    progress = InsideCell(checkpoints, reach, Pace(0), lambda step: None)
-
-    optimizers.listen(_EveryStep(checkpoints, progress))
+    engine = _engine(folder)
+    engine.run(_SETUP)
     with contextlib.suppress(RuntimeError):
-        exec(_TRAINING, program.namespace)
+        engine.run(_TRAINING)
     require(probe(), "The GPU did not fail at a bad label.")
-    keep_alive(program)
-    saved = save_the_failure(Frozen(before, is_late=False, progress=progress), _store(folder))
+    keep_alive(engine.program)
+    failed = engine.freeze()
+    failed.name_cell(_TRAINING, None)
+    saved = failed.save(_store(folder))
     require(saved.file and not saved.lost, f"These were not saved: {saved.lost}")
     require(not saved.why_no_latest, f"Its newest checkpoint was not saved: {saved.why_no_latest}")
     yield CheckResult(PASSED, f"a model and its optimizer, after {_GOOD_STEPS} steps")
@@ -84,15 +62,17 @@ def save_is_restored(folder: Path) -> Iterator[CheckResult]:
     saves = _store(folder).saves()
     require(saves, "There is no save to restore.")
     for archive, truth in ((saves[0].open(), "first.pt"), (saves[0].open().at_latest(), "last.pt")):
-        program = Program({"__name__": MAIN})
-        restore(archive, program, Terms())
-        model, optimizer = program.namespace["model"], program.namespace["optimizer"]
+        engine = _engine(folder)
+        engine.restore(archive, saves[0])
+        model, optimizer = engine.program.namespace["model"], engine.program.namespace["optimizer"]
         true_weights, true_optimizer = torch.load(folder / truth, weights_only=True)
         _require_same([model.state_dict(), optimizer.state_dict()["state"]], [true_weights, true_optimizer["state"]])
-    model(program.namespace["features"]).sum().backward()
-    optimizer.step()
-    require(not torch.equal(model[0].weight, true_weights["0.weight"]), "The restored model does not learn.")
-    yield CheckResult(PASSED, "bit for bit, and training goes on")
+    engine.resume(saves[0])
+    engine.run("labels[-1, 3] = 0")
+    engine.run(_TRAINING)
+    steps = {int(state["step"]) for state in engine.program.namespace["optimizer"].state.values()}
+    require(steps == {_GOOD_STEPS + 1}, f"The resumed loop ended at step {steps}, and not at {_GOOD_STEPS + 1}.")
+    yield CheckResult(PASSED, "bit for bit, and the loop goes on from its batch")
 
 
 def run_guards_and_saves(folder: Path) -> Iterator[CheckResult]:
@@ -106,6 +86,14 @@ def run_guards_and_saves(folder: Path) -> Iterator[CheckResult]:
 def run_records(folder: Path) -> Iterator[CheckResult]:
     _run_the_training(folder, "--recorder")
     yield CheckResult(PASSED, "the value and the line")
+
+
+def _engine(folder: Path) -> Engine:
+    """One with a checkpoint at every step."""
+    engine = Engine(Program({"__name__": MAIN, "folder": str(folder)}), lambda: _store(folder), say=lambda _: None)
+    engine.configure(Options(checkpoint_seconds=0))
+    engine.switch(on=True)
+    return engine
 
 
 def _store(folder: Path) -> Store:

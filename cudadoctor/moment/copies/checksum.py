@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 
 import torch
@@ -17,7 +18,7 @@ _HOST = torch.device("cpu")
 
 
 def checksums(storages: Sequence[UntypedStorage]) -> list[int | None]:
-    """One for each storage, with one wait for each device. None where it could not be taken."""
+    """One for each storage, the same in any process, with one wait for each device. None where it failed."""
     results: list[int | None] = [None] * len(storages)
     for device in {storage.device for storage in storages}:
         places = [at for at, storage in enumerate(storages) if storage.device == device]
@@ -53,7 +54,8 @@ def _sums(contents: list[Tensor], device: torch.device) -> list[int]:
         size = len(piece)
         torch.sum(torch.mul(weights[:size], piece.to(device), out=product[:size]), 0, out=total)
     values = iter(sums.tolist())
-    return [hash(tuple(str(next(values)) for _ in storage)) for storage in storages]
+    texts = (repr([next(values) for _ in storage]).encode() for storage in storages)
+    return [int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") for text in texts]
 
 
 def _pieces(data: Tensor, as_words: bool) -> list[Tensor]:

@@ -28,6 +28,13 @@ def key_of(storage: Any) -> Key:
     return key
 
 
+def checksums_of(storages: list[Any]) -> list[int | None]:
+    """A checksum of each CUDA storage, as the copies have. None where that cannot be taken."""
+    from .checksum import checksums
+
+    return [None] * len(storages) if cards.unreadable_among(storages) else checksums(storages)
+
+
 class Sighting(NamedTuple):
     """A CUDA storage that a walk has met."""
 
@@ -68,6 +75,10 @@ class Mirror:
         fork = Mirror()
         vars(fork).update(vars(self), copies=dict(self.copies), _is_fork=True)
         return fork
+
+    def adopt(self, fork: Mirror) -> None:
+        """Takes over a fork's copies, which are newer."""
+        vars(self).update(vars(fork), copies=dict(fork.copies), _is_fork=self._is_fork)
 
     def drop(self, keys: Iterable[Key]) -> None:
         for key in keys:

@@ -1,4 +1,4 @@
-"""The environment variables that the program has set, for a restore. Secrets and the choice of GPU are only named."""
+"""The environment variables that the program has set, for a restore. Secrets are only named."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ import re
 from typing import NamedTuple
 
 from ...program import Program
+
+CHOICE_OF_GPUS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+"""The only CUDA settings that are saved. Others, such as CUDA_LAUNCH_BLOCKING, are mostly for debugging."""
 
 _SECRET_NAME = re.compile(
     r"(TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|COOKIE|WEBHOOK)S?(_|$)|(^|_)(PASS|PWD|PAT|AUTH|DSN)(_|$)",
@@ -56,7 +59,7 @@ def changes(environment: dict[str, str], program: Program) -> Changes:
         value = environment.get(name)
         is_secret = _is_secret(name, value or "")
         if value != at_start().get(name) and (is_secret or name.upper() in mentioned):
-            if is_secret or name.upper().startswith("CUDA_"):
+            if is_secret or (name.upper().startswith("CUDA_") and name not in CHOICE_OF_GPUS):
                 withheld.append(name)
             else:
                 values[name] = value
@@ -76,10 +79,18 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def apply(values: dict[str, str | None]) -> None:
-    """Sets the saved variables. A variable that the user has set since the restart stays as it is."""
+    """Sets the saved variables, but for the choice of GPUs, which a restore must check first."""
+    put({name: value for name, value in pending(values).items() if name not in CHOICE_OF_GPUS})
+
+
+def pending(values: dict[str, str | None]) -> dict[str, str | None]:
+    """The saved variables that are still to be set. One that the user has set since the restart stays as it is."""
+    return {name: value for name, value in values.items() if value != os.environ.get(name) == at_start().get(name)}
+
+
+def put(values: dict[str, str | None]) -> None:
     for name, value in values.items():
-        if os.environ.get(name) == at_start().get(name):
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

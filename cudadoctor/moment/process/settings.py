@@ -21,18 +21,25 @@ _SWITCHES = (
 _MATMUL_PRECISION = "float32_matmul_precision"
 
 
-def read(device_alive: bool) -> dict[str, Any]:
-    """The settings as they are now. It has no keys for a library that is not imported."""
-    settings: dict[str, Any] = {"python_random": random.getstate(), "folder": _working_folder()}
-    if numpy_random := sys.modules.get("numpy.random"):
-        settings["numpy_random"] = numpy_random.get_state(legacy=False)
+def read_random(device_alive: bool) -> dict[str, Any]:
+    """The state of each global random generator whose library is imported."""
+    states: dict[str, Any] = {"python_random": random.getstate()}
+    if get_state := getattr(sys.modules.get("numpy.random"), "get_state", None):
+        states["numpy_random"] = get_state(legacy=False)
     if torch := sys.modules.get("torch"):
         on_gpu = device_alive and torch.cuda.is_initialized()
+        states["torch_random"] = _state_bytes(torch.get_rng_state())
+        states["cuda_random"] = list(map(_state_bytes, torch.cuda.get_rng_state_all())) if on_gpu else []
+    return states
+
+
+def read(device_alive: bool) -> dict[str, Any]:
+    """The settings as they are now. It has no keys for a library that is not imported."""
+    settings = read_random(device_alive) | {"folder": _working_folder()}
+    if torch := sys.modules.get("torch"):
         # `get_default_device()` would allocate there.
         default_device = getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None)
         settings |= {
-            "torch_random": _state_bytes(torch.get_rng_state()),
-            "cuda_random": list(map(_state_bytes, torch.cuda.get_rng_state_all())) if on_gpu else [],
             "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
             "device": default_device and str(default_device),
             "grad_enabled": torch.is_grad_enabled(),
@@ -60,7 +67,8 @@ def apply_random(settings: dict[str, Any], on_gpu: bool = True) -> None:
     import numpy as np
     import torch
 
-    random.setstate(settings["python_random"])
+    if "python_random" in settings:
+        random.setstate(settings["python_random"])
     if "numpy_random" in settings:
         np.random.set_state(settings["numpy_random"])
     if "torch_random" in settings:

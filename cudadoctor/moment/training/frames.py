@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 import itertools
 import sys
@@ -49,16 +50,31 @@ def _holds_a_model(value: Any, program: Program) -> bool:
     return any(kind.lineage & {MODEL, OPTIMIZER, SCALER} for _, kind in nearest)
 
 
+def is_function(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def has_readable_locals(frame: FrameType) -> bool:
+    """Before Python 3.13, a function that calls `locals()` may be using the dict that reading them would change."""
+    return not (_FILLS_A_DICT and is_function(frame)) or {"locals", "vars", "exec"}.isdisjoint(frame.f_code.co_names)
+
+
+def set_locals(frame: FrameType, values: dict[str, Any]) -> None:
+    """Assigns some of a running function's locals, as a debugger does."""
+    view = frame.f_locals
+    view.update(values)
+    if _FILLS_A_DICT:
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        view.clear()
+
+
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """A function's locals.
 
     Before Python 3.13, reading them fills the dict that `locals()` gives, which would keep them all alive.
     """
-    code = frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED:
+    if not (is_function(frame) and has_readable_locals(frame)):
         return {}
-    if _FILLS_A_DICT and not {"locals", "vars", "exec"}.isdisjoint(code.co_names):
-        return {}  # that dict may be in use
     values = dict(view := frame.f_locals)
     if _FILLS_A_DICT and frame.f_trace is None:  # a debugger would write it back
         view.clear()

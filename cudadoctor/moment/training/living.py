@@ -62,20 +62,20 @@ def walk_of_training(program: Program, names: Iterable[str], allowance: Allowanc
     return walk
 
 
-def living_in(program: Program, **others: Any) -> Living:
+def living_in(program: Program, names: Iterable[str] = (EVERYTHING,), **others: Any) -> Living:
     """`others` are objects that may have no name."""
-    walk = walk_of_training(program, [EVERYTHING], WHEN_WRITING, **others)
+    walk = walk_of_training(program, names, WHEN_WRITING, **others)
     graph = walk.graph
     values = {walk.links[id(item)]: item for item in walk.met}
-    names = names_in(graph)
+    named = names_in(graph)
 
     def helper(link: Link, schedulers: Iterable[Link] = ()) -> LivingHelper:
-        return LivingHelper(values[link], names.get(link, []), kind_at(graph, link), list(map(helper, schedulers)))
+        return LivingHelper(values[link], named.get(link, []), kind_at(graph, link), list(map(helper, schedulers)))
 
     return Living(
         [
             LivingModel(values[model.link], model.names, {key: values[one] for key, one in model.tensors.items()})
-            for model in models_in(graph, names)
+            for model in models_in(graph, named)
         ],
         [helper(link, schedulers_of(graph, link)) for link in optimizers_in(graph)],
         list(map(helper, graph.all_of(SCALER))),

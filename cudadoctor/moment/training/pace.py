@@ -37,6 +37,10 @@ class Pace:
         if self._training_since is None:
             self._training_since = self._clock()
 
+    @property
+    def seconds_of_training(self) -> float:
+        return 0 if self._training_since is None else self._clock() - self._training_since
+
     def can_afford(self, estimate: Callable[[], float]) -> bool:
         seconds = estimate() if self.least else 0
         now = self._clock()

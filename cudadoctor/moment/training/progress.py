@@ -15,21 +15,24 @@ from ...program import stack
 from .. import hostdata
 from ..checkpoint import Checkpoint, Checkpoints, sightings_of
 from ..copies.blocks import Lack
-from ..copies.budget import Limits, Rank
-from ..copies.mirror import Key, Mirror
-from ..graph import Link
+from ..copies.budget import Limits, Rank, Thing
+from ..copies.mirror import Key, Mirror, Sighting
+from ..graph import Graph, Link
+from ..naming import own_names
 from ..process import settings
 from ..reach import Reach
 from ..walk import BEFORE_A_CELL, Walk, undisturbed
 from .finite import Finiteness
 from .living import walk_of_training
-from .loops import Position, position_in
+from .models import Model
 from .pace import Pace
-from .roster import CellsWork, Roster
+from .record import Training, training_in
+from .roster import CellsWork, Origin, Roster
 from .steps import keys_of, parameters_of
 from .trainers import Caller, Library, running_in
 
 _MOST_HOST_DATA = 32 << 20  # host results are read at the failure, so this is for the small parts of a model
+_OTHERS = Thing(Rank.OTHER, "the values of a loop")
 
 
 class TrainerAtStep(NamedTuple):
@@ -53,7 +56,8 @@ class Step(NamedTuple):
     """Their storages."""
     changed: frozenset[Key]
     """The other parameters that training had changed."""
-    position: Position
+    constants: frozenset[Key]
+    """The buffers that it had not."""
     trainer: TrainerAtStep | None
 
 
@@ -68,10 +72,10 @@ class InsideCell:
         self.why_unprotected: Lack | None = None
         """Why the last draft had no copy of the weights."""
         self.roster = Roster(checkpoints.mirror.copies.keys())
+        self.mirror = checkpoints.mirror
         self._checkpoints = checkpoints
         self._program = checkpoints.program
         self._reach = reach
-        self._mirror = checkpoints.mirror
         self._on_commit = on_commit
         self._finiteness = Finiteness()
         self._taken_before = checkpoints.steps.taken
@@ -91,15 +95,29 @@ class InsideCell:
     def is_due(self) -> bool:
         return time.monotonic() >= self.pace.due and self.is_in_its_thread
 
+    def stepped(self) -> set[Key]:
+        """The weights that the cell has trained."""
+        before = self._steps_before
+        return {key for key, steps in self._checkpoints.steps.totals().items() if steps > before.get(key, 0)}
+
     def work(self, step: Step | None = None) -> CellsWork:
         """What the cell has done so far, for the graph of this checkpoint or else for that from before the cell."""
-        work = CellsWork(self._steps_before, frozenset(self._stepped()))
+        work = CellsWork(self._steps_before, frozenset(self.stepped()))
         if not step:
             return work
         origin_of = functools.partial(self.roster.origin_of, stepped=work.stepped, changed=step.changed)
-        if not (trainer := step.trainer):
-            return work._replace(origin_of=origin_of)
-        return work._replace(origin_of=origin_of, trainers_model=trainer.model, lagging=trainer.lagging)
+        work = work._replace(origin_of=origin_of, constants=step.constants)
+        return work._replace(trainers_model=step.trainer.model, lagging=step.trainer.lagging) if step.trainer else work
+
+    def training_at(self, step: Step) -> Training:
+        """A checkpoint's training, for a loop that knows its place. So each fold's model goes by its present name."""
+
+        def origin_of(_: Graph, model: Model) -> Origin:
+            return Origin(own_names(model.names), is_changed=not step.changed.isdisjoint(model.storages))
+
+        checkpoint = step.checkpoint
+        work = self.work(step)._replace(origin_of=origin_of)
+        return training_in(checkpoint.graph, checkpoint.block_of, checkpoint.steps, work)
 
     def note_first_step(self, optimizer: Any) -> None:
         """Shows the roster the models that an optimizer is about to train."""
@@ -108,59 +126,55 @@ class InsideCell:
             with undisturbed():
                 self.roster.look(self._walk(optimizer).graph, optimizer)
 
-    def attempt(
-        self, optimizer: Any, limits: Limits, is_healthy: Callable[[], bool], *, is_mid_step: bool = False
-    ) -> None:
+    def take(
+        self,
+        optimizer: Any,
+        limits: Limits,
+        is_healthy: Callable[[], bool],
+        can_afford: Callable[[Callable[[], float]], bool],
+        other_tensors: Callable[[], list[Any]] = list,
+        *,
+        is_mid_step: bool = False,
+    ) -> Step | None:
         """Takes a checkpoint, if that is affordable and worth having. It may raise if the context dies meanwhile.
 
-        It `is_mid_step` in the step's own hook, ahead of the scheduler's turn.
+        `optimizer` stepped last, and is None if it is gone. `can_afford` is given a function that estimates the
+        seconds. A checkpoint `is_mid_step` in the step's own hook, ahead of the scheduler's turn.
         """
-        with self.pace.attempt():
-            self._take(optimizer, limits, is_healthy, self.pace, is_mid_step)
-
-    def take_now(self, optimizer: Any, limits: Limits, is_healthy: Callable[[], bool]) -> None:
-        """Takes a checkpoint whatever it costs, and leaves the timetable as it is."""
-        self._take(optimizer, limits, is_healthy, Pace(0), is_mid_step=False)
-
-    def _take(
-        self, optimizer: Any, limits: Limits, is_healthy: Callable[[], bool], pace: Pace, is_mid_step: bool
-    ) -> None:
         with undisturbed():
             walk = self._walk(optimizer)
             sightings = sightings_of(walk)
-            trained = frozenset(keys_of(parameters_of(optimizer)))
-            mirror = self._mirror.fork()
-            mirror.drop(key for key, copy in self._mirror.copies.items() if copy.thing.rank is Rank.GRADIENTS)
-            if not pace.can_afford(lambda: mirror.estimate(sightings, limits)):
-                return
+            trained = frozenset(keys_of(parameters_of(optimizer)) if optimizer is not None else ())
+            mirror = self.mirror.fork()
+            mirror.drop(key for key, copy in self.mirror.copies.items() if copy.thing.rank is Rank.GRADIENTS)
+            if not can_afford(lambda: mirror.estimate(sightings, limits)):
+                return None
             weights = [weight for one in self._checkpoints.steps.recent_optimizers() for weight in parameters_of(one)]
             self.has_diverged = self._finiteness.has_diverged(weights, walk.met)
             if self.has_diverged:
-                return
+                return None
+            others = other_tensors()
+            sightings += [Sighting(key, _OTHERS, 0) for key in keys_of(others)]
             on_host = sum(span.size for span in walk.graph.spans if span.device == "cpu")
             mirror.refresh(sightings, limits._replace(reserved=on_host))
-            changed = self.roster.changed_in(walk.graph, self._stepped() | trained)
+            changed = self.roster.changed_in(walk.graph, self.stepped() | trained)
             self.why_unprotected = _why_no_copy(mirror, trained)
             if self.why_unprotected or not is_healthy():
-                return
+                return None
             hostdata.secure(walk, self._reach, min(_MOST_HOST_DATA, limits.memory))
             verified = frozenset(one.key for one in sightings)
             state = settings.read(device_alive=True)
             checkpoint = self._checkpoints.commit(walk.graph, mirror.copies, state, verified=verified)
-            number = max(checkpoint.steps.get(key, 0) for key in trained)
-            frames = [(frame, frame.f_lasti) for frame in stack(sys._getframe().f_back)][::-1]
-            position = position_in(frames, self._program)
-            trainer = self._trainer(walk, is_mid_step)
-            self.newest = Step(checkpoint, number, trained, changed, position, trainer)
-            self._mirror = mirror
+            taken = self._checkpoints.steps.taken - self._taken_before
+            number = max((checkpoint.steps.get(key, 0) for key in trained or changed), default=0) or taken
+            constants = self.roster.constants_in(mirror)
+            self.newest = Step(checkpoint, number, trained, changed, constants, self._trainer(walk, is_mid_step))
+            self.mirror = mirror
             self._on_commit(self.newest)
+            return self.newest
 
     def _walk(self, optimizer: Any) -> Walk:
         return walk_of_training(self._program, self._reach.names, BEFORE_A_CELL, optimizer=optimizer)
-
-    def _stepped(self) -> set[Key]:
-        before = self._steps_before
-        return {key for key, steps in self._checkpoints.steps.totals().items() if steps > before.get(key, 0)}
 
     def _trainer(self, walk: Walk, is_mid_step: bool) -> TrainerAtStep | None:
         running = running_in(stack(sys._getframe().f_back), self._program)

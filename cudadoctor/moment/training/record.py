@@ -11,7 +11,6 @@ from ..copies.blocks import Block
 from ..copies.mirror import Key
 from ..graph import Graph, Link, Span
 from ..naming import Name, names_in, own_names, unwrapped
-from ..state import State
 from ..weights import Gone, StateDicts, Stored, Weights
 from .models import Model, models_in
 from .roster import CellsWork, Origin
@@ -33,11 +32,16 @@ class SavedModel(NamedTuple):
     """None for one that was not being trained, and has no copy."""
     lacks: str
     """Why it cannot go in, as a clause."""
+    constants: tuple[str, ...] = ()
+    """The keys of the buffers that training had not changed."""
 
     @property
     def places(self) -> set[tuple[int, int]]:
         """Where its tensors are in the file. That stands for them, in any reading of it."""
         return {(one.block.start, one.offset) for one in self.tensors.values() if one}
+
+    def is_part_of(self, other: SavedModel) -> bool:
+        return set() < self.places < other.places
 
     @property
     def has_training(self) -> bool:
@@ -90,9 +94,10 @@ class Training(NamedTuple):
     scalers: list[SavedScaler]
 
 
-def training_in(state: State, block_of: Callable[[Span], Block]) -> Training:
-    graph, steps = state.graph, state.checkpoint.steps
-    reader = _Reader(graph, block_of, steps, state.work or CellsWork(steps, frozenset()))
+def training_in(
+    graph: Graph, block_of: Callable[[Span], Block], steps: dict[Key, int], work: CellsWork | None
+) -> Training:
+    reader = _Reader(graph, block_of, steps, work or CellsWork(steps, frozenset()))
     return Training(
         list(map(reader.model, models_in(graph, reader.names))),
         list(map(reader.optimizer, optimizers_in(graph))),
@@ -148,6 +153,7 @@ class _Reader:
             is_trainers=model.link == work.trainers_model,
             tensors={},
             lacks="",
+            constants=tuple(key for key, link in model.tensors.items() if self._is_constant(key, link)),
         )
         if not (saved.steps or origin.is_changed):
             return saved._replace(is_cells_work=False)
@@ -200,6 +206,12 @@ class _Reader:
         if link in self._work.lagging and type(state["last_epoch"]) is int:
             state["last_epoch"] += 1
         return SavedScheduler(self._names_of(link), kind_at(graph, link), state)
+
+    def _is_constant(self, key: str, link: Link) -> bool:
+        """Batch norm's statistics change ahead of the first step, so a checkpoint just after it would miss that."""
+        span = self._graph.span_at(link)
+        is_statistic = key.endswith(("running_mean", "running_var", "num_batches_tracked"))
+        return span is not None and span.storage in self._work.constants and not is_statistic
 
     def _names_of(self, link: Link) -> list[Name]:
         return own_names(self.names.get(link, []))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...objects.buffers import as_bytes
 from ..copies import cards
-from ..copies.mirror import Key
+from ..copies.mirror import Key, Mirror, checksums_of
 from ..graph import Graph, Link
 from ..naming import Name, names_in, own_names
 from ..walk import undisturbed
@@ -42,6 +42,8 @@ class CellsWork(NamedTuple):
     trainers_model: Link | None = None
     lagging: frozenset[Link | None] = frozenset()
     """The schedulers that the trainer had yet to step."""
+    constants: frozenset[Key] = frozenset()
+    """The buffers that are as they were at their model's first step."""
 
 
 class Roster:
@@ -59,6 +61,7 @@ class Roster:
         self._versions: dict[int, int] = {}
         self._samples: dict[Key, bytes] = {}
         self._changed: set[Key] = set()
+        self._buffers: dict[Key, int | None] = {}
 
     def wants_a_look(self, optimizer: Any) -> bool:
         """Whether this is the optimizer's first step in the cell, and one of the first few."""
@@ -74,8 +77,10 @@ class Roster:
         weights = parameters_of(optimizer)
         keys = set(keys_of(weights))
         was_rewritten = any(self._versions.get(id(one), one._version) != one._version for one in weights)
+        parameters = _parameters_in(graph)
         for model in models_in(graph, names_in(graph)):
             if not keys.isdisjoint(model.storages):
+                self._buffers |= _checksums_of(set(model.storages) - parameters - keys - self._buffers.keys())
                 identity = _Identity.of(graph, model)
                 if was_rewritten and identity in self._names:  # folds that share a model, and reset its weights
                     self._begun_again.add(identity)
@@ -83,7 +88,7 @@ class Roster:
                     self._bearers[name].add(identity)
         self._reached |= graph.names
         if self._looks == 1:
-            self._samples = _samples_of(_parameters_in(graph) - keys)
+            self._samples = _samples_of(parameters - keys)
 
     def after_step(self, optimizer: Any) -> None:
         """Notes the version of one weight, which shows whether it is written to before the next optimizer's turn."""
@@ -99,6 +104,11 @@ class Roster:
         """The parameters that have changed since the cell began to train, apart from those that are `stepped`."""
         samples = _samples_of(_parameters_in(graph) - stepped) if self._looks else {}
         return frozenset(self._changed | {key for key, sample in samples.items() if self._samples.get(key) != sample})
+
+    def constants_in(self, mirror: Mirror) -> frozenset[Key]:
+        """The buffers whose copies are as they were at their model's first step."""
+        copies = ((key, mirror.copies.get(key), first) for key, first in self._buffers.items())
+        return frozenset(key for key, copy, first in copies if copy and first is not None and copy.checksum == first)
 
     def origin_of(self, graph: Graph, model: Model, *, stepped: frozenset[Key], changed: frozenset[Key]) -> Origin:
         identity = _Identity.of(graph, model)
@@ -137,6 +147,11 @@ def _parameters_in(graph: Graph) -> set[Key]:
     """Buffers do not count, since a teacher's batch norm may change too."""
     spans = map(graph.span_at, graph.all_of("torch.nn.Parameter"))
     return {span.storage for span in spans if span and span.storage}
+
+
+def _checksums_of(keys: set[Key]) -> dict[Key, int | None]:
+    storages = {key: storage for key in keys if (storage := key()) is not None and storage.is_cuda and storage.nbytes()}
+    return dict(zip(storages, checksums_of(list(storages.values()))))
 
 
 def _samples_of(keys: set[Key]) -> dict[Key, bytes]:

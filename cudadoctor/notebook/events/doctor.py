@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import ast
 import atexit
 import contextlib
 import os
-import re
 import sys
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import InputRejected, UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from ... import own_errors
 from ...device.gpus import may_have_gpu
+from ...engine import Stop
 from ...imports import when_imported
-from ...moment import Reach, environment, reach_of
+from ...moment import environment
 from ...program import stack
 from ...render import markup
 from ...torch_version import UnsupportedTorch, check_torch
-from ..notebook import CellNow, Notebook
+from ..notebook import Notebook
 from ..outlets import Outlet
-from ..saves import save_list
 from .shell_commands import ShellCommands
 
 if TYPE_CHECKING:
@@ -37,7 +37,9 @@ class Doctor:
     def __init__(self, notebook: Notebook) -> None:
         self._notebook = notebook
         self._shell = notebook.shell
-        self._copying = notebook.copying
+        self._engine = notebook.engine
+        self._copying = notebook.engine.copying
+        self._rewriter = _Rewriter(notebook)
         self.watch: Watch | None = None
         """All that needs torch, from when that has been imported."""
         self._commands = ShellCommands(notebook.shell)
@@ -51,29 +53,33 @@ class Doctor:
         notebook.config.observe(lambda _: self.watch.apply_switches() if self.watch else None, ["recorder", "guard"])
         atexit.register(self._release, os.getpid())
 
-    def attach(self) -> None:
+    def attach(self) -> bool:
+        """Returns whether it was not attached already."""
         if self._notebook.is_watched:
-            return
+            return False
         self._notebook.is_watched = True
+        self._notebook.identity.note_cell()
+        if not self._engine.is_in_the_cell:
+            self._engine.enter(self._notebook.cell_now)
         self._copying.catch_up_after_cell()
         self._shell.configurables.append(self._notebook.config)
+        self._shell.ast_transformers.append(self._rewriter)
         for event, callback in self._callbacks().items():
             self._shell.events.register(event, callback)
-        self._notebook.identity.note_cell()
         when_imported("torch", self._on_torch)
-        with self._harmless("look for saved variables"):
-            self._announce_saves()
+        return True
 
     def detach(self) -> None:
         self._notebook.is_watched = False
         self._cells_thread = None
         self._shell.configurables.remove(self._notebook.config)
+        self._shell.ast_transformers.remove(self._rewriter)
         for event, callback in self._callbacks().items():
             self._shell.events.unregister(event, callback)
         if self.watch:
             self.watch.stop()
-        if not self._has_failed:  # after a failure these copies are all that is left of the tensors
-            self._copying.forget()
+        if not self.has_failed:  # after a failure these copies are all that is left of the tensors
+            self._engine.forget()
 
     def with_torch(self) -> Watch:
         """The watch, for a command that needs torch. It imports that, if the user has not."""
@@ -92,16 +98,8 @@ class Doctor:
         return self.watch.notice_earlier_failure() if self.watch else None
 
     @property
-    def _has_failed(self) -> bool:
+    def has_failed(self) -> bool:
         return bool(self.watch and self.watch.incident)
-
-    def _announce_saves(self) -> None:
-        store = self._notebook.store
-        if (removed := save_list.removed(store.tidy())).text:
-            Outlet(markup.box(markup.UNSURE, removed, slim=True))
-        will_resume = re.search(r"(?m)^\s*%cudadoctor resume", self._notebook.cell_now.source)
-        if not (self._has_failed or will_resume) and (waiting := save_list.waiting(store)).text:
-            Outlet(waiting)
 
     def _callbacks(self) -> dict[str, Any]:
         return {"pre_execute": self._count_execution, "pre_run_cell": self._before, "post_run_cell": self._after}
@@ -109,7 +107,7 @@ class Doctor:
     def _on_torch(self, _: Any) -> None:
         if not self._notebook.is_watched:
             return
-        with self._harmless("start watching the GPU"):
+        with self.harmless("start watching the GPU"):
             try:
                 self.with_torch().start()
             except UsageError as error:
@@ -123,7 +121,7 @@ class Doctor:
             self._copying.forget()
 
     @contextlib.contextmanager
-    def _harmless(self, task: str) -> Iterator[None]:
+    def harmless(self, task: str) -> Iterator[None]:
         """A context in which no fault of ours fails the user's cell. Each is mentioned once."""
         try:
             yield
@@ -158,28 +156,31 @@ class Doctor:
             self._has_had_a_look = False
             self._copying.note_unseen_code()
         try:
-            with self._harmless("copy your variables"):
+            with self.harmless("copy your variables"):
                 self._prepare_for(info.raw_cell)
         except KeyboardInterrupt:  # IPython would report it, and then run the cell all the same
-            self._shell.ast_transformers.append(_Interruption(self._shell))
+            self._rewriter.error = InputRejected("Interrupted before the cell started.")
+        except Stop as stop:
+            self._rewriter.error = _Stopped(stop)
 
     def _prepare_for(self, source: str) -> None:
-        watch, is_replay = self.watch, source.lstrip().startswith("%%cudacheck")
+        watch = self.watch
+        self._rewriter.error = None
         if watch:
-            watch.before_cell(None if is_replay else CellNow(source, self._notebook.identity.cell_id))
+            watch.before_cell()
         self._commands.before_cell(source)
-        if is_replay or not may_have_gpu() or not (watch or "import" in source):
+        if source.lstrip().startswith("%%cudacheck") or not may_have_gpu():
             return
-        python = self._notebook.python_of(source)
-        reach = reach_of(python)
+        cell = self._notebook.cell(source)
         if watch and watch.incident:
-            watch.incident.note_cell(source, python)
-        elif watch or _may_import_torch(reach):
-            try:
-                self._copying.before_cell(reach)
-            except RuntimeError:
-                if not (watch and watch.notice_earlier_failure()):
-                    raise
+            watch.incident.note_cell(cell)
+            return
+        try:
+            with self._notebook.copying_line.allowed():
+                self._engine.before_cell(cell)
+        except RuntimeError:
+            if not (watch and watch.notice_earlier_failure()):
+                raise
 
     def _after(self, result: Any) -> None:
         if _cells_in_progress() or self._is_beside_a_cell() or (result and not self._is_cell(result.info)):
@@ -196,23 +197,13 @@ class Doctor:
                 self._strict_errors.clear()
 
     def _look_after(self, result: Any) -> None:
-        with self._harmless("check the GPU"), contextlib.suppress(KeyboardInterrupt):
+        with self.harmless("check the GPU"), contextlib.suppress(KeyboardInterrupt):
             if hint := self._commands.after_cell():
                 Outlet(hint)
-            if result and self._notebook.brought:
-                self._notebook.brought.note_cell(self._notebook.python_of(result.info.raw_cell))
             if self.watch:
                 self.watch.after_cell(result)
             else:
-                self._copying.after_healthy_cell()
-
-
-def _may_import_torch(reach: Reach) -> bool:
-    """Whether a cell may import torch.
-
-    One cell can import torch, train and fail. Any library that is not loaded yet may bring torch with it.
-    """
-    return any(name not in sys.modules and name not in sys.stdlib_module_names for name in reach.imports)
+                self._engine.after_cell(result and (result.error_before_exec or result.error_in_exec))
 
 
 def _cells_in_progress() -> int:
@@ -220,12 +211,24 @@ def _cells_in_progress() -> int:
     return sum(frame.f_code is InteractiveShell.run_cell_async.__code__ for frame in stack(sys._getframe()))
 
 
-class _Interruption:
-    """An AST transformer that rejects one cell."""
+class _Stopped(InputRejected):
+    """A `Stop` ahead of a cell's first line, as the only error that IPython lets a transformer raise."""
 
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
+    def _render_traceback_(self) -> list[str]:
+        return str(self).splitlines()
 
-    def visit(self, _: Any) -> NoReturn:
-        self._shell.ast_transformers.remove(self)
-        raise InputRejected("Interrupted before the cell started.")
+
+class _Rewriter:
+    """The AST transformer that has the engine rewrite a cell's loops, or that rejects the cell."""
+
+    def __init__(self, notebook: Notebook) -> None:
+        self.error: InputRejected | None = None
+        self._engine = notebook.engine
+
+    def visit(self, cell: ast.Module) -> ast.Module:
+        if error := self.error:
+            self.error = None
+            raise error
+        if any(frame.f_code.co_name == "timeit" for frame in stack(sys._getframe())):  # which would time us too
+            return cell
+        return self._engine.rewrite(cell)

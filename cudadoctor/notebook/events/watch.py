@@ -18,17 +18,16 @@ from ...places import Cell
 from ...render import markup
 from ...replay.fetching import name_sample
 from ...replay.session import Options
-from ...report import publish
+from ...report import Report, publish
 from ...rules.sites import traceback_frames
 from ...trails import births
 from ..incident import Incident
-from ..notebook import CellNow, Notebook
+from ..notebook import Notebook
 from ..outlets import Outlet
 from ..replays.replay import Replay, Replays
 from ..replays.requests import cells_so_far
+from ..saves import save_cards
 from ..saves.restart import Restarter
-from ..saves.resuming import Resuming
-from ..saves.training import Training
 from ..widgets.prompt import Prompt
 from ..widgets.showing import replay_in_cell
 from . import cells
@@ -49,13 +48,11 @@ class Watch:
     def __init__(self, notebook: Notebook) -> None:
         self._notebook = notebook
         self._shell = notebook.shell
-        self._copying = notebook.copying
+        self._engine = notebook.engine
         self._replays = Replays(notebook)
         self._restarter = Restarter(notebook)
         self._recorder = Recorder(notebook.program, _warn)
         self._guard = CellGuard(notebook)
-        self._training = Training(notebook.copying)
-        self.resuming = Resuming(notebook.copying, self._training, _say)
         self._asserts = AssertFilter()
         self.incident: Incident | None = None
         self._failed_cell: Cell | None = None
@@ -68,7 +65,7 @@ class Watch:
 
     def start(self) -> None:
         """Starts watching, as torch is imported, or as the extension is loaded if that comes later."""
-        self._copying.torch_was_imported()
+        self._engine.switch(on=True)
         self._fold_asserts()
         if not self.incident and (death := probe()):
             cell = cells.first_to_kill_the_gpu(self._shell, self._notebook.program)
@@ -77,7 +74,6 @@ class Watch:
 
     def stop(self) -> None:
         self._asserts.stop()
-        self.resuming.stop()
         self.apply_switches()
         self._replays.dismiss_worker()
 
@@ -85,7 +81,7 @@ class Watch:
         config, is_watched = self._notebook.config, self._notebook.is_watched
         self._recorder.switch(on=is_watched and config.recorder)
         self._guard.switch(on=is_watched and config.guard)
-        self._training.switch(on=is_watched)
+        self._engine.switch(on=is_watched)
         births.switch(on=is_watched)
 
     @property
@@ -124,16 +120,12 @@ class Watch:
     def dismiss_worker(self) -> None:
         self._replays.dismiss_worker()
 
-    def before_cell(self, cell: CellNow | None) -> None:
-        """`cell` is None for a replay, which changes nothing here."""
+    def before_cell(self) -> None:
         self._fold_asserts()
-        self._training.end_cell()
         if self.incident:
             keep_alive(self._notebook.program)
-        elif devices_in_use() and self._copying.is_unsettled:
+        elif devices_in_use() and self._engine.copying.is_unsettled:
             self.notice_earlier_failure()
-        if cell and not self.incident:
-            self.resuming.enter_cell(cell)
 
     def notice_earlier_failure(self) -> Incident | None:
         """The incident, if the context is dead. A thread or a widget's callback can kill the context between cells."""
@@ -142,7 +134,6 @@ class Watch:
         return self.incident
 
     def after_cell(self, result: Any) -> None:
-        self._training.end_cell()
         try:
             self._guard.after_cell(result and result.error_in_exec)
             if not self.incident:
@@ -153,7 +144,6 @@ class Watch:
                 Outlet(self.incident.reminder())
         finally:
             self._asserts.stop()
-            self.resuming.after_cell(has_succeeded=bool(result and result.success))
 
     def _fold_asserts(self) -> None:
         if self._notebook.has_kernel:
@@ -173,7 +163,12 @@ class Watch:
             self._failed_cell = cell
         if is_cuda_error(error) and devices_in_use():
             Outlet(markup.notice(f"{_passing_error(error)} The GPU still works, so no restart is needed."))
-        self._copying.after_healthy_cell()
+        is_bad_value = self._notebook.config.autosave and isinstance(getattr(error, "report", None), Report)
+        with self._notebook.copying_line.allowed():
+            saved = self._engine.after_cell(error or (result and result.error_before_exec), is_bad_value=is_bad_value)
+        if saved and saved.file and is_bad_value:
+            self._notebook.findings.keep_with(saved.file)
+            Outlet(save_cards.after_the_guard(is_waiting=bool(self._engine.resuming)))
 
     def _stop_run_all(self, result: Any, death: Sticky) -> None:
         result.error_in_exec = error = CorruptedContext(
@@ -185,8 +180,7 @@ class Watch:
         """Deals with a dead context. The state is frozen first, and saved whatever becomes of the diagnosis."""
         notebook, autosave = self._notebook, self._notebook.config.autosave
         keep_alive(notebook.program, error)
-        self.incident = incident = Incident(death, cell, self._copying.freeze(), notebook, error)
-        self.resuming.stop()
+        self.incident = incident = Incident(death, cell, self._engine.freeze(), notebook)
         self._replays.note_failure(incident)
         self._failed_cell = cell
         notebook.has_spoken = True
@@ -214,11 +208,6 @@ class Watch:
 
 def _warn(text: str) -> None:
     Outlet(markup.notice(text, markup.UNSURE))
-
-
-def _say(lines: list[str]) -> None:
-    first, *others = lines
-    Outlet(markup.box(markup.PLAIN, markup.sentence(first, "cudadoctor:"), *map(markup.sentence, others), slim=True))
 
 
 def _passing_error(error: BaseException) -> str:

@@ -1,1 +1,1 @@
-"""Copying around each cell, and the commands and cards for saving, restoring and exporting."""
+"""The commands and cards for saving, restoring, resuming and exporting."""

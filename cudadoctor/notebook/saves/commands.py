@@ -13,9 +13,8 @@ from ...archive import Archive, Best, Contents, Damaged, Unreadable
 from ...moment import Weights, environment
 from ...render import markup
 from ...render.markup import Markup
-from ...saves import Restored, Save, Store, Terms, weights_of
+from ...saves import Save, Store, quoted, weights_of
 from ...saves import export as export_weights
-from ...saves import restore as restore_variables
 from ...words import counted, listed
 from ..events.doctor import Doctor
 from ..notebook import Notebook
@@ -40,7 +39,7 @@ class SaveCommands:
 
     def __init__(self, notebook: Notebook, doctor: Doctor) -> None:
         self._notebook = notebook
-        self._copying = notebook.copying
+        self._copying = notebook.engine.copying
         self._doctor = doctor
 
     def restore(self, which: str, *, latest: bool, overwrite: bool, only: tuple[str, ...]) -> None:
@@ -51,19 +50,20 @@ class SaveCommands:
         with self.restoring(save, latest):
             archive = save.open().at_latest() if latest else save.open()
             _require_names(only, archive)
-            result = restore_variables(
-                archive, notebook.program, Terms(overwrite, only, notebook.brought.names()), save.label
-            )
+            if notebook.has_resumed_by_itself:  # and the user wants something else
+                notebook.has_resumed_by_itself = False
+                notebook.engine.stop_waiting()
+                notebook.engine.take_back_variables()
+            result = notebook.engine.restore(archive, save, overwrite=overwrite, only=only)
         if result.exhausted:
             _mark_as_restored(save, Best.RESTORE_LATEST if archive.is_latest else Best.RESTORE)
         about = [*save_list.about(store, save), notebook.findings.bring_back(save)]
         if latest and not archive.is_latest:
             about.append(markup.sentence("This save has only one moment, so `--latest` changes nothing."))
         suggests_guard = archive.manifest["is_after_a_failure"] and not notebook.config.guard
-        name = save_list.quoted(Path(which)) if which else ""
+        name = quoted(Path(which)) if which else ""
         Outlet(restore_cards.restored_card(result, archive, name, about, suggests_guard=suggests_guard))
-        self.take_in(result)
-        self._copying.adopt_restored_variables()
+        self.name_restored_cells()
 
     def chosen(self, which: str) -> Save | None:
         """The save that a restore is to take."""
@@ -76,7 +76,7 @@ class SaveCommands:
     def restoring(self, save: Save, latest: bool = True) -> Iterator[Watch]:
         """A context for loading a save's variables. It says why, if the file cannot be used."""
         if save.holds_only_weights:
-            command = save_list.command_for(save, save_list.quoted(save.path))
+            command = save_list.command_for(save, quoted(save.path))
             raise UsageError(f"Only weights survived, and no variables. Run `{command}`.")
         try:
             archive = save.open().at_latest() if latest else save.open()
@@ -88,11 +88,8 @@ class SaveCommands:
                 save.mark_as_damaged()
             raise UsageError(f"Nothing was restored from {save.path}: {error}. The file is still there.") from None
 
-    def take_in(self, restored: Restored) -> None:
-        """Takes note of what has come back."""
+    def name_restored_cells(self) -> None:
         notebook = self._notebook
-        notebook.brought.add(restored.names)
-        self._copying.steps.credit(restored.steps)
         # By this, IPython 8 and later call a file "Cell In[3]" in a traceback.
         numbers = getattr(notebook.shell.compile, "_filename_map", {})
         numbers.update({file: cell.removeprefix("cell ") for file, cell in notebook.program.restored_cells.items()})
@@ -120,9 +117,14 @@ class SaveCommands:
 
     def delete(self, which: str) -> None:
         store = self._notebook.store
-        if which and not which.isdecimal():
-            raise UsageError("%cudadoctor delete takes the number of a save, or nothing to delete them all.")
-        saves = [named_save(store, which)] if which else [*store.saves(), *store.survivors()]
+        saves = [*store.saves(), *store.survivors()]
+        if which.isdecimal():
+            saves = [named_save(store, which)]
+        elif which != "all" and (which or len(saves) > 1):
+            has = f"This notebook has {counted(len(saves), 'save')}, and none was deleted."
+            raise UsageError(
+                f"{has} Give the number of one, as in `%cudadoctor delete 1`, or run `%cudadoctor delete all`."
+            )
         text = (
             f"Deleted: {'; '.join(map(save_list.described, saves))}."
             if saves

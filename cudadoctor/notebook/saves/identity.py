@@ -38,11 +38,15 @@ class Identity:
         self._batch_notebook = self._batch and _notebook_run_by(self._batch)
 
     def note_cell(self) -> None:
-        """Takes note of the cell that is running. JupyterLab sends the id that it has in the notebook's file."""
+        """Takes note of the cell that is running. JupyterLab and Colab send the id that it has in the notebook."""
         self.vs_code_path()
         self.cell_id = None
         with contextlib.suppress(AttributeError, KeyError, TypeError):
-            cell = self._shell.kernel.get_parent()["metadata"]["cellId"]
+            metadata = self._shell.kernel.get_parent()["metadata"]
+            if "colab" in metadata:
+                self.cell_id = metadata["colab"]["cell_id"]
+                return
+            cell = metadata["cellId"]
             if ":" not in cell:  # VS Code sends an address, which does not last
                 self.cell_id = cell
                 if len(self._cells) < _MOST_CELLS:

@@ -1,10 +1,8 @@
-"""The one numbered list that leads from a failure to training that runs. Each card shows what is left of it."""
+"""The steps that lead from a failure to training that runs: make the fix, restart, and run all cells."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-from ...archive import Contents, Failure
+from ...archive import Contents
 from ...moment import Library
 from ...render import markup
 from ...render.markup import Markup
@@ -14,48 +12,41 @@ from .. import front_ends
 from ..front_ends import FrontEnd
 
 _LOAD = "`%load_ext cudadoctor`"
-_BEFORE_THE_RESTART = 2  # the edit, and the restart itself
+_RUN_ALL = "Run all your cells."
 
 
-class _Rest(NamedTuple):
-    """The steps after the restart."""
+def at_the_failure(
+    finding: Finding | None, front_end: FrontEnd, contents: Contents | None, how: str | None, is_by_itself: bool
+) -> Markup:
+    """`how` is what brings the save back, as the end of a sentence that begins with "run". None if nothing can.
 
-    to_resume: list[Markup]
-    after_resume: list[Markup]
-
-
-def at_the_failure(finding: Finding | None, front_end: FrontEnd, contents: Contents | None, how: str | None) -> Markup:
-    """`how` is what brings the save back, as the end of a sentence that begins with "run". None if nothing can."""
+    That `is_by_itself` if the user restarts with our button or command.
+    """
     edit = markup.sentence(_edit(finding))
     restart = markup.sentence(f"To restart, {front_end.restart}.")
     if not (contents and how):
         return _numbered([edit, restart])
     if not contents.failure:
         return _numbered([edit, restart, markup.sentence(f"Run {_LOAD} and {how}.")])
+    edit = markup.join(edit, *_edits_to_go_on(contents))
     if front_end is front_ends.BATCH:
-        first_cell = markup.sentence(f"In the first cell, after {_LOAD}, put {how}.")
-        return _numbered([edit, first_cell, *_call(contents), restart])
-    rest = _rest(contents, how, is_loaded=False)
-    return _numbered([edit, restart, *rest.to_resume, *rest.after_resume])
+        return _numbered([edit, markup.sentence(f"In the first cell, after {_LOAD}, put {how}."), restart])
+    if not is_by_itself:
+        return _numbered([edit, restart, markup.sentence(f"Run {_LOAD} and {how}."), markup.sentence(_RUN_ALL)])
+    if front_end.relaunches and front_end.has_buttons:
+        restart = markup.sentence("Press the restart button below, or run `%cudadoctor restart`.")
+    else:
+        restart = markup.sentence(f"Run `%cudadoctor restart`, and then {front_end.restart}.")
+    steps = _numbered([edit, restart, markup.sentence(f"{_RUN_ALL} Training goes on from where it was.")])
+    return markup.join(steps, markup.aside(f"If you restart in another way, first run {_LOAD} and {how}."))
 
 
 def at_loading(contents: Contents, how: str) -> Markup:
-    rest = _rest(contents, how, is_loaded=True)
-    return _numbered([*rest.to_resume, *rest.after_resume], done=_BEFORE_THE_RESTART)
+    return markup.join(markup.sentence(f"To go on, run {how}, and then all your cells."), *_edits_to_go_on(contents))
 
 
-def after_resume(contents: Contents) -> Markup:
-    rest = _rest(contents, "", is_loaded=True)
-    return _numbered(rest.after_resume, done=_BEFORE_THE_RESTART + len(rest.to_resume))
-
-
-def failed_cell(failure: Failure) -> str:
-    """Its number is that of the old kernel, which the page shows until the cell runs again."""
-    return "the cell that failed" + (f" (it was {failure['name']})" if failure["name"][-1].isdigit() else "")
-
-
-def _numbered(steps: list[Markup], done: int = 0) -> Markup:
-    return markup.join(markup.sentence("", lead="Next:"), markup.numbered(steps, first=done + 1))
+def _numbered(steps: list[Markup]) -> Markup:
+    return markup.join(markup.sentence("", lead="Next:"), markup.numbered(steps))
 
 
 def _edit(finding: Finding | None) -> str:
@@ -64,20 +55,12 @@ def _edit(finding: Finding | None) -> str:
     return "If the guess above is right, make that edit." if finding.guess else "Make the edit above."
 
 
-def _rest(contents: Contents, how: str, is_loaded: bool) -> _Rest:
-    assert contents.failure
-    cell = failed_cell(contents.failure)
-    load = "" if is_loaded else f"{_LOAD} and "
-    if contents.failure["fills_the_card"]:  # a restored model and its rebuilt twin would be on the GPU together
-        earlier = markup.sentence(f"Run {load}all your cells above {cell}.")
-        resume = markup.sentence(f"In a new cell, run {how}.")
-        return _Rest([earlier, resume], [*_call(contents), markup.sentence(f"Run {cell}.")])
-    run = markup.sentence(f"Run your cells in order, from the first one that you edited to {cell}.")
-    return _Rest([markup.sentence(f"In a new cell, run {load}{how}.")], [*_call(contents), run])
-
-
-def _call(contents: Contents) -> list[Markup]:
-    """The step that makes a trainer go on from its own step, if one was running."""
+def _edits_to_go_on(contents: Contents) -> list[Markup]:
+    """What makes a trainer, or a loop in a `.py` file, go on from its own step."""
+    if not contents.trainer and contents.failure and (edit := contents.failure["edit"]):
+        place, line = edit
+        text = f"In `{place}`, use this line, with `import cudadoctor` at the top. It can stay there:"
+        return [markup.join(markup.sentence(text), markup.code(line))]
     if not (trainer := contents.trainer):
         return []
     library = Library(trainer["library"])

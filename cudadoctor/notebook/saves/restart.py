@@ -38,7 +38,10 @@ class Restarter:
         notebook, saved, safe = self._notebook, None, markup.sentence("Nothing was saved.")
         if discard and incident:
             incident.discard_save()
-        elif not discard:
+        if discard:
+            for save in notebook.store.saves():
+                save.relabel(resumes_by_itself=False)
+        else:
             if not (result := self._try_to_save(show, incident, "The kernel was not restarted.")):
                 return
             saved, safe = result
@@ -48,13 +51,16 @@ class Restarter:
                 return
         front_end = notebook.front_end
         then = f" Then {steps}." if (steps := self._then(saved)) else ""
+        if saved and saved.file and save_cards.resumes_by_itself(saved, notebook.lookup):
+            saved.file.relabel(resumes_by_itself=True)
+            then = " Then run all your cells."
         if not front_end.relaunches:
             show(markup.box(markup.PLAIN, safe, markup.sentence(f"{front_end.restart}.{then}", lead="To restart,")))
             return
         text = f"You will see a message that the kernel has died or crashed. That is expected.{then}"
         show(markup.box(markup.PLAIN, safe, markup.sentence(text, lead="Restarting.")))
         notebook.widgets.turn_into_text()
-        notebook.copying.forget()
+        notebook.engine.forget()
         front_ends.exit_kernel(notebook.shell)
 
     def _then(self, saved: Saved | None) -> str | None:
@@ -87,6 +93,6 @@ class Restarter:
         notebook = self._notebook
         is_repeat = self._refusal and notebook.shell.execution_count <= self._refusal[1] + 1
         replacing = self._refusal[0].file if self._refusal and is_repeat else None
-        saved = notebook.copying.save_the_present(notebook.store, replacing)
+        saved = notebook.engine.save(replacing)
         notebook.findings.keep_with(saved.file)
         return saved, save_cards.what_is_safe(saved, notebook.store, save_cards.AS_THEY_ARE)

@@ -1,13 +1,14 @@
-"""`%cudadoctor resume`, and `cudadoctor.checkpoint`."""
+"""`%cudadoctor resume`, `cudadoctor.checkpoint`, and what happens with the saves as the extension loads."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from IPython.core.error import UsageError
 
 from ...render import markup
-from ...saves import Save, Store, Waiting, restore_for_resume
+from ...saves import Save, Store
 from ..events.doctor import Doctor
 from ..notebook import Notebook
 from ..outlets import Outlet
@@ -20,42 +21,67 @@ class ResumeCommand:
 
     def __init__(self, notebook: Notebook, doctor: Doctor) -> None:
         self._notebook = notebook
+        self._engine = notebook.engine
         self._doctor = doctor
         self._commands = SaveCommands(notebook, doctor)
 
-    def resume(self, which: str, *, here: bool) -> None:
-        store = self._notebook.store
+    def at_loading(self) -> None:
+        """Resumes if the user has restarted with our button or command, which counts once. Or else names the saves."""
+        with self._doctor.harmless("look for saved variables"):
+            store = self._notebook.store
+            if (removed := save_list.removed(store.tidy())).text:
+                Outlet(markup.box(markup.UNSURE, removed, slim=True))
+            save = store.usual()
+            has_consent = bool(save and save.label.resumes_by_itself and not save.label.used_up)
+            if save:
+                save.relabel(resumes_by_itself=False)
+            command = re.search(r"(?m)^\s*%cudadoctor (resume|restore)", self._notebook.cell_now.source)
+            if self._doctor.has_failed or (command and command[1] == "resume"):
+                return
+            if save and has_consent and not command:
+                self._resume_by_itself(save)
+            elif (waiting := save_list.waiting(store)).text:
+                Outlet(waiting)
+
+    def resume(self, which: str, *, here: bool, anyway: bool) -> None:
         save = self._commands.chosen(which)
-        watch = self._doctor.watch
-        waiting = watch and watch.resuming.waiting
-        if here and waiting and (not which or (save and save.path == waiting.save.path)):
-            self._mark_this_cell()
+        resuming = self._engine.resuming
+        self._notebook.has_resumed_by_itself = False
+        is_waiting = resuming and (not which or (save and save.path == resuming.waiting.save.path))
+        if resuming and is_waiting and (here or anyway):
+            if anyway:
+                resuming.go_on_anyway()
+                Outlet(markup.notice("The saved training will be used. Run all your cells again."))
+            if here:
+                self._engine.mark_as_failed_cell()
+                self._engine.copying.adopt_restored_variables()
         elif save and (which or not (save.label.used_up or save.holds_only_weights)):
-            self._resume(store, save, here)
+            self._resume(save, here=here, anyway=anyway)
         else:
-            Outlet(markup.notice(_nothing_to_resume(store, save)))
+            Outlet(markup.notice(_nothing_to_resume(self._notebook.store, save)))
+        if here and self._engine.resuming and not self._engine.resuming.is_in_failed_cell:
+            raise UsageError("`--here` goes at the top of the cell that trains, and this cell has no code.")
 
     def drop(self) -> None:
-        watch = self._doctor.watch
         save = self._notebook.store.usual()
-        if watch and watch.resuming.waiting:
-            save = watch.resuming.waiting.save
-            watch.resuming.drop()
+        text = "The waiting training is dropped."
+        if resuming := self._engine.resuming:
+            save = resuming.waiting.save
+            self._engine.drop()
+            if self._notebook.has_resumed_by_itself:
+                self._notebook.has_resumed_by_itself = False
+                self._engine.take_back_variables()
+            text += " Run all your cells, since a model that already has it keeps it until you build that again."
         elif save and not save.label.used_up:
             save.use_up()
         else:
             Outlet(markup.notice("No training is waiting."))
             return
-        again = f"`%cudadoctor resume {save_list.number_of(self._notebook.store, save)}`"
-        text = (
-            "The waiting training is dropped. A model that already has it keeps it, until you build that model again."
-        )
-        Outlet(markup.notice(f"{text} {again} takes it after all."))
+        Outlet(markup.notice(f"{text} `%cudadoctor resume {self._notebook.store.name_of(save)}` takes it after all."))
 
     def checkpoint(self, subject: Any) -> str | None:
-        watch = self._doctor.watch
-        if watch and watch.resuming.waiting:
-            path = watch.resuming.checkpoint_for(subject)
+        if self._engine.resuming:
+            path = self._engine.checkpoint_for(subject)
             return str(path) if path else None
         save = self._notebook.store.usual()
         if save and not (save.label.used_up or isinstance(save.contents, Exception)) and save.contents.trainer:
@@ -65,34 +91,24 @@ class ResumeCommand:
             Outlet(markup.notice(text, markup.UNSURE))
         return None
 
-    def _resume(self, store: Store, save: Save, here: bool) -> None:
+    def _resume_by_itself(self, save: Save) -> None:
+        try:
+            self._resume(save, is_by_itself=True)
+            self._notebook.has_resumed_by_itself = True
+        except UsageError as error:
+            Outlet(markup.notice(str(error), markup.UNSURE))
+
+    def _resume(self, save: Save, *, here: bool = False, anyway: bool = False, is_by_itself: bool = False) -> None:
         notebook = self._notebook
-        with self._commands.restoring(save) as watch:
-            waiting = Waiting(save, notebook.program, notebook.copying.steps)
-            restored = restore_for_resume(save, notebook.program, notebook.brought.names())
-        self._commands.take_in(restored)
-        resuming = watch.resuming
-        outcome = resuming.start(waiting)
-        if here and resuming.waiting:
-            resuming.mark_as_failed_cell(notebook.cell_now)
-        notebook.copying.adopt_restored_variables()
-        resuming.enter_cell(notebook.cell_now, has_started=True)
-        about = [*save_list.about(store, save), notebook.findings.bring_back(save)]
-        Outlet(resume_cards.resumed_card(restored, outcome, waiting, about, is_here=resuming.is_in_failed_cell))
-        if here:
-            self._check_the_mark()
-
-    def _mark_this_cell(self) -> None:
-        resuming = self._doctor.with_torch().resuming
-        resuming.mark_as_failed_cell(self._notebook.cell_now)
-        resuming.enter_cell(self._notebook.cell_now, has_started=True)
-        self._notebook.copying.adopt_restored_variables()
-        self._check_the_mark()
-
-    def _check_the_mark(self) -> None:
-        resuming = self._doctor.with_torch().resuming
-        if resuming.waiting and not resuming.is_in_failed_cell:
-            raise UsageError("`--here` goes at the top of the cell that trains, and this cell has no code.")
+        store = notebook.store
+        with self._commands.restoring(save):
+            resumed = self._engine.resume(save, is_anyway=anyway, is_here=here)
+        self._commands.name_restored_cells()
+        about = [*save_list.about(store, resumed.waiting.save), notebook.findings.bring_back(save)]
+        export = f"%cudadoctor export weights {store.name_of(resumed.waiting.save)} --latest"
+        resuming = self._engine.resuming
+        is_run_all = is_by_itself or bool(resuming and resuming.is_in_failed_cell)
+        Outlet(resume_cards.resumed_card(resumed, about, export, is_run_all=is_run_all))
 
 
 def _nothing_to_resume(store: Store, save: Save | None) -> str:
@@ -100,5 +116,5 @@ def _nothing_to_resume(store: Store, save: Save | None) -> str:
         return "There is nothing to resume."
     if save.holds_only_weights:
         return f"There is nothing to resume. `{save_list.command_for(save)}` writes the weights that survived."
-    again = f"`%cudadoctor resume {save_list.number_of(store, save)}`"
+    again = f"`%cudadoctor resume {store.name_of(save)}`"
     return f"There is nothing to resume: the save of {save_list.when(save)} is used up. {again} takes it again."

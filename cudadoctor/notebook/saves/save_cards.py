@@ -9,7 +9,7 @@ from ...machine.memory import size_text
 from ...objects import Status
 from ...render import markup
 from ...render.markup import Markup
-from ...saves import DiskFull, Saved, Store
+from ...saves import DiskFull, Saved, Store, quoted
 from ...words import counted, listed
 from . import save_list
 from .identity import Lookup
@@ -67,10 +67,22 @@ def how_to_bring_back(saved: Saved | None, lookup: Lookup) -> str | None:
     if not (saved and saved.file and lifetime_of(saved.file.path).reaches_the_next_kernel):
         return None
     plain = save_list.command_for(saved.file)
-    by_path = save_list.command_for(saved.file, save_list.quoted(saved.file.path))
+    by_path = save_list.command_for(saved.file, quoted(saved.file.path))
     if lookup is Lookup.UNSURE:
         return f"`{plain}`. If that finds no save, run `{by_path}`"
     return f"`{by_path if lookup is Lookup.BY_PATH else plain}`"
+
+
+def resumes_by_itself(saved: Saved, lookup: Lookup) -> bool:
+    """Whether the next kernel will find this save and go on from it, once the user has restarted with our command."""
+    if not (saved.file and lifetime_of(saved.file.path).reaches_the_next_kernel):
+        return False
+    return save_list.is_for_resume(saved.file) and lookup is not Lookup.BY_PATH
+
+
+def after_the_guard(is_waiting: bool) -> Markup:
+    resume = "" if is_waiting else ", run `%cudadoctor resume`,"
+    return markup.notice(f"Your training is saved. To go on from it, make the fix{resume} and run all your cells.")
 
 
 def why_not_saved(error: BaseException) -> str:

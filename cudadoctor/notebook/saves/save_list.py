@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import time
-from pathlib import Path
 
 from ...archive import Best, Contents
 from ...machine.memory import size_text
 from ...render import markup
 from ...render.markup import NOTHING, Markup
-from ...saves import KEPT_DAYS, MOST_SAVES, SHARE_OF_DISK, Save, Store
+from ...saves import KEPT_DAYS, MOST_SAVES, SHARE_OF_DISK, Save, Store, quoted
 from ...words import counted, duration, listed
 from . import next_steps
 from .lifetime import Lifetime, lifetime_of
@@ -20,24 +19,18 @@ _RULE = (
 )
 
 
-def quoted(path: Path) -> str:
-    """A path as an argument of a magic."""
-    return f'"{path}"' if any(letter.isspace() or letter in "#'" for letter in str(path)) else str(path)
+def is_for_resume(save: Save) -> bool:
+    """Whether it is of a failed cell, or was made while the training of one was waiting."""
+    return isinstance(save.contents, Contents) and bool(save.contents.failure or save.label.training_in)
 
 
 def command_for(save: Save, which: str = "") -> str:
     """The one command that keeps the most of this save. `which` is its number or its path."""
-    if isinstance(save.contents, Contents) and save.contents.failure:
+    if is_for_resume(save):
         return f"%cudadoctor resume {which}".rstrip()
     best = save.contents.best if isinstance(save.contents, Contents) else Best.RESTORE
     verb = "export weights" if best is Best.EXPORT or save.holds_only_weights else "restore"
     return " ".join(filter(None, ["%cudadoctor", verb, which, "" if best is Best.RESTORE else "--latest"]))
-
-
-def number_of(store: Store, save: Save) -> str:
-    """What a command calls a save: its number, or else its path."""
-    numbers = {one.path: str(number) for number, one in enumerate(store.saves(), 1)}
-    return numbers.get(save.path) or quoted(save.path)
 
 
 def whose(store: Store, save: Save) -> str:
@@ -45,7 +38,7 @@ def whose(store: Store, save: Save) -> str:
     if not store.is_this_kernels(save):
         return " Another kernel made it, or this notebook's kernel before it was shut down."
     newer = next((one for one in store.saves() if one.time > save.time and not store.is_this_kernels(one)), None)
-    return f" Another kernel has made a newer one: `{command_for(newer, number_of(store, newer))}`." if newer else ""
+    return f" Another kernel has made a newer one: `{command_for(newer, store.name_of(newer))}`." if newer else ""
 
 
 def about(store: Store, save: Save) -> list[Markup]:
@@ -94,7 +87,7 @@ def waiting(store: Store) -> Markup:
             markup.sentence(f"The newest save is {described(newest)}. `%cudadoctor` lists all saves.", "cudadoctor:")
         )
     elif newest and not newest.is_restored:
-        command = command_for(newest, number_of(store, newest) if survivor else "")
+        command = command_for(newest, store.name_of(newest) if survivor else "")
         text = f"Saved variables are waiting: {described(newest)}."
         if isinstance(newest.contents, Contents) and newest.contents.failure:
             blocks.append(markup.sentence(text + _until(newest), lead="cudadoctor:"))
@@ -112,7 +105,7 @@ def more_training(store: Store, than: Save | None) -> Markup:
     best = _most_trained(store)
     if not best or best.steps <= (than.steps if than else 0):
         return NOTHING
-    command = command_for(best, number_of(store, best))
+    command = command_for(best, store.name_of(best))
     against = f", and this one has {than.steps:,}" if than else ""
     text = f"It is from {when(best)}. It has {counted(best.steps, 'optimizer step')}{against}."
     text += f" To use that one instead, run `{command}`."

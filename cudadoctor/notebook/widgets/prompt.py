@@ -112,4 +112,6 @@ class Prompt:
         contents = file.contents if file and isinstance(file.contents, Contents) else None
         how = save_cards.how_to_bring_back(incident.saved, self._notebook.lookup)
         finding = next(iter(incident.report.findings), None)
-        return markup.join(incident.what_is_safe(), next_steps.at_the_failure(finding, self._front_end, contents, how))
+        is_by_itself = save_cards.resumes_by_itself(incident.saved, self._notebook.lookup)
+        steps = next_steps.at_the_failure(finding, self._front_end, contents, how, is_by_itself)
+        return markup.join(incident.what_is_safe(), steps)

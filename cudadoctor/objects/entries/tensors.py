@@ -12,7 +12,7 @@ from ..recipes import TARGET, Reader, Recipe, tagged
 from ..records import Record, Status
 from ..substitutes import CannotCopy, Missing, Sealed, Unavailable, inert
 from ..table import Entry
-from .plain import Native, Pure
+from .plain import Native, Pure, set_attributes
 
 if TYPE_CHECKING:
     import torch
@@ -82,8 +82,10 @@ class Tensor(Entry):
         is_leaf = base.is_leaf
         grad = base.grad if is_leaf or base.retains_grad else None
         has_hooks = base._backward_hooks or base._post_accumulate_grad_hooks
+        dtype = base.dtype
+        grad_dtype = getattr(base, "grad_dtype", dtype) if is_leaf else dtype  # older versions have none
         state = fill = loss = None
-        if grad is not None or attributes or has_hooks or not is_leaf:
+        if grad is not None or attributes or has_hooks or not is_leaf or grad_dtype is not dtype:
             fill = self.fill
             state = {
                 "attributes": dict(attributes),
@@ -91,13 +93,15 @@ class Tensor(Entry):
                 "hooks": {name: table for name in _HOOKS if (table := getattr(base, name))} if has_hooks else {},
                 "graph": None if is_leaf else reader.variable,
             }
+            if grad_dtype is not dtype:
+                state["grad_dtype"] = grad_dtype
         if not is_leaf and _can_still_go_backward(base.grad_fn):
             loss = _LOST_HISTORY
         if base.layout is not torch.strided:
             return Recipe(self.revive_sparse, _sparse_parts(item), state, fill=fill, loss=loss)
         span = reader.span_of(base.untyped_storage(), device)
         bits = base.is_conj(), base.is_neg()
-        parts = TensorParts(span, base.dtype, place_of(base), bits, kind.cls, base.requires_grad)
+        parts = TensorParts(span, dtype, place_of(base), bits, kind.cls, base.requires_grad)
         return Recipe(self.revive, parts, state, fill=fill, loss=loss, span=span)
 
     @staticmethod
@@ -134,6 +138,8 @@ class Tensor(Entry):
             return
         vars(tensor).update(state["attributes"])
         loader = TARGET.get()
+        if "grad_dtype" in state:  # first, since the gradient must have that type
+            tensor.grad_dtype = state["grad_dtype"]
         if isinstance(state["grad"], Missing):
             loader.note("Some gradients were not copied. They are `None` until you next call `backward()`.")
         elif state["grad"] is not None:
@@ -157,7 +163,16 @@ class LazyTensor(Entry):
     is_always_read = True
 
     def capture(self, item: Any, kind: Kind, reader: Reader) -> Recipe:
-        return Recipe(kind.cls, (base_of(item).requires_grad,))
+        base = base_of(item)
+        arguments = kind.cls, _name_of(base.device), base.dtype, base.requires_grad
+        return Recipe(self.revive, arguments, dict(kind.attributes_of(item)), fill=set_attributes)
+
+    @staticmethod
+    @tagged("lazy_tensor")
+    def revive(cls: type, device: str, dtype: torch.dtype, needs_grad: bool) -> torch.Tensor:
+        import torch
+
+        return _as(cls, torch.empty(0, device=device, dtype=dtype), needs_grad)
 
 
 class Sharded(Native):

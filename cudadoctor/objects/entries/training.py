@@ -6,14 +6,14 @@ import collections
 import functools
 import io
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...libraries import MODEL, OPTIMIZER, SCALER, is_instance
 from ..buffers import state_tensor
 from ..kinds import Kind
 from ..recipes import TARGET, Reader, Recipe, tagged
 from ..substitutes import CannotCopy, unsealed
-from ..table import Entry
+from ..table import Classes, Entry
 from .code import UNCOMPILED
 from .plain import Plain, attribute, blank, by_name, set_attributes
 from .tensors import PAGED, is_paged
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 _LARGEST_SCRIPT = 256 << 20
+_INSIDE_A_TRACE = "_actual_script_module"
 # A scaler sets these for the length of one step. If they were still there at the next, it would unscale twice.
 _LENT_BY_A_SCALER = ("grad_scale", "found_inf")
 _saved_scripts: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
@@ -102,21 +103,27 @@ class Scaler(Plain):
 class TorchScript(Entry):
     """A TorchScript module or function. Its code is serialized once, and its tensors travel like any others."""
 
-    bases = ("torch.jit.ScriptModule", "torch.ScriptFunction")
+    bases: ClassVar[Classes] = ("torch.jit.ScriptModule", "torch.ScriptFunction")
     is_early = True
     free_steps = Model.free_steps
 
     def capture(self, script: Any, kind: Kind, reader: Reader) -> Recipe:
         is_module = MODEL in kind.lineage
-        tensors = {**dict(script.named_parameters()), **dict(script.named_buffers())} if is_module else {}
+        tensors = _tensors_of(script) if is_module else {}
         if script not in _saved_scripts:
             if sum(one.nbytes for one in tensors.values()) > _LARGEST_SCRIPT:
                 raise CannotCopy("it is a large TorchScript module")
             _saved_scripts[script] = script.save_to_buffer()
-        return Recipe(self.revive, (_saved_scripts[script], tensors, is_module and script.training))
+        arguments = _saved_scripts[script], tensors, is_module and script.training
+        if not is_module:
+            return Recipe(self.revive, arguments)
+        modes = {path: layer.training for path, layer in script.named_modules(remove_duplicate=False)}
+        return Recipe(self.revive, arguments, {"modes": modes}, fill=self.fill)
 
     def loses(self, script: Any) -> str | None:
-        if is_instance(script, "torch.jit.RecursiveScriptModule"):
+        if is_instance(script, "torch.jit.TracedModule"):
+            return "has a layer of a traced module. It is now a separate module, which shares that one's tensors"
+        if is_instance(script, MODEL):
             return "has a TorchScript module. All but its tensors are as they were when it was first copied"
         return None
 
@@ -125,11 +132,54 @@ class TorchScript(Entry):
     def revive(saved: bytes, tensors: dict[str, torch.Tensor], training: bool) -> Any:
         import torch
 
-        module = torch.jit.load(io.BytesIO(saved), map_location="cpu").train(training)
+        # The constants in its code stay where they are loaded, so they must go back to their own devices.
+        has_gpu = not TARGET.get().replaying and torch.cuda.is_available()
+        module = torch.jit.load(io.BytesIO(saved), map_location=None if has_gpu else "cpu").train(training)
         for path, value in tensors.items():
             *owners, name = path.split(".")
             setattr(functools.reduce(getattr, owners, module), name, value)
         return module
+
+    @staticmethod
+    @tagged("set_script")
+    def fill(module: Any, state: dict[str, Any]) -> None:
+        for path, layer in module.named_modules(remove_duplicate=False):
+            layer.training = state["modes"][path]
+
+
+class Traced(TorchScript):
+    """What `torch.jit.trace` makes of a model: a shell, which has the hooks, around a TorchScript module."""
+
+    bases = ("torch.jit.TopLevelTracedModule",)
+
+    def capture(self, script: Any, kind: Kind, reader: Reader) -> Recipe:
+        recipe = super().capture(script, kind, reader)
+        shell = dict(kind.attributes_of(script))
+        # An attribute that the user sets goes to the inner module, which also keeps its compiled methods there.
+        own = {
+            name: value
+            for name, value in vars(shell.pop(_INSIDE_A_TRACE)).items()
+            if not name.startswith("_") and not is_instance(value, "torch.ScriptMethod")
+        }
+        return recipe._replace(state=recipe.state | {"shell": shell, "own": own})
+
+    def loses(self, script: Any) -> None:
+        return None
+
+    @staticmethod
+    @tagged("traced")
+    def revive(saved: bytes, tensors: dict[str, torch.Tensor], training: bool) -> Any:
+        shell = blank(attribute("torch.jit", "TopLevelTracedModule"))
+        vars(shell)[_INSIDE_A_TRACE] = TorchScript.revive(saved, tensors, training)
+        return shell
+
+    @staticmethod
+    @tagged("set_traced")
+    def fill(module: Any, state: dict[str, Any]) -> None:
+        inner = vars(module)[_INSIDE_A_TRACE]
+        vars(module).update(state["shell"])
+        vars(inner).update(state["own"])
+        TorchScript.fill(inner, state)
 
 
 class TorchGenerator(Entry):
@@ -171,6 +221,11 @@ class CudaHandle(Entry):
     @tagged("cuda_handle")
     def revive(name: str, options: dict[str, Any]) -> Any:
         return attribute("torch.cuda", name)(**options)
+
+
+def _tensors_of(script: Any) -> dict[str, torch.Tensor]:
+    """A tied tensor is listed under each of its names, since each must be set again."""
+    return dict([*script.named_parameters(remove_duplicate=False), *script.named_buffers(remove_duplicate=False)])
 
 
 def _paged_among(states: dict[Any, Any]) -> set[int]:

@@ -1,15 +1,16 @@
-"""Knows the failed cell again after the restart, although the user may have edited it. It keeps only hashes."""
+"""Knows a cell again after the restart, although the user may have edited it. It keeps only hashes."""
 
 from __future__ import annotations
 
 import enum
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ...archive.manifest import CellSigns
 
 _COMMENT = re.compile(r"(^|\s)#.*")
+_NUMBER = re.compile(r"\b\d[\d._]*(e-?\d+)?")
 _OURS = re.compile(r"%(cudadoctor|load_ext|config)|importcudadoctor$")
 
 
@@ -23,8 +24,8 @@ class Which(enum.Enum):
 
 def signs_of(source: str, its_id: str | None, history: Iterable[str], ids: Iterable[str]) -> CellSigns:
     """The signs of the failed cell. `history` and `ids` are those of all the cells that had run."""
-    lines = _hashes(source)
-    others = {_hashes(cell) for cell in history} - {lines, frozenset()}
+    lines = hashes_of(source)
+    others = {hashes_of(cell) for cell in history} - {lines, frozenset()}
     return {
         "id": its_id,
         "lines": sorted(lines),
@@ -34,34 +35,44 @@ def signs_of(source: str, its_id: str | None, history: Iterable[str], ids: Itera
 
 
 def which_is(source: str, its_id: str | None, signs: CellSigns) -> Which:
-    lines = _hashes(source)
+    lines = hashes_of(source)
     if not lines:
         return Which.NEW
     if its_id and its_id == signs["id"]:
         return Which.FAILED
     if signs["id"] and its_id in signs["other_ids"]:
         return Which.ANOTHER
-    failed = frozenset(signs["lines"])
-    others = list(map(frozenset, signs["others"]))
-    nearest = max(others, key=lambda other: _nearness(lines, other), default=frozenset())
-    if _nearness(lines, failed) > _nearness(lines, nearest):
-        return Which.FAILED if _has_most_of(lines, failed) else Which.NEW
-    return Which.ANOTHER if _has_most_of(lines, nearest) else Which.NEW
+    cells = [*map(frozenset, signs["others"]), frozenset(signs["lines"])]
+    at = nearest_among(cells, lines)
+    if at is None:
+        return Which.NEW
+    return Which.FAILED if at == len(cells) - 1 else Which.ANOTHER
 
 
-def _hashes(source: str) -> frozenset[str]:
-    """One for each line of code, whatever its spaces and its comment."""
-    lines = ("".join(_COMMENT.sub("", line).split()) for line in source.splitlines())
-    return frozenset(
-        hashlib.sha256(line.encode(errors="replace")).hexdigest()[:8]
-        for line in lines
-        if line and not _OURS.match(line)
-    )
+def nearest_among(cells: Sequence[frozenset[str]], lines: frozenset[str]) -> int | None:
+    """The number of the first cell that is most like these lines, if it is like them at all."""
+    at = max(range(len(cells)), key=lambda at: len(lines & cells[at]) / max(len(lines | cells[at]), 1), default=None)
+    if at is None:
+        return None
+    shared = 2 * len(lines & cells[at])
+    return at if shared > len(cells[at]) or 0 < shared == len(cells[at]) == len(lines) else None
 
 
-def _nearness(one: frozenset[str], other: frozenset[str]) -> float:
-    return len(one & other) / len(one | other)
+def has_the_same_loops(source: str, signs: CellSigns) -> bool:
+    """Whether each `for` and `while` line of a cell was in the failed one."""
+    loops = (line for line in source.splitlines() if re.match(r"\s*(for|while)\b", line))
+    return all(_hash(_bare(line)) in signs["lines"] for line in loops)
 
 
-def _has_most_of(lines: frozenset[str], cell: frozenset[str]) -> bool:
-    return 2 * len(lines & cell) > len(cell)
+def hashes_of(source: str) -> frozenset[str]:
+    """Two for each line of code, whatever its spaces and its comment. The second holds whatever its numbers."""
+    lines = [line for line in map(_bare, source.splitlines()) if line and not _OURS.match(line)]
+    return frozenset(map(_hash, [*lines, *(_NUMBER.sub("", line) + "#" for line in lines)]))
+
+
+def _bare(line: str) -> str:
+    return "".join(_COMMENT.sub("", line).split())
+
+
+def _hash(line: str) -> str:
+    return hashlib.sha256(line.encode(errors="replace")).hexdigest()[:8]

@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...machine import scratch
+from ...moment.process.settings import apply_random
+from ...moment.training.record import Training
 from ...moment.training.trainers import Library, library_of
 from . import trainers
-from .waiting import Waiting
+from .waiting import Outcome, Schedule, Waiting
 
 
 class Written(NamedTuple):
     """What has come of a request for a checkpoint."""
 
     path: Path | None
-    lines: list[str]
+    outcome: Outcome
 
 
 class Handover:
@@ -27,30 +29,30 @@ class Handover:
         self._folder: Path | None = None
         atexit.register(self._remove_at_exit, os.getpid())
 
-    def write(self, waiting: Waiting, subject: Any) -> Written:
+    def write(self, waiting: Waiting, training: Training, subject: Any) -> Written:
         library = library_of(subject)
         saved = waiting.archive.manifest["trainer"]
         if not saved or saved["library"] != library:
             return _from_the_start("the save has no checkpoint from inside such a trainer")
-        pair = waiting.claim_for_trainer(subject.model if library is Library.TRANSFORMERS else subject)
+        pair = waiting.claim_for_trainer(training, subject.model if library is Library.TRANSFORMERS else subject)
         if not pair:
             return _from_the_start("the saved training is not that of its model", waiting.lines_on_folds())
         if library is Library.TRANSFORMERS:
             trainers.prepare_trainer(subject)
         waiting.forget_what_went_in()
-        # A Trainer shuffles by the seed that torch has as it starts.
-        outcome = waiting.put_in(waiting.living(trainer=subject), with_random_state=True)
+        outcome = waiting.put_in(training, waiting.living(trainer=subject), Schedule.MOVES)
         if not waiting.has_gone_into(list(pair.living.tensors.values())):
-            return _from_the_start("its model did not get the saved training", outcome.lines)
+            return _from_the_start("its model did not get the saved training", outcome.refusals)
+        settings = waiting.archive.settings_at_step()
+        assert settings
+        apply_random(settings)  # a Trainer shuffles by the seed that torch has as it starts
         self._remove()
         folder = self._folder = scratch.new_folder()
         if library is Library.LIGHTNING:
-            return Written(trainers.write_for_lightning(subject, saved["progress"], folder), outcome.lines)
-        settings = waiting.archive.settings_at_step()
-        assert settings
+            return Written(trainers.write_for_lightning(subject, saved["progress"], folder), outcome)
         trainers.write_for_trainer(subject, saved["progress"], settings, folder)
         subject.optimizer.state.clear()  # it is about to be loaded again, and the GPU may have no room for both
-        return Written(folder, outcome.lines)
+        return Written(folder, outcome)
 
     def _remove(self) -> None:
         if self._folder:
@@ -62,4 +64,4 @@ class Handover:
 
 
 def _from_the_start(why: str, lines: list[str] | None = None) -> Written:
-    return Written(None, [*(lines or []), f"This trainer starts from its first step, because {why}."])
+    return Written(None, Outcome([], [], [*(lines or []), f"This trainer starts from its first step, because {why}."]))

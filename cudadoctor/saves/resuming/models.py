@@ -86,14 +86,13 @@ def pairs_among(saved: list[SavedModel], living: list[LivingModel]) -> Iterator[
 
 def _can_go_in(one: SavedModel, model: LivingModel, saved: list[SavedModel], living: list[LivingModel]) -> bool:
     """A part, such as a loop's last `layer`, goes in only with the model around it, which may now be another."""
-    places = one.places
-    is_part = places and any(places < other.places for other in saved)
-    if is_part and any(is_part_of(model, other) for other in living):
+    if any(map(one.is_part_of, saved)) and any(is_part_of(model, other) for other in living):
         return False
     return one.has_training and not one.is_one_of_several
 
 
-def planned(pairs: list[Pair], steps: Steps) -> tuple[list[Plan], list[Refusal]]:
+def planned(pairs: list[Pair], steps: Steps | None) -> tuple[list[Plan], list[Refusal]]:
+    """Without `steps`, a model is not refused for having been trained since the restart."""
     plans, refusals = [], []
     for pair in pairs:
         try:
@@ -102,7 +101,9 @@ def planned(pairs: list[Pair], steps: Steps) -> tuple[list[Plan], list[Refusal]]
             refusals.append(Refusal(pair, str(misfit)))
     # A wrapper, as `torch.compile` makes, may be refused while the model in it goes in.
     filled = [plan.pair.living.ids for plan in plans]
-    return plans, [refusal for refusal in refusals if refusal.pair.living.ids not in filled]
+    refusals = [refusal for refusal in refusals if refusal.pair.living.ids not in filled]
+    # And a part, such as a loop's last `weight`, has gone in with its model, whatever now has its name.
+    return plans, [one for one in refusals if not any(one.pair.saved.is_part_of(plan.pair.saved) for plan in plans)]
 
 
 def _corner_of(tensor: Any, shape: tuple[int, ...]) -> Any:
@@ -110,30 +111,31 @@ def _corner_of(tensor: Any, shape: tuple[int, ...]) -> Any:
     return tensor[tuple(map(slice, shape))]
 
 
-def _plan(pair: Pair, steps: Steps) -> Plan:
+def _plan(pair: Pair, steps: Steps | None) -> Plan:
     saved, tensors = pair.saved, pair.living.tensors
     if saved.lacks:
         raise _Misfit(saved.lacks)
-    _check_steps(saved, steps.taken_here(keys_of(list(tensors.values()))))
-    if new := tensors.keys() - saved.tensors.keys():
-        raise _Misfit(f"it now has {listed(new, 3)}, which the saved model did not have")
-    if gone := saved.tensors.keys() - tensors.keys():
-        raise _Misfit(f"it no longer has {listed(gone, 3)}")
+    if steps:
+        _check_steps(saved, steps.taken_here(keys_of(list(tensors.values()))))
+    shared = [key for key in tensors if key in saved.tensors]
+    if not shared:
+        raise _Misfit("none of its weights has the name of a saved one")
     transfers, own, uncopied = {}, [], []
-    for key, target in tensors.items():
-        source = saved.tensors[key]
+    for key in shared:
+        source, target = saved.tensors[key], tensors[key]
         if source is None:
             uncopied.append(key)
-        elif _is_a_table_of_the_users(target):
+        elif key in saved.constants or _is_a_table_of_the_users(target):
             own += [] if _equals(source, target) else [key]
         elif transfer := _transfer(key or pair.name, source, target):
             transfers[key] = transfer
     remarks = []
     if grown := [key or pair.name for key, transfer in transfers.items() if transfer.has_grown]:
-        remarks.append(
-            f"In `{pair.name}`, {listed(grown, 3)} grew. The trained rows are kept, and the new rows are yours. "
-            "If your fix gives the old ids or classes new numbers, those rows are now wrong."
-        )
+        remarks.append(f"In `{pair.name}`, {listed(grown, 3)} grew. The trained rows are kept.")
+    if new := tensors.keys() - saved.tensors.keys():
+        remarks.append(f"In `{pair.name}`, the save has nothing for {listed(new, 3)}, so your own values stayed.")
+    if gone := saved.tensors.keys() - tensors.keys():
+        remarks.append(f"`{pair.name}` no longer has {listed(gone, 3)}.")
     if own:
         remarks.append(f"In `{pair.name}`, your own {listed(own, 3)} stayed, and the saved values were different.")
     if uncopied:

@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     remark: str | None
 
     def carry_out(self) -> None:
+        self.living.value._opt_called = True  # or a scheduler would warn that it steps first
         for weight, state, transfers in self.fillings:
             for transfer in transfers:
                 if transfer.has_grown:

@@ -31,9 +31,10 @@ class Schedules:
     """Moves schedulers, and remembers the rates that it has given each optimizer."""
 
     def __init__(self) -> None:
-        self._rates: weakref.WeakKeyDictionary[Any, list[float]] = weakref.WeakKeyDictionary()
+        self._rates: weakref.WeakKeyDictionary[Any, dict[str, list[float]]] = weakref.WeakKeyDictionary()
+        """By the saved schedulers' places."""
 
-    def move(self, living: LivingHelper, saved: SavedOptimizer) -> Moved:
+    def move(self, living: LivingHelper, saved: SavedOptimizer, *, may_be_outrun: bool) -> Moved:
         optimizer = living.value
         moved = Moved([], [])
         has_stepped = False
@@ -50,12 +51,15 @@ class Schedules:
                     _load_plateau(scheduler.value, own, saved)
                 else:
                     _step(scheduler.value, steps)
-            _hold_at_the_end(scheduler.value)
+            if may_be_outrun:
+                _hold_at_the_end(scheduler.value)
             moved.names.append(name)
-        if has_stepped and optimizer in self._rates:  # it had its rates, and a new scheduler has lowered them again
-            _set_rates(optimizer, self._rates[optimizer])
+        known = self._rates.setdefault(optimizer, {})
+        places = str([one.state["last_epoch"] for one in saved.schedulers])
+        if has_stepped and places in known:  # it had its rates, and a new scheduler has lowered them again
+            _set_rates(optimizer, known[places])
         elif moved.names:
-            self._rates[optimizer] = [float(group["lr"]) for group in optimizer.param_groups]
+            known[places] = [float(group["lr"]) for group in optimizer.param_groups]
         return moved
 
 
@@ -97,7 +101,8 @@ def _place_of(scheduler: Any) -> Any:
 
 
 def _step(scheduler: Any, count: int) -> None:
-    _hold_at_the_end(scheduler)
+    if is_instance(scheduler, "torch.optim.OneCycleLR"):  # which raises past its end, and may have become shorter
+        count = min(count, scheduler.total_steps - scheduler.last_epoch)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the optimizer has not stepped
         for _ in range(count):
@@ -124,7 +129,7 @@ def _set_rates(optimizer: Any, rates: list[float]) -> None:
 
 
 def _hold_at_the_end(scheduler: Any) -> None:
-    """A loop that starts again outruns its schedule, and `OneCycleLR` would then raise."""
+    """A loop that was shortened too little outruns its schedule, and `OneCycleLR` would then raise."""
     for one in _with_inner(scheduler):
         if is_instance(one, "torch.optim.OneCycleLR"):
             _wrap_one_cycle()

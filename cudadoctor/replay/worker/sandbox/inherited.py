@@ -9,6 +9,9 @@ import mmap
 import os
 import stat
 
+_LARGEST_COPIED = 1 << 20
+_MAP_FIXED = 0x10
+
 
 def let_go_of_open_files(spared: int) -> None:
     """Has each open file only read, from a position of its own. Pipes, sockets and devices lead nowhere."""
@@ -31,12 +34,35 @@ def let_go_of_open_files(spared: int) -> None:
 
 
 def protect_shared_memory() -> None:
-    """Has a write to a mapped file, or to memory that the parent shares, end this process instead."""
+    """Gives this process its own copy of each small piece of shared memory, as a lock or an `mp.Value` has.
+
+    A write to a larger piece, or to a mapped file, ends this process instead.
+    """
     library = ctypes.CDLL(None)
+    library.mmap.restype = ctypes.c_void_p
     with open("/proc/self/maps", "rb") as maps:
-        regions = [line.split()[:2] for line in maps]
-    for span, rights in regions:
-        if rights[1:2] == b"w" and rights[3:4] == b"s":
-            start, end = (int(address, 16) for address in span.split(b"-"))
-            if library.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.PROT_READ):
-                raise OSError("shared memory could not be protected")
+        regions = [line.split() for line in maps]
+    for span, rights, *rest in regions:
+        if rights[1:2] != b"w" or rights[3:4] != b"s":
+            continue
+        start, end = (int(address, 16) for address in span.split(b"-"))
+        place = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+        is_a_device = b"".join(rest[3:4]).startswith(b"/dev/") and not rest[3].startswith((b"/dev/shm", b"/dev/zero"))
+        contents = None if is_a_device or end - start > _LARGEST_COPIED else _read(start, end - start)
+        if contents is None:
+            is_safe = not library.mprotect(*place, mmap.PROT_READ)
+        else:
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+            is_safe = library.mmap(*place, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0)) == start
+        if not is_safe:
+            raise OSError("shared memory could not be protected")
+        if contents:
+            ctypes.memmove(start, contents, len(contents))
+
+
+def _read(start: int, size: int) -> bytes | None:
+    """Through a file, since touching a mapping past its file's end would kill the process."""
+    with contextlib.suppress(OSError), open("/proc/self/mem", "rb", buffering=0) as memory:
+        contents = os.pread(memory.fileno(), size, start)
+        return contents if len(contents) == size else None
+    return None
