@@ -1,4 +1,4 @@
-"""python -m benchmarks [snapshot] [watching] [scan] [reading] [scripts] [saving] [training] [trails]"""
+"""python -m benchmarks [snapshot] [watching] [scan] [reading] [scripts] [saving] [training] [loops] [trails]"""
 
 import argparse
 import importlib
@@ -9,7 +9,7 @@ import torch
 
 from .common import has_hardware
 
-NAMES = ["snapshot", "watching", "scan", "reading", "scripts", "saving", "training", "trails"]
+NAMES = ["snapshot", "watching", "scan", "reading", "scripts", "saving", "training", "loops", "trails"]
 
 parser = argparse.ArgumentParser(description="Prints each figure beside its goal. With no name, runs them all.")
 parser.add_argument("names", nargs="*", help=", ".join(NAMES))

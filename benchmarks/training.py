@@ -9,8 +9,8 @@ optimizer = torch.optim.SGD([torch.zeros(1, device=device, requires_grad=True)],
 def hooks(): optimizers._before_step(optimizer, (), {}); optimizers._after_step(optimizer, (), {})
 microseconds = min(timeit.repeat(hooks, number=100_000, repeat=7)) * 10
 """
-# The state is real. A pause stands for the forward and backward passes, but for one small layer, which marks the
-# step's boundary. The share is at its highest as a checkpoint ends, so that is when it is taken.
+# The state is real. A pause stands for the forward and backward passes. The share is at its highest as a checkpoint
+# ends, so that is when it is taken.
 RUN = """
 started = time.monotonic()
 optimizer = torch.optim.AdamW(model.parameters())
@@ -19,17 +19,16 @@ def change_everything():
     optimizer.step(); optimizer.zero_grad()
 change_everything()
 size = 3 * sum(weight.nbytes for weight in model.parameters())
-progress, features = extension.notebook.copying.progress, torch.ones(768, device=device)
-ends, costs = [], []
+progress, ends, costs = extension.notebook.engine.copying.progress, [], []
+newest, before = None, time.monotonic()
 while len(ends) < 2:
-    time.sleep(0.5)
-    optimizer.step()
-    newest, before = progress.newest, time.monotonic()
-    model.classifier(features)
-    if progress.newest is not newest:
+    if progress.newest and progress.newest.number != newest:
+        newest = progress.newest.number
         ends.append(time.monotonic() - started); costs.append(time.monotonic() - before)
         change_everything()
-    del newest
+    time.sleep(0.5)
+    optimizer.step()
+    before = time.monotonic()
 spent = progress.pace.spent
 """
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import textwrap
 
 import pytest
 
@@ -70,36 +71,39 @@ def test_from_the_failure_to_the_restore(lab):
 
 
 @pytest.mark.long
-def test_doing_only_what_the_screen_says_keeps_the_fix_and_the_training(lab):
+@pytest.mark.parametrize("app", ["lab", "notebook"])
+def test_fix_restart_and_run_all_end_as_an_unbroken_run(lab, app):
     data = """
-        words = {word: at + 1 for at, word in enumerate("abcd")}
-        ids = torch.tensor([words[word] for word in "aaaaabcd"]); labels = ids % 2
+        points, labels = torch.randn(60, 4), torch.arange(60) % 3
+        labels[55] = {}
+        train = DataLoader(TensorDataset(points[:48], labels[:48]), 8, shuffle=True)
+        valid = DataLoader(TensorDataset(points[48:], labels[48:]), 8)
     """
-    model = "model = nn.Sequential(nn.Embedding(len(words), 4), nn.Linear(4, 2)).cuda()"
-    optimizer = "optimizer = torch.optim.Adam(model.parameters())"
-    loop = """
-        for at in range(8):
-            optimizer.zero_grad()
-            loss = F.cross_entropy(model(ids[at:at + 1].cuda()), labels[at:at + 1].cuda())
-            if at == 0: first_bias = model[1].bias.tolist()
-            loss.backward(); optimizer.step(); loss.item()
-            torch.save(model[1].bias.tolist(), f"bias-{int(optimizer.state[model[1].bias]['step'])}.pt")
+    fit = """
+        def fit():
+            torch.manual_seed(1)
+            model, history = nn.Linear(4, 3).cuda(), []
+            optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+            scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=18)
+            for epoch in range(3):
+                for x, y in train:
+                    optimizer.zero_grad(); F.cross_entropy(model(x.cuda()), y.cuda()).backward()
+                    optimizer.step(); scheduler.step(); print(end="#")
+                history.append([F.cross_entropy(model(x.cuda()), y.cuda()).item() for x, y in valid])
+            return model.weight.tolist(), history
     """
-    check = "print(first_bias == torch.load('bias-7.pt'), len(model[0].weight), optimizer.state[model[1].bias]['step'])"
-    with lab.open(notebook_of(f"{LOAD}\n{EVERY_STEP}", IMPORTS, data, model, optimizer, loop, "pass", check)) as tab:
-        failed = tab.run(0, 1, 2, 3, 4, 5)
-        expect(steps := failed.locator(".cudadoctor ol > li")).to_have_count(4)
-        edit, restart, commands, run = steps.all()
-        expect(edit).to_contain_text("Fix the error")
-        expect(failed).to_contain_text(re.compile(r"Where the limit came from.*nn\.Embedding\(.*it needs one more row"))
-        tab.replace(3, model.replace("len(words)", "len(words) + 1"))
-        expect(restart).to_contain_text("Kernel > Restart Kernel")
-        expect(run).to_contain_text("from the first one that you edited to the cell that failed (it was cell 6)")
-        tab.replace(6, "\n".join(commands.locator("code").all_inner_texts()))
-        tab.restart_from_the_menu()
-        expect(tab.run(6).locator("ol[start='4']")).to_contain_text("Run your cells in order")
-        expect(tab.run(3, 4, 5)).to_contain_text("went into model (from step 7), optimizer")
-        expect(tab.run(7).locator(".jp-OutputArea-output")).to_have_text("True 5 tensor(15.)")
+    cells = LOAD, IMPORTS, data.format(7), fit, "resumed = fit()", "print(resumed == fit())"
+    with lab.open(notebook_of(*cells), app) as tab:
+        failed = tab.run(0, 1, 2, 3, 4)
+        steps = ["Fix the error|edit", "Press the restart button", "Run all your cells"]
+        expect(failed.locator(".cudadoctor ol > li")).to_have_text([re.compile(step) for step in steps])
+        tab.replace(2, textwrap.dedent(data.format(1)).strip())
+        tab.restart_from(failed)
+        tab.command("notebook:run-all-cells")
+        expect(tab.cell(0)).to_contain_text("Training goes on from step 6")
+        expect(failed).to_contain_text("went into model (from step 6), optimizer, scheduler")
+        expect(failed.locator(".jp-OutputArea-output").last).to_have_text("#" * 12)
+        expect(tab.cell(5).locator(".jp-OutputArea-output")).to_have_text("#" * 18 + "True")
 
 
 @pytest.mark.long

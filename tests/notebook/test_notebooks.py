@@ -17,7 +17,7 @@ STORIES = {
     "trainer_labels": ["train_set[1203]"],
     "masks": ["scans[12]", "scans[33]", "scans[40]"],
     "nan_into_bce": ["Traced back to `rates = clicks / views`"],
-    "resume": ["step 80: loss 0.2", "went into `model` (from step 90), `optimizer`.", "step 0: loss 0.2"],
+    "resume": ["step 80: loss 0.2", "went into `model` (from step 90), `optimizer`.", "step 99: loss 0.2"],
 }
 QUICKSTART = ["went into `cross_entropy`, which takes 0 to 4", "position  value  valid range", "No bad value found"]
 MARKS = {"added_token": pytest.mark.libraries, "trainer_labels": pytest.mark.libraries}
