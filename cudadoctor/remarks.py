@@ -37,6 +37,7 @@ class Topic(enum.Enum):
     WEIGHTS_OF_ONE_RANK = enum.auto()
     WEIGHTS_NOT_WRITTEN = enum.auto()
     WEIGHTS_ARE_GONE = enum.auto()
+    TRY_CHECK = enum.auto()
 
     # The result of a replay that found nothing.
     CLEAN = enum.auto()

@@ -131,12 +131,13 @@ def _add_show(commands: Any) -> None:
 
     parser = commands.add_parser(
         "show",
-        help="print a report that was written with --report",
-        description="Prints a saved report, from this release or an earlier one. Example: cudadoctor show report.json",
-        epilog="The exit code is 0 if it was printed, and 2 if the file is not a report.",
+        help="print the newest diagnosis from this folder, or a saved report",
+        description="Prints the newest diagnosis of a notebook or a command that ran in this folder. With a file, it "
+        "prints that report, from this release or an earlier one. Example: cudadoctor show report.json",
+        epilog="The exit code is 0 if it was printed, and 2 if there is no diagnosis or the file is not a report.",
         allow_abbrev=False,
     )
-    parser.add_argument("file", metavar="REPORT.json")
+    parser.add_argument("file", nargs="?", metavar="REPORT.json", help="a file that was written with --report")
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--all", action="store_true", help="list every bad sample")
     either.add_argument("--markdown", action="store_true", help="print it as text to paste into a question")

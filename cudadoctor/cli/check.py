@@ -16,12 +16,14 @@ from ..remarks import Topic
 from ..render import terminal
 from ..replay.commands import Command, command_of, is_python, starts_python
 from ..replay.job import CELLS, SCRIPTS, Job
+from ..replay.pasting import pasteable
 from ..replay.process import Workers
 from ..replay.progress import Progress
 from ..replay.session import Options, Request, Session
 from ..replay.verdict import Circumstances
 from ..report import Report
 from ..torch_version import UnsupportedTorch, check_installed_torch
+from . import newest
 from .usage import BadUsage, require_a_place_for_the_report, write_report
 
 _EXIT_CODES = {"clean": 0, "found": 1, "inconclusive": 3}
@@ -47,7 +49,7 @@ def main(words: list[str], options: Options, report_file: str | None) -> int:
         f"the top of {name}",
         subject=subject,
         makes_its_own_data=True,
-        command_for_all=f"cudadoctor check --all {shlex.join(words)}",
+        command_for_all=f"cudadoctor check --all {pasteable(words) or '…'}",
     )
     workers, console = Workers(CELLS if job.cells else SCRIPTS), _Console()
     try:
@@ -57,6 +59,8 @@ def main(words: list[str], options: Options, report_file: str | None) -> int:
         console.clear()
     write_report(report, report_file)
     terminal.show(report, sys.stderr, all_rows=options.all)
+    if report.findings:
+        newest.keep(report, ["check", *words])
     has_syntax_error = any(Topic.SYNTAX_ERROR.is_of(remark) for remark in report.remarks)
     return 2 if has_syntax_error else _EXIT_CODES[report.verdict]
 

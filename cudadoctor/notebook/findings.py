@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
+from pathlib import Path
 
 from ..machine import scratch
 from ..render import markup
-from ..render.files import NotAReport, json_of, read_report
+from ..render.files import NotAReport, Origin, json_of, origin_in, read_report
 from ..render.markup import NOTHING, Markup
 from ..report import Report, last_report, publish
-from ..saves import Save
+from ..saves import Save, Store
 
 
 class Findings:
     """The report that `%cudadoctor show` shows, and the save that it is kept with."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Callable[[], Store | None], origin_now: Callable[[], Origin]) -> None:
+        """`store` takes a report that has no save. It gives None if nothing is to be written unasked."""
+        self._store = store
+        self._origin_now = origin_now
         self.report: Report | None = None
+        self._origin: Origin | None = None
         self._save: Save | None = None
         self._written: Report | None = None
         self._is_of_a_failure = False
@@ -26,6 +32,7 @@ class Findings:
     def note_failure(self, report: Report) -> None:
         """Takes the report on a dead context, which has no save yet."""
         self.report = report
+        self._origin = self._origin_now()
         self._save = None
         self._is_of_a_failure = True
         self._is_of_its_cell = False
@@ -41,16 +48,28 @@ class Findings:
         if kept and kept.findings and self._is_of_a_failure and is_another:
             return
         self.report = report
+        self._origin = self._origin_now()
         self._is_of_its_cell = is_rerun and report.source == "replay"
         self.keep_with(self._save)
 
+    def read(self, path: Path) -> Report:
+        """Takes the report in a file. It keeps its own origin, since it may be old or from another folder."""
+        self.report = read_report(path)
+        self._origin = origin_in(path)
+        return self.report
+
     def keep_with(self, save: Save | None) -> None:
+        """Writes the report beside this save. With no save or no finding, it is kept only for `cudadoctor show`."""
         self._save = save
-        if save and self.report and self.report.findings and save.path.exists():
-            with contextlib.suppress(OSError):  # the disk may be full, and the save matters more
+        if not self.report or (save and not save.path.exists()):
+            return
+        with contextlib.suppress(OSError):  # the disk may be full, and the save matters more
+            if save and self.report.findings:
                 with scratch.replacing(save.report_path) as file:
-                    file.write(json_of(self.report).encode())
+                    file.write(json_of(self.report, self._origin).encode())
                 self._written = self.report
+            elif self._origin and (store := self._store()):
+                store.keep_lone_report(json_of(self.report, self._origin))
 
     def is_kept(self, report: Report) -> bool:
         return report is self._written and self._save is not None and self._save.report_path.exists()
@@ -59,10 +78,10 @@ class Findings:
         """Takes the report of a save that is being restored, unless there is a newer one. It says so, if that helps."""
         with contextlib.suppress(NotAReport):
             if not self.report:
-                self.report = read_report(save.report_path)
+                report = self.read(save.report_path)
                 if not last_report():
-                    publish(self.report)
-                if self.report.bad_samples:
+                    publish(report)
+                if report.bad_samples:
                     return markup.aside("`%cudadoctor show` lists the bad samples again.")
         return NOTHING
 

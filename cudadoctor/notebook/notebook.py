@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from ..engine import Cell, Engine, Notice
@@ -26,7 +25,7 @@ class Notebook:
         self.config = CudaDoctor(parent=shell)
         self.program = Program(shell.user_ns)
         self.identity = Identity(shell)
-        self.findings = Findings()
+        self.findings = Findings(lambda: self.store if self.config.autosave else None, self.identity.origin)
         self.widgets = LiveWidgets()
         self.copying_line = CopyingLine(can_update=self.has_kernel)
         self.engine = Engine(self.program, lambda: self.store, _say, self.copying_line.on_progress)
@@ -48,13 +47,6 @@ class Notebook:
     @property
     def front_end(self) -> front_ends.FrontEnd:
         return front_ends.detect(self.shell, is_vs_code=self.identity.vs_code_path() is not None)
-
-    @property
-    def page(self) -> str | None:
-        """Tells apart the pages that send requests. A page that is reloaded counts as another."""
-        with contextlib.suppress(AttributeError, KeyError, TypeError):
-            return self.shell.kernel.get_parent()["header"]["session"]
-        return None
 
     @property
     def cell_now(self) -> Cell:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from IPython.display import DisplayHandle
 
@@ -11,7 +11,7 @@ from ..render.markup import NOTHING, Markup
 
 
 class Outlet:
-    """An output that can be replaced later, even from a button's handler, until the page is reloaded."""
+    """An output that can be replaced. Once its cell has ended, VS Code and a reloaded page ignore that."""
 
     def __init__(self, shown: Any = NOTHING) -> None:
         self._handle = DisplayHandle()
@@ -29,22 +29,24 @@ def _bundle(shown: Any) -> dict[str, Any]:
     return {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}
 
 
+class _Live(NamedTuple):
+    outlet: Outlet
+    widget: Any
+    as_text: Callable[[], Markup]
+
+
 class LiveWidgets:
     """The widgets on the page. After a restart they would be dead, and after a reload an error message."""
 
     def __init__(self) -> None:
-        self._shown: dict[Outlet, tuple[Any, Callable[[], Markup]]] = {}
+        self._shown: list[_Live] = []
 
-    def show(self, outlet: Outlet, widget: Any, as_text: Callable[[], Markup]) -> None:
-        self.remove(outlet)
-        self._shown[outlet] = widget, as_text
-        outlet.show(widget)
-
-    def remove(self, outlet: Outlet, leaving: Markup = NOTHING) -> None:
-        if shown := self._shown.pop(outlet, None):
-            outlet.show(leaving)
-            shown[0].close()  # which also reaches a page that has been reloaded
+    def show(self, widget: Any, as_text: Callable[[], Markup]) -> None:
+        """Displays a widget as a new output. Colab may not draw one that comes as an update."""
+        self._shown.append(_Live(Outlet(widget), widget, as_text))
 
     def turn_into_text(self) -> None:
-        for outlet, (_, as_text) in list(self._shown.items()):
-            self.remove(outlet, leaving=as_text())
+        while self._shown:
+            live = self._shown.pop()
+            live.outlet.show(live.as_text())
+            live.widget.close()  # which also reaches a page that has been reloaded

@@ -7,7 +7,7 @@ from pathlib import Path
 from IPython.core.error import UsageError
 
 from ..render import cards, markup, tables
-from ..render.files import NotAReport, csv_of, read_report
+from ..render.files import NotAReport, csv_of
 from ..report import Report, last_report, publish
 from ..words import counted
 from .notebook import Notebook
@@ -60,7 +60,6 @@ def _chosen(notebook: Notebook, which: str) -> Report:
             raise UsageError("No diagnosis is kept. To make one, put %%cudacheck at the top of the cell that fails.")
         path = save.report_path
     try:
-        notebook.findings.report = read_report(path)
+        return notebook.findings.read(path)
     except NotAReport as error:
         raise UsageError(str(error)) from None
-    return notebook.findings.report

@@ -6,7 +6,7 @@ import csv
 import io
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..report import EXTRA_COLUMNS, SAMPLE_COLUMNS, Report
 from . import cards, tables, terminal
@@ -18,9 +18,28 @@ class NotAReport(ValueError):
     """A file that cannot be shown. Its message says why."""
 
 
-def json_of(report: Report) -> str:
+class Origin(NamedTuple):
+    """When and where a diagnosis was made."""
+
+    time: float
+    source: str
+    """The notebook or the command, in words that follow "from"."""
+    folders: list[str]
+    """The real paths of those in which it ran. A kernel may have left the one in which it started."""
+
+
+def json_of(report: Report, origin: Origin | None = None) -> str:
     """The text of `to_dict()`, without its copy of every row."""
-    return json.dumps(report, default=vars)
+    return json.dumps(vars(report) | ({"origin": origin._asdict()} if origin else {}), default=vars)
+
+
+def origin_in(path: Path) -> Origin | None:
+    """The origin that a report's file has. One from `--report` or from an earlier release has none."""
+    try:
+        keys = json.loads(path.read_bytes())["origin"]
+        return Origin(float(keys["time"]), str(keys["source"]), list(keys["folders"]))
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return None
 
 
 def read_report(path: Path) -> Report:
@@ -28,7 +47,7 @@ def read_report(path: Path) -> Report:
         with path.open("rb") as file:
             start = file.read(64)  # so that a model's weights are not read whole
             data = json.loads(start + file.read()) if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") else None
-        report = Report.from_dict(data)  # type: ignore[arg-type]
+        report = Report.from_dict({key: part for key, part in (data or {}).items() if key != "origin"})
         if report.verdict not in ("found", "clean", "inconclusive"):
             raise ValueError(report.verdict)
         terminal.text_of(report)  # a key with the wrong kind of value shows only here

@@ -77,6 +77,12 @@ def _network_refused(remark: Remark) -> str:
     )
 
 
+def _try_check(remark: Remark) -> str:
+    if remark["command"]:
+        return f"To learn more, check this script on the CPU: `{remark['command']}`"
+    return "To learn more, put `cudadoctor check` before the Python command that starts your script. It uses the CPU."
+
+
 def _cut_short(reason: str) -> str:
     return reason + " It had got this far: {progress}."
 
@@ -111,6 +117,7 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     "are only a part of it.",
     Topic.WEIGHTS_NOT_WRITTEN: "The weights were not saved: {why}.",
     Topic.WEIGHTS_ARE_GONE: "The weights were not saved, because the GPU cannot be read after this error.",
+    Topic.TRY_CHECK: _try_check,
     Topic.CLEAN: "No bad value found",
     Topic.CLEAN_SCAN: lambda remark: (
         "The fast scan found no bad value" + (f" in {counted(remark['batches'], 'batch')}" if remark["batches"] else "")

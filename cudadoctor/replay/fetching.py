@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -14,12 +15,13 @@ from ..batches import Lead
 from ..own_errors import OwnError, harmless
 from ..remarks import Topic
 from ..render.terminal import notice
-from ..render.wording import Teller, naming_news
+from ..render.wording import Teller, naming_news, sentence
 from ..report import BadSample, Report
 from ..rules.sites import traceback_frames
 from . import system
 from .forks import Fork
 from .job import Batches
+from .pasting import can_be_checked, offer_to_check
 
 SECONDS = 1.8
 _CHILD = f"{__package__}.worker.fetching"
@@ -67,13 +69,16 @@ def name_sample_of(error: BaseException | None) -> str | None:
 
 @functools.cache
 def name_samples_of_uncaught_errors() -> None:
-    """Has a guard's error that ends the script get its sample, below the traceback."""
+    """Has a guard's error that ends the script get its sample and the command for a check, below the traceback."""
     earlier_hook = sys.excepthook
 
     def on_uncaught(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         earlier_hook(kind, error, traceback)
-        if system.may_fetch_samples() and (sentence := name_sample_of(error)):
-            notice(sentence)
+        if system.may_fetch_samples() and (news := name_sample_of(error)):
+            notice(news)
+        if isinstance(getattr(error, "report", None), Report) and can_be_checked(sys.orig_argv):
+            is_a_rank = "LOCAL_RANK" in os.environ  # whose own command lacks its launcher
+            notice(sentence(offer_to_check(None if is_a_rank else sys.orig_argv)))
 
     sys.excepthook = on_uncaught
 

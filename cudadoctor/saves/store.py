@@ -20,6 +20,7 @@ MOST_SAVES = 5
 SHARE_OF_DISK = 0.25
 """Of the space that would be free without them, for one notebook's saves."""
 _SAVE = re.compile(r"[0-9a-f]{24}(-\d+)?\.(state|previous)")
+_REPORT = re.compile(r"[0-9a-f]{24}.*\.report")
 _LEFTOVER = re.compile(r"[0-9a-f]{24}.*\.(partial|json|later|report|restored|folder)")
 
 
@@ -78,18 +79,27 @@ class Store:
 
     def add(self, write: Callable[[IO[bytes]], bool]) -> Save | None:
         """Adds a save, whole or not at all. `write` returns whether what it has written is worth keeping."""
-        _make_private(self.folder)
+        self._prepare_folder()
         path = self.folder / f"{self.owner.stem}-{time.time_ns()}.state"
         with contextlib.suppress(_NotWorthKeeping), scratch.replacing(path) as file:
             if not write(file):
                 raise _NotWorthKeeping
             Label(self.owner).write(path)
-        if not self.is_at_home:
-            with contextlib.suppress(OSError):  # that disk may be the full one
-                _make_private(self._home)
-                name = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:24]
-                (self._home / f"{name}.folder").write_bytes(os.fsencode(self.folder))
         return Save(path) if path.exists() else None
+
+    def reports(self) -> list[Path]:
+        """The files of the user's kept diagnoses, from every notebook and command."""
+        return [path for folder in self._folders() for path in _matching(folder, _REPORT)]
+
+    def keep_lone_report(self, text: str) -> None:
+        """Writes the diagnosis that has no save to lie beside, in the place of the last such one."""
+        self._prepare_folder()
+        with scratch.replacing(self._lone_report) as file:
+            file.write(text.encode())
+
+    def delete_lone_report(self) -> None:
+        with contextlib.suppress(OSError):
+            self._lone_report.unlink()
 
     def make_room(self) -> list[Save]:
         """Removes the saves that are too many or too large, and returns them."""
@@ -110,6 +120,18 @@ class Store:
             _sweep(folder)
         scratch.sweep(KEPT_DAYS * DAY)
         return expired + _thin_out(self.survivors())
+
+    @property
+    def _lone_report(self) -> Path:
+        return self.folder / f"{self.owner.stem}.report"
+
+    def _prepare_folder(self) -> None:
+        _make_private(self.folder)
+        if not self.is_at_home:
+            with contextlib.suppress(OSError):  # that disk may be the full one
+                _make_private(self._home)
+                name = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:24]
+                (self._home / f"{name}.folder").write_bytes(os.fsencode(self.folder))
 
     def _folders(self) -> list[Path]:
         named = []

@@ -139,6 +139,9 @@ def test_the_guard_names_the_line_and_saves_the_weights(terminal):
     assert done.returncode == 1 and terminal.report["source"] == "guard"
     assert facts(finding, "value variable where rank") == [7, "y[5]", "engine.py, line 5", None]
     assert last_words.startswith("cudadoctor: error: 7 at") and " --> engine.py:5\n" in last_words
+    assert f"cudadoctor check {PYTHON} train.py`" in last_words
+    shown = terminal.run("show").stdout
+    assert f"is from `cudadoctor run {PYTHON} train.py`" in shown and shown.endswith(last_words)
     assert "\x1b" not in done.stderr and done.stderr.count("is out of range") == 1
     saved = torch.load(terminal.folder / "weights/model.pt", weights_only=True)
     torch.testing.assert_close(saved, torch.load(terminal.folder / "truth.pt"), rtol=0, atol=0)

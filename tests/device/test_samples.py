@@ -1,6 +1,7 @@
 """The first card names the sample, with no replay and no harm."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -90,6 +91,12 @@ CASES = {
         "fit(DataLoader(own, 16))",
         None,
     ),
+    "waits for a lock that was held": (
+        "lock = __import__('multiprocessing').Lock(); lock.acquire()\n"
+        "own = Own(lambda at: (os.getpid() == PARENT or lock.acquire()) and dataset[at])",
+        "fit(DataLoader(own, 16))",
+        None,
+    ),
     "hangs": (
         "own = Own(lambda at: (os.getpid() == PARENT or time.sleep(999)) and dataset[at])",
         "fit(DataLoader(own, 16))",
@@ -173,12 +180,44 @@ def test_fetching_changes_no_file_and_no_variable(guarded):
     assert guarded.value(state) == [320] * 4
 
 
-def test_fetching_cannot_write_to_a_mapped_file(guarded):
+SHARED = {
+    "a value": ("shared = mp.Value('i', 0)", "with shared.get_lock(): shared.value += 1", "shared.value", True),
+    "an array": ("shared = mp.Array('i', 400)", "shared[at] += 1", "sum(shared)", True),
+    "a tensor": ("shared = torch.zeros(400).share_memory_()", "shared[at] += 1", "shared.sum()", True),
+    "a file": ("shared = np.memmap('few', np.int64, 'w+', shape=400)", "shared[at] += 1", "shared.sum()", True),
+    "a large one": ("shared = np.memmap('big', np.int64, 'w+', shape=10**6)", "shared[at] += 1", "shared.sum()", False),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("setup", "write", "total", "is_named"), SHARED.values(), ids=SHARED)
+def test_fetching_writes_only_to_its_own_copy_of_shared_memory(guarded, setup, write, total, is_named):
+    guarded.must(f"import multiprocessing as mp\n{setup}\ndef fetch(at):\n    {write}\n    return dataset[at]")
+    guarded.must("own = Own(fetch)")
+    assert sample_of(guarded, "fit(DataLoader(own, 16))") == ("own[313]" if is_named else None)
+    assert guarded.value(f"int({total})") == 320
+
+
+def test_fetching_reads_large_shared_memory_and_frees_no_lock_of_the_kernels(guarded):
     guarded.must("""
-        counts = np.memmap("counts", np.int64, "w+", shape=400)
-        own = Own(lambda at: (counts.__setitem__(at, counts[at] + 1), dataset[at])[1])
+        import multiprocessing as mp
+        large, epoch, held = torch.zeros(10**6).share_memory_(), mp.Value("i", 0), mp.Lock()
+        held.acquire()
+        def fetch(at):
+            if os.getpid() != PARENT: held.acquire(False); held.release()
+            return X[at] + large[at] + epoch.value, Y[at]
+        own = Own(fetch)
     """)
-    assert sample_of(guarded, "fit(DataLoader(own, 16))") is None and guarded.value("int(counts.max())") == 1
+    assert sample_of(guarded, "fit(DataLoader(own, 16))") == "own[313]"
+    assert not guarded.value("held.acquire(False)")
+
+
+def test_fetching_can_leave_no_core_dump(guarded):
+    guarded.must("""
+        import resource
+        def may_dump(): return resource.getrlimit(resource.RLIMIT_CORE) != (0, 0)
+        own = Own(lambda at: (os.getpid() == PARENT or not may_dump()) and dataset[at])
+    """)
+    assert sample_of(guarded, "fit(DataLoader(own, 16))") == "own[313]"
 
 
 def test_it_can_be_turned_off_and_a_caught_error_fetches_nothing(guarded):
@@ -287,4 +326,6 @@ def test_a_guarded_block_in_a_script(tmp_path):
     (tmp_path / "train.py").write_text(f"{SCRIPT}with __import__('cudadoctor').guard(): fit(DataLoader(dataset, 8))")
     command = on_gpu(sys.executable, "train.py")
     done = subprocess.run(command, cwd=tmp_path, env=environment(tmp_path), capture_output=True, text=True)
-    assert done.stderr.endswith("cudadoctor: It came from `dataset[313]`.\n") and done.returncode == 1
+    sample, offer = done.stderr.splitlines()[-2:]
+    assert sample == "cudadoctor: It came from `dataset[313]`." and done.returncode == 1
+    assert re.search(r"cudadoctor check \S*python\S* train.py`$", offer)

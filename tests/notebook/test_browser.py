@@ -71,6 +71,16 @@ def test_from_the_failure_to_the_restore(lab):
 
 
 @pytest.mark.long
+def test_a_button_works_after_a_reload(lab):
+    with lab.open(notebook_of(LOAD, IMPORTS + TABLE, LOOKUP)) as tab:
+        failed = tab.run(0, 1, 2)
+        tab.save_and_reload()
+        failed.get_by_role("button", name="Replay on the CPU").click()
+        expect(failed.locator(".cudadoctor:visible", has_text="The GPU failed on this same value")).to_have_count(1)
+        expect(failed.locator(".cudadoctor-table")).to_contain_text("ids[1, 1]")
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("app", ["lab", "notebook"])
 def test_fix_restart_and_run_all_end_as_an_unbroken_run(lab, app):
     data = """

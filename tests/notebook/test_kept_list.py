@@ -1,10 +1,10 @@
-"""The list of bad samples after a restart, and the buttons on Colab."""
+"""The list of bad samples after a restart, and the buttons on Colab and in VS Code."""
 
 import csv
 
 import pytest
 
-from ..kernels import LOAD
+from ..kernels import LOAD, WIDGET
 from ..programs import AS_COLAB, CLASSIFIER, TRAIN
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ipython, pytest.mark.long]
@@ -83,3 +83,23 @@ def test_the_replay_button_works_where_a_threads_updates_are_dropped(new_kernel)
     in_widgets = " ".join(str(state.get("value")) for state in kernel.models.values())
     assert "32 of 64 samples" in card.text and "32 of 64 samples" in in_widgets
     assert "Rows 1 to 10 of 32" in in_widgets and "%cudacheck" in in_widgets and "%cudadoctor restart" in in_widgets
+
+
+def test_a_buttons_result_needs_no_update_of_an_output(new_kernel):
+    """VS Code drops an update whose parent is not the cell's request, and Colab may not draw a widget in one."""
+    kernel = new_kernel("__vsc_ipynb_file__ = 'a.ipynb'", SETUP)
+    first_drawn = []
+    card = kernel.finish(
+        kernel.start(TRAIN), lambda so_far: first_drawn.extend(map(dict, so_far.outputs[len(first_drawn) :]))
+    )
+    [panel] = card.widgets
+    assert any(WIDGET in bundle for bundle in first_drawn)
+
+    def text_in(model):
+        state = kernel.models[model]
+        inner = (text_in(child.removeprefix("IPY_MODEL_")) for child in state.get("children", ()))
+        return " ".join([str(state.get("value")), *inner])
+
+    kernel.click("Replay on the CPU")
+    kernel.wait_until(lambda: "32 of 64 samples" in card.text)  # for a saved notebook, where updates do arrive
+    assert "32 of 64 samples" in text_in(panel) and "Rows 1 to 10 of 32" in text_in(panel)

@@ -66,8 +66,7 @@ def test_the_replay_button_and_its_table(new_kernel):
     kernel = new_kernel(TABLE, "ids = (torch.arange(12_000) * 7 % 12_000 + 10).cuda()")
     card = kernel.run(LOOKUP)
     kernel.click("Replay on the CPU")
-    kernel.wait_until(lambda: len(card.widgets) == 2)
-    assert "The GPU failed on this same value" in card.text
+    kernel.wait_until(lambda: "The GPU failed on this same value" in card.text)
 
     def shows(text):
         return any(text in str(state.get("value")) for state in kernel.models.values())

@@ -30,7 +30,7 @@ def outputs(page, folder):
             elif kind == "sh":
                 words = [sys.executable if word == "python" else word for word in shlex.split(body)[1:]]
                 done = terminal.run(*words, gpu=words[0] == "run")
-                shown = done.stdout + done.stderr
+                shown = (done.stdout + done.stderr).replace(sys.executable, "python")
             elif name := re.match(r"# (\w+\.py)\n", body):
                 terminal.write({name[1]: body})
             else:

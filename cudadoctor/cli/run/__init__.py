@@ -32,12 +32,14 @@ def main(command: list[str], *, uses_recorder: bool, save: str | None, report: s
         status = child.run(command, environment, meanwhile=_NewsReader(mailbox).print_new)
         if report or mailbox.faults():  # a healthy run imports nothing more
             from ...render import terminal
+            from .. import newest
             from .summary import report_of_run
 
-            result = report_of_run(mailbox, status, started)
+            result = report_of_run(command, mailbox, status, started)
             write_report(result, report)
             if mailbox.faults():
                 terminal.show(result, sys.stderr)
+                newest.keep(result, ["run", *command])
     return child.end_like(status)
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import platform
+import sys
 import uuid
 from typing import Any, NamedTuple
 
@@ -31,6 +33,9 @@ class Posting(NamedTuple):
     rank: int | None
     world_size: int
     report: dict[str, Any]
+    command: list[str] | None = None
+    """The process's own command line, which a shell script may have made."""
+    folder: str | None = None
 
 
 class Mailbox(NamedTuple):
@@ -57,6 +62,8 @@ class Mailbox(NamedTuple):
 
     def post_fault(self, fault: Posting) -> None:
         """Posts this process's fault, in the place of what it has posted before."""
+        with contextlib.suppress(FileNotFoundError):  # the working folder may have been deleted
+            fault = fault._replace(command=sys.orig_argv, folder=os.getcwd())
         self._post(_FAULT, fault)
 
     def post_news(self, news: News) -> None:

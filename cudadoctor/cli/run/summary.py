@@ -7,11 +7,12 @@ import os
 from ...program import short_path
 from ...remarks import Topic
 from ...render.wording import Teller
+from ...replay.pasting import can_be_checked, offer_to_check
 from ...report import Report
 from .mailbox import Mailbox, Posting
 
 
-def report_of_run(mailbox: Mailbox, status: int, started: float) -> Report:
+def report_of_run(command: list[str], mailbox: Mailbox, status: int, started: float) -> Report:
     faults = mailbox.faults()
     if not faults:
         return _without_a_fault(mailbox, status)
@@ -25,7 +26,24 @@ def report_of_run(mailbox: Mailbox, status: int, started: float) -> Report:
         for file in {finding.file, finding.fix and finding.fix.file}:
             if file and os.path.isfile(file) and os.path.getmtime(file) > started:
                 tell.caveat(Topic.EDITED_DURING_THE_RUN(file=short_path(file)))
+    _offer_a_check(tell, command, first)
     return tell.report
+
+
+def _offer_a_check(tell: Teller, command: list[str], first: Posting) -> None:
+    if can_be_checked(command):
+        tell.note(offer_to_check(command))
+    elif first.command and can_be_checked(first.command):
+        # A rank's own command lacks its launcher.
+        works_here = first.rank is None and _is_the_working_folder(first.folder)
+        tell.note(offer_to_check(first.command if works_here else None))
+
+
+def _is_the_working_folder(folder: str | None) -> bool:
+    try:
+        return folder is not None and os.path.samefile(folder, os.curdir)
+    except OSError:
+        return False
 
 
 def _tell_of_the_others(tell: Teller, first: Posting, others: list[Posting], mailbox: Mailbox, status: int) -> None:

@@ -132,6 +132,8 @@ class SaveCommands:
         )
         for save in saves:
             save.delete()
+        if not which.isdecimal():
+            store.delete_lone_report()
         Outlet(markup.notice(text))
 
     def _sources(self, which: str, latest: bool) -> list[_Source]:

@@ -6,10 +6,12 @@ import contextlib
 import enum
 import itertools
 import os
+import time
 from typing import Any
 
 import psutil
 
+from ...render.files import Origin
 from ...saves import Owner
 from .. import front_ends
 
@@ -67,6 +69,15 @@ class Identity:
         kernel = getattr(shell.kernel.parent, "connection_file", None) or None
         path = self.vs_code_path() or session or (None if kernel else shell.starting_dir)
         return Owner(path and str(path), kernel, tuple(self._cells), bool(path and os.path.isfile(path)))
+
+    def origin(self) -> Origin:
+        """That of a diagnosis that is made now."""
+        folders = {os.path.realpath(self._shell.starting_dir)}
+        with contextlib.suppress(OSError):  # the working folder may have been deleted
+            folders.add(os.path.realpath(os.getcwd()))
+        path = self.owner.path or ""
+        source = f"`{path}`" if path.endswith(".ipynb") else "a notebook or IPython"
+        return Origin(time.time(), source, sorted(folders))
 
     @property
     def lookup(self) -> Lookup:

@@ -39,6 +39,7 @@ class Restarter:
         if discard and incident:
             incident.discard_save()
         if discard:
+            notebook.store.delete_lone_report()
             for save in notebook.store.saves():
                 save.relabel(resumes_by_itself=False)
         else:

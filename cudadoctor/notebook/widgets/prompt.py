@@ -50,7 +50,6 @@ class Prompt:
 
         def restart(_: Any) -> None:
             """Restarts through the kernel, so it saves first, and can never restart a later kernel."""
-            panel.note_click()
             restarter.restart(panel.say, self._incident)
 
         controls = []

@@ -128,7 +128,7 @@ class ReplayButton:
         printed = markup.code("\n".join(lines)) if lines else NOTHING
         if (shown := markup.join(_progress_line(progress), printed, self._known)) != self._shown:
             self._shown = shown
-            self._panel.show(shown)
+            self._panel.show_progress(shown)
 
     def output(self, event: dict[str, Any]) -> None:
         self._printed = (self._printed + event.get("text", ""))[-1000:]
@@ -153,8 +153,6 @@ class ReplayButton:
             return
         self._set_running(is_running=True)
         self._printed, self._known, self._shown = "", NOTHING, NOTHING
-        self._panel.note_click()
-        self._panel.show_table(None)
         self.progress(Progress())
         try:
             self._replay.prepare(self._options, self._stop)
@@ -170,8 +168,7 @@ class ReplayButton:
     def _run(self) -> None:
         try:
             report = self._replay.run(self)
-            self._panel.show(cards.report_card(report, above=self._above))
-            self._panel.show_table(report)
+            self._panel.show_result(cards.report_card(report, above=self._above), report)
             if command := _command_for_more(report):
                 self._options = self._options._replace(all=True)
                 self._offer(_FIND_ALL, command)
@@ -184,5 +181,5 @@ class ReplayButton:
 
     def _complain(self, error: BaseException) -> None:
         why = "you interrupted it" if isinstance(error, KeyboardInterrupt) else error
-        self._panel.show(markup.notice(f"The replay could not run: {why}", markup.UNSURE))
+        self._panel.show_result(markup.notice(f"The replay could not run: {why}", markup.UNSURE))
         hide(error)

@@ -20,9 +20,8 @@ _MOST_ROWS_FOR_A_LINK = 1000
 class Table(widgets.VBox):
     """A report's rows, a page at a time. Only that page is sent to the browser."""
 
-    def __init__(self, report: Report, style: str = "") -> None:
-        """`style` is CSS that holds for as long as the table is on the page."""
-        self._report, self._style = report, style
+    def __init__(self, report: Report) -> None:
+        self._report = report
         self._listings = tables.listings(report)
         self._listing = self._listings[0]
         self._page, self._counter, self._controls = widgets.HTML(), widgets.Label(), row()
@@ -37,7 +36,6 @@ class Table(widgets.VBox):
         self._switch.on_click(lambda _: self._list(self._other))
         super().__init__([self._page, self._controls, _download(report, len(self._listing.rows))])
         self.add_class("cudadoctor-table")
-        self.add_class("cudadoctor-widget")
         self._list(self._listing)
         for control in (self._order, self._descending, self._split):
             control.observe(self._arrange, "value")
@@ -81,7 +79,7 @@ class Table(widgets.VBox):
         self._start = start if 0 <= start < kept else self._start  # clicks can outrun the disabling
         end = min(self._start + PAGE_ROWS, kept)
         page = markup.box(markup.PLAIN, self._listing.draw(self._rows[self._start : end]), slim=True)
-        self._page.value = f"<style>{self._style}</style>{page.html}"
+        self._page.value = page.html
         of = f"the first {kept:,} of {self._total:,}" if kept < self._total else f"{self._total:,}"
         self._counter.value = f"Rows {self._start + 1:,} to {end:,} of {of}"
         self._back.disabled, self._forward.disabled = not self._start, end == kept

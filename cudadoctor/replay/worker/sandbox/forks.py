@@ -7,6 +7,7 @@ import faulthandler
 import gc
 import math
 import os
+import resource
 import signal
 import time
 from collections.abc import Callable
@@ -23,6 +24,7 @@ def confine(folder: str, pipe: int, deadline: float, tell: Callable[[None], NoRe
     """`deadline` is when the parent stops waiting."""
     gc.disable()  # freeing what the GPU had would end the process
     faulthandler.disable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a write to protected memory would dump all the user's data
     torch.set_num_threads(1)  # torch's own threads were not forked
     os.setpgid(0, 0)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)

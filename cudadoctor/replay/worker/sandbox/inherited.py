@@ -8,9 +8,20 @@ import fcntl
 import mmap
 import os
 import stat
+from collections.abc import Iterator
+from typing import NamedTuple
 
 _LARGEST_COPIED = 1 << 20
+_MOST_COPIED = 64 << 20
 _MAP_FIXED = 0x10
+
+
+class _Region(NamedTuple):
+    """A piece of shared memory that can be written to."""
+
+    size: int
+    start: int
+    is_a_device: bool
 
 
 def let_go_of_open_files(spared: int) -> None:
@@ -36,19 +47,14 @@ def let_go_of_open_files(spared: int) -> None:
 def protect_shared_memory() -> None:
     """Gives this process its own copy of each small piece of shared memory, as a lock or an `mp.Value` has.
 
-    A write to a larger piece, or to a mapped file, ends this process instead.
+    The smallest go first, since a dataset may hold thousands. A write to any other piece ends this process instead.
     """
     library = ctypes.CDLL(None)
     library.mmap.restype = ctypes.c_void_p
-    with open("/proc/self/maps", "rb") as maps:
-        regions = [line.split() for line in maps]
-    for span, rights, *rest in regions:
-        if rights[1:2] != b"w" or rights[3:4] != b"s":
-            continue
-        start, end = (int(address, 16) for address in span.split(b"-"))
-        place = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
-        is_a_device = b"".join(rest[3:4]).startswith(b"/dev/") and not rest[3].startswith((b"/dev/shm", b"/dev/zero"))
-        contents = None if is_a_device or end - start > _LARGEST_COPIED else _read(start, end - start)
+    room = _MOST_COPIED
+    for size, start, is_a_device in sorted(_shared_regions()):
+        place = ctypes.c_void_p(start), ctypes.c_size_t(size)
+        contents = None if is_a_device or size > min(_LARGEST_COPIED, room) else _read(start, size)
         if contents is None:
             is_safe = not library.mprotect(*place, mmap.PROT_READ)
         else:
@@ -58,6 +64,17 @@ def protect_shared_memory() -> None:
             raise OSError("shared memory could not be protected")
         if contents:
             ctypes.memmove(start, contents, len(contents))
+            room -= size
+
+
+def _shared_regions() -> Iterator[_Region]:
+    with open("/proc/self/maps", "rb") as maps:
+        for span, rights, *rest in map(bytes.split, maps):
+            if rights[1:2] == b"w" and rights[3:4] == b"s":
+                start, end = (int(address, 16) for address in span.split(b"-"))
+                file = b"".join(rest[3:4])
+                is_a_device = file.startswith(b"/dev/") and not file.startswith((b"/dev/shm", b"/dev/zero"))
+                yield _Region(end - start, start, is_a_device)
 
 
 def _read(start: int, size: int) -> bytes | None:

@@ -1,0 +1,44 @@
+"""The newest diagnosis from the working folder, which `cudadoctor show` prints if it is given no file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from ..machine import scratch
+from ..masking import masked
+from ..render.files import Origin, json_of, origin_in
+from ..report import Report
+from ..saves import Owner, Store, default_folder
+
+
+class Kept(NamedTuple):
+    """A diagnosis on disk."""
+
+    path: Path
+    origin: Origin
+
+
+def keep(report: Report, command: list[str]) -> None:
+    """Keeps a command's diagnosis, in the place of the last one from this folder. `command` follows our own name."""
+    with contextlib.suppress(OSError, RuntimeError):  # it has been printed, and there may be no home to write to
+        folder = os.path.realpath(os.getcwd())
+        origin = Origin(time.time(), f"`cudadoctor {masked(' '.join(command))}`", [folder])
+        _store_of(folder).keep_lone_report(json_of(report, origin))
+
+
+def find() -> Kept | None:
+    try:
+        folder = os.path.realpath(os.getcwd())
+        paths = _store_of(folder).reports()
+    except (OSError, RuntimeError):  # the folder has been deleted, or there is no home
+        return None
+    kept = [Kept(path, origin) for path in paths if (origin := origin_in(path)) and folder in origin.folders]
+    return max((one for one in kept if scratch.is_ours(one.path)), key=lambda one: one.origin.time, default=None)
+
+
+def _store_of(folder: str) -> Store:
+    return Store(default_folder(), Owner(f"commands in {folder}"))
