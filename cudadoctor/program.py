@@ -10,6 +10,7 @@ import re
 import site
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType, ModuleType
@@ -175,3 +176,10 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def running_frames() -> list[FrameType]:
+    """The caller's frames, innermost first. An autograd thread has only ours, so the main thread's follow."""
+    main = threading.main_thread()
+    mains = None if threading.current_thread() is main else sys._current_frames().get(main.ident or 0)
+    return [*stack(sys._getframe(1)), *stack(mains)]

@@ -17,6 +17,7 @@ import torch
 from ..compiling import never_compiled
 from ..render.terminal import notice
 from ..rules import RULES, Rule
+from . import native_exits
 from .startup import when_cuda_starts
 
 
@@ -48,6 +49,9 @@ _is_installed = False
 
 class _Nesting(threading.local):
     inside = False  # `embedding` calls `index_select`. Only the outer call is the user's, and only it is watched.
+
+    def __init__(self) -> None:
+        native_exits.watch_this_thread()  # at its first op, which is our only chance on autograd's threads
 
 
 _thread = _Nesting()

@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import math
 import mmap
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ..compiling import never_compiled
+from ..objects import tensors_in
+from ..program import Program
+from .probe import devices_in_use
 
 _PORTABLE = 1
 _SAFE_FREE = "pinned_free_catch_all"
+_IN_USE = 2  # a loop still has its last batch while it asks for the next
+_MOST_BATCHES = 8
+_MOST_BYTES = 64 << 20
+_LONGEST_SEARCHED = 1_000
+
+_held: list[list[Tensor]] = []
 
 
 class PinnedMemory:
@@ -44,11 +59,58 @@ class PinnedMemory:
         return form
 
 
-def make_freeing_safe() -> bool:
-    """Have torch warn, instead of aborting the process, when a pinned batch is freed on a dead context.
+def protect_pinned_batches() -> None:
+    """Keeps the process from aborting when a loader's pinned batch is freed on a dead context.
 
-    Call it once CUDA is in use, when the user's own allocator settings are in. False if this torch cannot do so.
+    Call it once CUDA is in use, when the user's own allocator settings are in.
     """
+    if not _make_freeing_safe():
+        _hold_batches()
+
+
+def release_pinned_batches() -> None:
+    """Call it only just after the probe has found the context alive."""
+    _held.clear()
+
+
+@functools.cache
+def _hold_batches() -> None:
+    """Has each loader's newest pinned batches outlive the loop, which an error may unwind at any time."""
+    next_batch = _BaseDataLoaderIter.__next__
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_held))  # so that not even Python's exit frees them
+
+    @functools.wraps(next_batch)
+    def next_and_hold(iterator: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            batch = next_batch(iterator)
+        except BaseException as error:
+            assert error.__traceback__
+            error.__traceback__ = error.__traceback__.tb_next
+            raise
+        if iterator._pin_memory:
+            _hold(batch)
+        return batch
+
+    _BaseDataLoaderIter.__next__ = next_and_hold  # type: ignore[method-assign, assignment]
+
+
+@never_compiled
+def _hold(batch: Any) -> None:
+    """Frees the older batches if the GPU is idle, and so cannot fail meanwhile. Or else only if they take much room."""
+    _held.append(list(tensors_in(batch, Program.main(), _LONGEST_SEARCHED)))
+    older = _held[:-_IN_USE]
+    with contextlib.suppress(RuntimeError):  # the context is dead
+        if not older or torch.cuda.is_current_stream_capturing():
+            return
+        size = sum(one.numel() * one.element_size() for tensors in older for one in tensors)
+        is_idle = all(torch.cuda.current_stream(device).query() for device in devices_in_use())
+        if is_idle or len(older) > _MOST_BATCHES or size > _MOST_BYTES:
+            del _held[:-_IN_USE]
+
+
+def _make_freeing_safe() -> bool:
+    """Has torch warn instead of aborting. False if it cannot, as before torch 2.12."""
     if not hasattr(torch._C, "_accelerator_getAllocatorSettings"):
         return False
     theirs = torch._C._accelerator_getAllocatorSettings()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import textwrap
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..own_errors import hide
 from ..places import Cell
 from ..render import markup
 from ..render.markup import Markup
+from ..render.wording import short_news
 from ..replay.job import Batches
 from ..saves import Saved
 from .notebook import Notebook
@@ -148,6 +150,19 @@ class Incident:
         assert self.saved
         moment = save_cards.TOO_LATE if self.frozen.is_late else save_cards.BEFORE_THE_CELL
         return save_cards.what_is_safe(self.saved, self._notebook.store, moment)
+
+    def for_the_error(self) -> str:
+        """What is added to the error's own text. Assistants upload that, so it has nothing from the user's data."""
+        finding = next(iter(self.report.findings), None)
+        found = "cudadoctor saw no bad value."
+        if finding:
+            line = masked(finding.line) if finding.line and not environment.has_secret(finding.line) else None
+            found = f"cudadoctor found {short_news(dataclasses.replace(finding, line=line))}"
+        if not self.saved or (self.saved.lost and not self.saved.file):
+            found += " Your variables are not saved."
+        elif self.saved.file:
+            found += " Some of your variables are saved." if self.saved.lost else " Your variables are saved."
+        return f"{found} The GPU works again only after a restart: run `%cudadoctor restart`."
 
     def reminder(self) -> Markup:
         """The line for each later cell.

@@ -32,10 +32,6 @@ _CUDADOCTOR_USAGE = (
     "| guard on|off | recorder on|off]"
 )
 _GUARD_IS_ON = f"It raises an error at a bad value before the GPU sees it, so you lose nothing. {UNCOMPILED}"
-_PINNED_BATCH_CAN_ABORT = (
-    "the protection of pinned batches, which needs torch 2.12. With `pin_memory=True`, a GPU error can kill the kernel "
-    "before anything is saved."
-)
 _FLAGS = {
     "restart": {"--discard"},
     "resume": {"--here", "--drop", "--anyway"},
@@ -209,8 +205,6 @@ class DoctorMagics(Magics):
             "Guard:": "on" if config.guard else "off",
             "Copied from the GPU:": copied if config.snapshots else "nothing: `CudaDoctor.snapshots` is off",
         }
-        if watch and not watch.can_free_safely:
-            facts["Off on this torch:"] = _PINNED_BATCH_CAN_ABORT
         if resuming := notebook.engine.resuming:
             facts["Waiting to go in:"] = (
                 f"the training of {save_list.when(resuming.waiting.save)}. `%cudadoctor resume --drop` drops it."

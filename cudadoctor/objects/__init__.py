@@ -4,6 +4,7 @@ from . import entries
 from .buffers import state_tensor
 from .kinds import ATOMS, Form, Kind
 from .records import Status
+from .referents import tensors_in
 from .substitutes import Inert, Missing, Unavailable
 from .table import is_imported, kind_finder
 
@@ -19,4 +20,5 @@ __all__ = [
     "is_imported",
     "kind_finder",
     "state_tensor",
+    "tensors_in",
 ]

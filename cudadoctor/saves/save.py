@@ -34,6 +34,8 @@ class Label(NamedTuple):
     """Whether training has gone on from it, or the user has dropped it. A bare `resume` then leaves it alone."""
     resumes_by_itself: bool = False
     """Whether the user restarted with our button or command, so that the next load of the extension resumes."""
+    is_report_due: bool = False
+    """Whether native code ended the kernel, so that the next load of the extension shows the diagnosis again."""
     training_in: str | None = None
     """The path of an earlier save whose training was still waiting at this one's failure."""
 

@@ -167,11 +167,6 @@ def test_freeing_a_pinned_batch_after_the_fault_does_not_abort_and_allocator_set
     assert "77 at `[1, 1]`" in result.text and "are saved" in result.text
 
 
-@pytest.mark.versions
-def test_the_status_says_what_an_old_torch_turns_off(kernel):
-    assert ("Off on this torch" in kernel.must("%cudadoctor").text) == (torch.__version__ < "2.12")
-
-
 @pytest.mark.simulated
 @pytest.mark.long
 def test_another_sticky_error_has_its_own_explanation(new_kernel):

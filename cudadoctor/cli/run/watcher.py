@@ -15,16 +15,16 @@ from collections.abc import Iterator
 from types import FrameType
 
 from ...batches import Lead
-from ...device import sightings
+from ...device import native_exits, sightings
 from ...device.diagnosis import diagnose, report_of
 from ...device.guard import Guard
-from ...device.pinned import make_freeing_safe
+from ...device.pinned import protect_pinned_batches
 from ...device.probe import has_failed_within, probe
 from ...device.ranks import own_rank, world_size
 from ...device.recorder import Recorder
 from ...device.startup import when_cuda_starts
 from ...own_errors import hide
-from ...program import Program, stack
+from ...program import Program, running_frames
 from ...remarks import Topic
 from ...render import terminal
 from ...render.wording import Teller, short_news
@@ -61,8 +61,9 @@ class Reporter:
         when_cuda_starts(self._begin)
 
     def _begin(self) -> None:
-        make_freeing_safe()
-        sightings.listen(lambda: self._look(_running_frames()))
+        protect_pinned_batches()
+        native_exits.listen(lambda _, frames: self._look(frames))
+        sightings.listen(lambda: self._look(running_frames()))
         at_exit = functools.partial(self._at_exit, os.getpid())
         atexit.register(at_exit)
         multiprocessing.util.Finalize(None, at_exit, exitpriority=100)  # a forked process skips `atexit`
@@ -86,17 +87,17 @@ class Reporter:
         with self._lock, _harmless():
             if self._has_reported:
                 if _is_in_a_test() and may_fetch_samples():
-                    name_sample(report, lead, _running_frames())
+                    name_sample(report, lead, running_frames())
                 return
             fault = self._post(report, time.time())
             if not self._mailbox.weights_folder:
-                self._conclude(report, fault.time, lead, _running_frames())
+                self._conclude(report, fault.time, lead, running_frames())
                 return
             from .weights import save_once
 
-            with save_once(self._mailbox, _running_frames(), fault) as remarks:
+            with save_once(self._mailbox, running_frames(), fault) as remarks:
                 Teller(report).note(*remarks)
-                self._conclude(report, fault.time, lead, _running_frames())
+                self._conclude(report, fault.time, lead, running_frames())
 
     @property
     def where_to_read_on(self) -> str:
@@ -113,7 +114,7 @@ class Reporter:
                 suspect = self._recorder.newest_suspect()
                 if suspect and suspect is not examined:
                     examined = suspect
-                    self._look(_running_frames())
+                    self._look(running_frames())
 
     def _at_exit(self, owner: int) -> None:
         """Looks for a fault that nothing has noticed.
@@ -182,13 +183,6 @@ class _PostingGuard(Guard):
 
 def _is_in_a_test() -> bool:
     return "PYTEST_CURRENT_TEST" in os.environ and "pytest" in sys.modules
-
-
-def _running_frames() -> list[FrameType]:
-    """The frames, innermost first. An autograd thread has only ours, so the main thread's follow."""
-    own, main = sys._getframe(1), threading.main_thread()
-    is_main = threading.current_thread() is main
-    return [*stack(own), *([] if is_main else stack(sys._current_frames().get(main.ident or 0)))]
 
 
 @contextlib.contextmanager

@@ -35,6 +35,7 @@ CHECKS = {
 STORIES = {
     "training_is_saved": "A training is saved after the fault",
     "save_is_restored": "A new process restores it",
+    "abort_is_reported": "An abort in native code is explained and saved first",
     "run_guards_and_saves": "`cudadoctor run --save` stops a script in time",
     "run_records": "`cudadoctor run --recorder` explains its failure",
 }
@@ -45,6 +46,11 @@ class CheckResult(NamedTuple):
 
     status: str
     details: str
+
+
+def announce(result: CheckResult) -> None:
+    """Prints a result in a check's own process, for `_run` to read."""
+    print("\n" + json.dumps(result), flush=True)
 
 
 def main() -> int:

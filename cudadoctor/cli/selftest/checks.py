@@ -11,15 +11,16 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
 
 from ...device import assert_text
 from ...device.guard import guarding
-from ...device.pinned import PinnedMemory, make_freeing_safe
+from ...device.pinned import PinnedMemory, protect_pinned_batches
 from ...device.probe import ASSERT, Sticky, probe
 from ...device.recorder import Recorder
 from ...moment import Limits, Mirror, Rank, Sighting, Thing
 from ...program import Program
-from . import FAILED, LIMIT, PASSED, CheckResult
+from . import FAILED, PASSED, CheckResult
 
 _ROWS, _BAD = 10, 77
 _PIPE_BYTES = 64 << 10
@@ -136,16 +137,13 @@ def assert_text_arrives() -> Iterator[CheckResult]:
 
 def pinned_batch_can_be_freed() -> Iterator[CheckResult]:
     table, _, bad = _table_and_ids()
-    is_protected = make_freeing_safe()
-    batch = torch.zeros(8, pin_memory=True)
-    batch.to("cuda", non_blocking=True)
-    F.embedding(bad, table)
+    protect_pinned_batches()
+    yield CheckResult(FAILED, "It aborted the process.")
+    with contextlib.suppress(RuntimeError):
+        for _, (ids,) in enumerate(DataLoader(TensorDataset(bad.cpu()), pin_memory=True)):
+            ids = ids.to("cuda", non_blocking=True)
+            F.embedding(ids, table).sum().item()
     _death()
-    if is_protected:
-        yield CheckResult(FAILED, "It aborted the process.")
-    else:
-        yield CheckResult(LIMIT, "It aborts the process. That can be prevented from torch 2.12 on.")
-    del batch
     yield CheckResult(PASSED, "the process lives")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import json
 import os
 import platform
 import sys
@@ -11,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...torch_version import UnsupportedTorch, check_torch
-from . import FAILED, LIMIT, NOT_RUN, PASSED, STORIES, CheckResult
+from . import FAILED, LIMIT, NOT_RUN, PASSED, STORIES, CheckResult, announce
 
 _NEEDED_FOR_SAVING = ("numpy", "cloudpickle", "psutil", "filelock")
 
@@ -61,5 +60,5 @@ if __name__ == "__main__":
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # one check may abort, and must leave no dump behind
     for result in _results(*sys.argv[1:]):
-        print("\n" + json.dumps(result), flush=True)
+        announce(result)
     os._exit(0)  # destructors can abort on a dead context

@@ -9,18 +9,22 @@ import contextlib
 import json
 import subprocess
 import sys
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 
-from ...device.probe import probe
+from ...device import native_exits
+from ...device.probe import Sticky, probe
+from ...device.recorder import Recorder
 from ...engine import Engine, Options
 from ...moment import keep_alive
 from ...program import MAIN, Program
 from ...saves import Owner, Store
-from . import PASSED, CheckResult
+from . import FAILED, LIMIT, PASSED, CheckResult, announce
 from .checks import require
 
 _BAD_LABEL, _GOOD_STEPS = 77, 5
@@ -73,6 +77,30 @@ def save_is_restored(folder: Path) -> Iterator[CheckResult]:
     steps = {int(state["step"]) for state in engine.program.namespace["optimizer"].state.values()}
     require(steps == {_GOOD_STEPS + 1}, f"The resumed loop ended at step {steps}, and not at {_GOOD_STEPS + 1}.")
     yield CheckResult(PASSED, "bit for bit, and the loop goes on from its batch")
+
+
+def abort_is_reported(folder: Path) -> Iterator[CheckResult]:
+    """Frees a tensor that a second stream has used, as a prefetcher does. torch then aborts the process."""
+    if not native_exits.IS_SUPPORTED:
+        yield CheckResult(LIMIT, "That needs Linux.")
+        return
+    recorder = Recorder(Program.main())
+    recorder.switch(on=True)
+    engine = _engine(folder)
+    engine.run(_SETUP + "batch_ahead = features + 1; batch_ahead.record_stream(torch.cuda.Stream())")
+
+    def report(death: Sticky, frames: list[FrameType]) -> None:
+        values = [finding.value for finding, _ in recorder.culprits(death, frames)]
+        saved = engine.freeze().save(Store(folder / "aborted", Owner("selftest")))
+        if values == [_BAD_LABEL] and saved.file and not saved.lost:
+            announce(CheckResult(PASSED, "the value and the save"))
+        else:
+            announce(CheckResult(FAILED, f"It named {values or 'nothing'}, and lost {saved.lost or 'nothing'}."))
+
+    native_exits.listen(report)
+    yield CheckResult(FAILED, "The process ended before that.")
+    engine.execute(f"try:{textwrap.indent(_TRAINING, '    ')}finally:\n    del batch_ahead")
+    yield CheckResult(FAILED, "The GPU did not fail at a bad label.")
 
 
 def run_guards_and_saves(folder: Path) -> Iterator[CheckResult]:

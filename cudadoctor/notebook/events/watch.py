@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
+import time
+from types import FrameType
 from typing import Any
 
+import psutil
 from IPython.core.error import UsageError
 
+from ...batches import Lead
+from ...device import native_exits
 from ...device.diagnosis import diagnose
-from ...device.pinned import make_freeing_safe
-from ...device.probe import ASSERT, Sticky, devices_in_use, is_cuda_error, library_behind, probe
+from ...device.pinned import protect_pinned_batches, release_pinned_batches
+from ...device.probe import ASSERT, Sticky, devices_in_use, has_failed_within, is_cuda_error, library_behind, probe
 from ...device.recorder import Recorder
 from ...device.startup import when_cuda_starts
 from ...moment import keep_alive
 from ...places import Cell
 from ...render import markup
+from ...render.wording import short_news
 from ...replay.fetching import name_sample
 from ...replay.session import Options
 from ...report import Report, publish
@@ -31,8 +38,15 @@ from ..saves.restart import Restarter
 from ..widgets.prompt import Prompt
 from ..widgets.showing import replay_in_cell
 from . import cells
+from .errors import HeldErrors
 from .folding import AssertFilter
 from .guarding import CellGuard
+
+_SECONDS_TO_SEND = 0.5
+_ENDING = (
+    "Code outside Python is now ending this kernel because of the GPU's error, and cudadoctor cannot prevent that. "
+    "You will see a message that the kernel has died or crashed."
+)
 
 
 class CorruptedContext(RuntimeError):
@@ -57,22 +71,30 @@ class Watch:
         self.incident: Incident | None = None
         self._failed_cell: Cell | None = None
         self._unexamined: Cell | None = None  # a cell whose probe was interrupted
-        self.can_free_safely = True
-        when_cuda_starts(self._protect_pinned_batches)
+        self._errors = HeldErrors(notebook.shell, self._awaits_diagnosis)
+        self._is_in_a_cell = False
+        self._lock = threading.RLock()  # native code may end the process from any thread
+        when_cuda_starts(self._begin)
 
-    def _protect_pinned_batches(self) -> None:
-        self.can_free_safely = make_freeing_safe()
+    def _begin(self) -> None:
+        protect_pinned_batches()
+        native_exits.listen(self._before_native_exit)
 
     def start(self) -> None:
         """Starts watching, as torch is imported, or as the extension is loaded if that comes later."""
         self._engine.switch(on=True)
+        self._is_in_a_cell = True
         self._fold_asserts()
+        if self._notebook.has_kernel:
+            self._errors.start()
         if not self.incident and (death := probe()):
             cell = cells.first_to_kill_the_gpu(self._shell, self._notebook.program)
             self._open_incident(death, cell, getattr(sys, "last_value", None))
         self.apply_switches()
 
     def stop(self) -> None:
+        self._is_in_a_cell = False
+        self._errors.send()
         self._asserts.stop()
         self.apply_switches()
         self._replays.dismiss_worker()
@@ -121,6 +143,7 @@ class Watch:
         self._replays.dismiss_worker()
 
     def before_cell(self) -> None:
+        self._is_in_a_cell = True
         self._fold_asserts()
         if self.incident:
             keep_alive(self._notebook.program)
@@ -139,11 +162,19 @@ class Watch:
             if not self.incident:
                 self._examine(result)
                 return
+            self._errors.send(self.incident.for_the_error(), result)
             self.incident.after_cell()
             if not self._notebook.has_spoken:
                 Outlet(self.incident.reminder())
         finally:
+            self._is_in_a_cell = False
+            self._errors.send()
             self._asserts.stop()
+
+    def _awaits_diagnosis(self, error: BaseException) -> bool:
+        if not self._is_in_a_cell:
+            return False
+        return is_cuda_error(error) if self.incident else has_failed_within(0)
 
     def _fold_asserts(self) -> None:
         if self._notebook.has_kernel:
@@ -155,9 +186,11 @@ class Watch:
         if death := probe():
             if result and result.success:
                 self._stop_run_all(result, death)
-            self._open_incident(death, cell, error)
+            self._open_incident(death, cell, error, result)
             return
+        self._errors.send()
         self._unexamined = None
+        release_pinned_batches()
         self._recorder.forget()
         if error and not self._notebook.has_spoken:
             self._failed_cell = cell
@@ -176,10 +209,43 @@ class Watch:
         )
         self._shell.showtraceback((CorruptedContext, error, None))
 
-    def _open_incident(self, death: Sticky, cell: Cell | None, error: BaseException | None) -> None:
-        """Deals with a dead context. The state is frozen first, and saved whatever becomes of the diagnosis."""
-        notebook, autosave = self._notebook, self._notebook.config.autosave
-        keep_alive(notebook.program, error)
+    def _open_incident(self, death: Sticky, cell: Cell | None, error: BaseException | None, result: Any = None) -> None:
+        """Deals with a dead context in a kernel that goes on. `result` is that of the cell that has just ended."""
+        frames = [frame for frame, _ in traceback_frames(error.__traceback__ if error else None)]
+        with self._lock:
+            keep_alive(self._notebook.program, error)
+            incident, lead = self._diagnose_and_save(death, cell)
+            self._errors.send(incident.for_the_error(), result)
+            prompt = self._show(incident, lead, frames)
+        prompt.offer(cell and Replay(self._replays, [cell]), self._restarter)
+        self._replays.warm_up(incident.modules)
+
+    def _before_native_exit(self, death: Sticky, frames: list[FrameType]) -> None:
+        """Deals with a dead context in a kernel that is about to end. The cell never gets to raise its error."""
+        notebook = self._notebook
+        if not notebook.is_watched:
+            return
+        native_exits.allow_for_writing(self._engine.copying.copied_bytes + psutil.Process().memory_info().rss)
+        with self._lock:
+            lead = None
+            if not (incident := self.incident):
+                keep_alive(notebook.program)
+                cell = cells.numbered(self._shell, notebook.cell_now.source) if self._is_in_a_cell else None
+                incident, lead = self._diagnose_and_save(death, cell or self._unexamined)
+            elif notebook.config.autosave:
+                incident.save()
+            if incident.saved and incident.saved.file:
+                incident.saved.file.relabel(is_report_due=True)
+            self._errors.send(incident.for_the_error())
+            Outlet(markup.notice(_ENDING, markup.BAD))
+            self._show(incident, lead, frames)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            time.sleep(_SECONDS_TO_SEND)  # ZeroMQ sends from a thread of its own, and does not say when it has
+
+    def _diagnose_and_save(self, death: Sticky, cell: Cell | None) -> tuple[Incident, Lead | None]:
+        """The state is frozen first, and saved whatever becomes of the diagnosis."""
+        notebook = self._notebook
         self.incident = incident = Incident(death, cell, self._engine.freeze(), notebook)
         self._replays.note_failure(incident)
         self._failed_cell = cell
@@ -190,20 +256,28 @@ class Watch:
                 incident.assert_line = self._asserts.own_assert() if death.code == ASSERT else None
                 lead = diagnose(incident.report, death, self._recorder, incident.assert_line)
             publish(incident.report)
-            prompt = Prompt(notebook, incident, is_saving=autosave)
         finally:
-            if autosave:
-                incident.save()
-        if autosave:
-            prompt.redraw()
-        if notebook.config.name_samples:
+            if notebook.config.autosave:
+                self._save(incident)
+        return incident, lead
+
+    def _save(self, incident: Incident) -> None:
+        """A save can take minutes, so a line has the value meanwhile."""
+        finding = next(iter(incident.report.findings), None)
+        news = f"Found {short_news(finding)}" if finding else f"The GPU has stopped: {incident.death.message}."
+        line = Outlet(markup.notice(f"{news} Saving your variables…", markup.BAD))
+        incident.save()
+        if self._notebook.front_end.can_update:
+            line.show(markup.NOTHING)
+
+    def _show(self, incident: Incident, lead: Lead | None, frames: list[FrameType]) -> Prompt:
+        prompt = Prompt(self._notebook, incident, is_saving=False)
+        if self._notebook.config.name_samples and lead:
             with contextlib.suppress(KeyboardInterrupt):
-                frames = [frame for frame, _ in traceback_frames(error.__traceback__ if error else None)]
                 incident.shortcut = name_sample(incident.report, lead, frames)
                 prompt.add_sample()
                 incident.keep_the_diagnosis()
-        prompt.offer(cell and Replay(self._replays, [cell]), self._restarter)
-        self._replays.warm_up(incident.modules)
+        return prompt
 
 
 def _warn(text: str) -> None:

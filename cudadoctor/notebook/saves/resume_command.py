@@ -7,7 +7,9 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from ...render import markup
+from ...render import cards, markup
+from ...render.files import NotAReport, read_report
+from ...render.markup import NOTHING, Markup
 from ...saves import Save, Store
 from ..events.doctor import Doctor
 from ..notebook import Notebook
@@ -34,7 +36,9 @@ class ResumeCommand:
             save = store.usual()
             has_consent = bool(save and save.label.resumes_by_itself and not save.label.used_up)
             if save:
-                save.relabel(resumes_by_itself=False)
+                if save.label.is_report_due:
+                    Outlet(_why_the_kernel_ended(save))
+                save.relabel(resumes_by_itself=False, is_report_due=False)
             command = re.search(r"(?m)^\s*%cudadoctor (resume|restore)", self._notebook.cell_now.source)
             if self._doctor.has_failed or (command and command[1] == "resume"):
                 return
@@ -109,6 +113,15 @@ class ResumeCommand:
         resuming = self._engine.resuming
         is_run_all = is_by_itself or bool(resuming and resuming.is_in_failed_cell)
         Outlet(resume_cards.resumed_card(resumed, about, export, is_run_all=is_run_all))
+
+
+def _why_the_kernel_ended(save: Save) -> Markup:
+    lead = markup.sentence("The last kernel ended because the GPU had failed.", lead="cudadoctor:")
+    try:
+        finding = read_report(save.report_path).findings[0]
+    except NotAReport:  # no bad value was found
+        return markup.box(markup.BAD, lead, slim=True)
+    return markup.box(markup.BAD, lead, cards.diagnosis(finding, then=NOTHING))
 
 
 def _nothing_to_resume(store: Store, save: Save | None) -> str:

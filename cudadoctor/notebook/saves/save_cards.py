@@ -77,7 +77,8 @@ def resumes_by_itself(saved: Saved, lookup: Lookup) -> bool:
     """Whether the next kernel will find this save and go on from it, once the user has restarted with our command."""
     if not (saved.file and lifetime_of(saved.file.path).reaches_the_next_kernel):
         return False
-    return save_list.is_for_resume(saved.file) and lookup is not Lookup.BY_PATH
+    has_restart = not saved.file.label.is_report_due
+    return has_restart and save_list.is_for_resume(saved.file) and lookup is not Lookup.BY_PATH
 
 
 def after_the_guard(is_waiting: bool) -> Markup:
