@@ -19,6 +19,7 @@ class Topic(enum.Enum):
     RECORDER_FAILED = enum.auto()
     RECORDER_WAS_OFF = enum.auto()
     NO_VALUE_SEEN = enum.auto()
+    COMPILED_INDEX_UNKNOWN = enum.auto()
     CHECKS_SKIPPED = enum.auto()
     CAUSE_IS_A_GUESS = enum.auto()
     ORDER_IS_A_GUESS = enum.auto()

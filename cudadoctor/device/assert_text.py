@@ -34,7 +34,7 @@ _FAMILIES = {
     r"Repeat\.cu": "repeats that are negative or miss `output_size`, in `repeat_interleave`",
     "SegmentReduce": "a negative length, in `segment_reduce`",
     "gemm dimension|less than tensor size": "offsets that decrease or pass the end, in `grouped_mm`",
-    "index out of bounds: 0 <=": "an index out of range, in code made by `torch.compile`",
+    r"index out of bounds: (0 <=|.* < )": "an index out of range, in code made by `torch.compile`",
 }
 
 

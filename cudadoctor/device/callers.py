@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ..program import Program, stack
-from ..rules import Rule
 from ..rules.sites import MODULE_CALL, Site, site_of
 
 _MOST_KNOWN = 10_000
@@ -47,9 +46,9 @@ class Callers:
         self._known.clear()
         self._counts.clear()
 
-    def note(self, rule: Rule, caller: FrameType | None) -> tuple[Site, weakref.ref[Any] | None, int | None]:
-        """The site, its module, and how often that line has reached this op by this route."""
-        steps = [id(rule)]
+    def note(self, callee: Hashable, caller: FrameType | None) -> tuple[Site, weakref.ref[Any] | None, int | None]:
+        """The site, its module, and how often that line has reached this rule or compiled graph by this route."""
+        steps = [id(callee)]
         module, frame, namespace = None, caller, self._program.namespace
         while frame is not None:
             code = frame.f_code
@@ -60,7 +59,7 @@ class Callers:
             elif code.co_name == "<module>" and frame.f_globals is namespace:
                 break
             frame = frame.f_back
-        site, counts, _ = self._known.get(key := tuple(steps)) or self._meet(key, rule, caller)
+        site, counts, _ = self._known.get(key := tuple(steps)) or self._meet(key, callee, caller)
         # As in `Site.route`, only a module with state tells routes apart.
         route = id(module) if module is not None and (module._parameters or module._modules) else 0
         count = None
@@ -68,9 +67,9 @@ class Callers:
             count = counts[route] = counts.get(route, 0) + 1
         return site, None if module is None else weakref.ref(module), count
 
-    def _meet(self, key: tuple[int, ...], rule: Rule, caller: FrameType | None) -> _Known:
+    def _meet(self, key: tuple[int, ...], callee: Hashable, caller: FrameType | None) -> _Known:
         site = running_site(caller, self._program)
-        line = rule, site.route[1:], caller and caller.f_lasti
+        line = callee, site.route[1:], caller and caller.f_lasti
         counts = self._counts.setdefault(line, {}) if len(self._counts) < _MOST_KNOWN else self._counts.get(line)
         known = _Known(site, counts, [one.f_code for one in stack(caller)])
         if len(self._known) >= _MOST_KNOWN:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 from ..batches import Lead
+from ..masking import masked
 from ..own_errors import harmless, hide
 from ..places import name_places
 from ..remarks import Topic
@@ -33,6 +34,7 @@ def diagnose(
     tell = Teller(report)
     try:
         culprits = recorder.culprits(death, frames)
+        unknown = [] if culprits else recorder.unknown_indices(death)
     except Exception as error:
         hide(error)
         tell.caveat(Topic.RECORDER_FAILED(error=str(error)))
@@ -48,7 +50,11 @@ def diagnose(
         tell.caveat(Topic.ORDER_IS_A_GUESS())
     if recorder.skipped:
         tell.caveat(Topic.CHECKS_SKIPPED(count=recorder.skipped))
-    if not report.findings:
+    if unknown:
+        function, site = unknown[0]
+        line = (site.in_file.text if site.in_file else site.line) or function
+        tell.caveat(Topic.COMPILED_INDEX_UNKNOWN(line=masked(line), count=len(unknown)))
+    elif not report.findings:
         tell.caveat(Topic.NO_VALUE_SEEN() if recorder.is_on else Topic.RECORDER_WAS_OFF())
     with harmless():
         name_places(report, recorder.program)

@@ -16,6 +16,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..advice import Layout
 from ..batches import notes
 from ..own_errors import hide
 from ..program import Program
@@ -23,9 +24,13 @@ from ..render.terminal import notice
 from ..rules import Check, Requirement, Rule
 from ..rules.calls import NEED_THEIR_FRAMES, call_of
 from ..rules.pieces import compact
+from ..rules.sites import Site
 from ..rules.summary import SUMMARY_BYTES, summarize
 from . import hooks
 from .callers import Callers
+from .compiled import boundary
+from .compiled.calls import Copies, GraphCall, Input
+from .compiled.graph import Graph
 from .pinned import PinnedMemory
 from .probe import ASSERT, ILLEGAL_ADDRESS, LAUNCH_FAILURE, Sticky, sticky_in
 from .records import Copy, Culprit, Demand, Launch, culprit_in, is_suspect
@@ -51,12 +56,15 @@ class Recorder:
         self.ring: Ring | None = None
         self._lock = threading.RLock()  # the first sight of a dead context may be a copy of our own
         self._callers = Callers(program)
+        self._zeros: dict[int, Tensor] = {}  # one on each device
 
     def switch(self, on: bool) -> None:
         if on and not self.is_on:
             hooks.attach(self._watch, is_guard=False)
+            boundary.attach(self._watch_graph)
         elif not on:
             hooks.detach(self._watch)
+            boundary.detach(self._watch_graph)
         notes.switch(self, on, self._may_have_failed)
         self.is_on = on
 
@@ -92,15 +100,45 @@ class Recorder:
                 else:
                     return None
                 return functools.partial(self._note_error, launch)
-        except torch.OutOfMemoryError:
-            self.skipped += 1
         except Exception as error:
-            # On a dead context the user's own op is about to say so.
-            if not sticky_in(error):
-                hide(error)
-                self.switch(on=False)
-                self._notify(f"The recorder has turned itself off after an error of its own: {error}")
+            self._meet_own_error(error)
         return None
+
+    def _watch_graph(self, graph: Graph, args: tuple[Any, ...], caller: FrameType | None) -> None:
+        try:
+            if not hooks.must_stand_aside():
+                with hooks.unobserved(), self._lock:
+                    self._record_inputs(graph, args, caller)
+        except Exception as error:
+            self._meet_own_error(error)
+
+    def _meet_own_error(self, error: Exception) -> None:
+        if isinstance(error, torch.OutOfMemoryError):
+            self.skipped += 1
+        elif not sticky_in(error):  # on a dead context the user's own op is about to say so
+            hide(error)
+            self.switch(on=False)
+            self._notify(f"The recorder has turned itself off after an error of its own: {error}")
+
+    def _record_inputs(self, graph: Graph, args: tuple[Any, ...], caller: FrameType | None) -> None:
+        """Copies the integers that a compiled graph's indices come from, but for those that are too large."""
+        device = cast(int, graph.device)
+        site, module, _ = self._callers.note(graph, caller)
+        sizes = {symbol: args[place] for place, symbol in graph.symbols.items()}
+        weight_ids = {place: id(args[place]) for place in graph.weights}
+        call = GraphCall(graph, site._replace(module=module), notes.serial, sizes, weight_ids)
+        is_queued = False
+        for place, name in graph.inputs.items():
+            tensor = args[place]
+            is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+            if is_plain and tensor.get_device() in (device, -1) and self._can_copy((values := compact(tensor)).nbytes):
+                note = Input(name, Layout.of(tensor), values.dtype, values.shape)
+                self._copy(device, call, note, values, values.is_cuda)
+                is_queued |= values.is_cuda
+        if not is_queued:  # only a copy that arrives can tell that the device got this far
+            if device not in self._zeros:
+                self._zeros[device] = torch.zeros(1, device=torch.device("cuda", device))
+            self._copy(device, call, None, self._zeros[device], is_queued=True)
 
     def _record_checks(
         self, op: Any, rule: Rule, args: tuple[Any, ...], checks: list[Check], caller: FrameType | None
@@ -121,15 +159,17 @@ class Recorder:
         if 0 in strides or tensor.requires_grad:
             values = compact(tensor.detach())
             shape = values.shape
-        size, dtype = values.nbytes, values.dtype
-        is_summary = isinstance(demand, Requirement) and not self._can_copy(size)
-        copy = demand, call, layout, dtype, shape, is_summary
+        is_summary = isinstance(demand, Requirement) and not self._can_copy(values.nbytes)
+        copy = demand, call, layout, values.dtype, shape, is_summary
         if is_summary:
             values = summarize(values, cast(Requirement, demand))
-            size, dtype, shape = values.nbytes, values.dtype, values.shape
+        # The arrival of a copy from inside a compiled graph does not show that the graph has passed.
+        self._copy(device, launch, copy, values, values.is_cuda and not boundary.is_inside())
+
+    def _copy(self, device: int, launch: Any, note: Any, values: Tensor, is_queued: bool) -> None:
         stream = device, torch._C._cuda_getCurrentRawStream(device)
-        if slot := (self.ring or self._new_ring()).reserve(size, stream, launch, copy, values.is_cuda):
-            self._memory.view(slot.start, dtype, shape).copy_(values, True)
+        if slot := (self.ring or self._new_ring()).reserve(values.nbytes, stream, launch, note, is_queued):
+            self._memory.view(slot.start, values.dtype, values.shape).copy_(values, True)
         else:
             self.skipped += 1
 
@@ -148,19 +188,49 @@ class Recorder:
 
     def _new_ring(self) -> Ring:
         self._memory = PinnedMemory(RING_BYTES)
-        self.ring = Ring(self._memory.bytes, _MOST_SLOTS, lambda slot: not self._is_suspect(slot))
+        self.ring = Ring(self._memory.bytes, _MOST_SLOTS, self._is_harmless)
         return self.ring
 
     def culprits(self, death: Sticky, frames: Sequence[FrameType] = ()) -> list[Culprit]:
         """The first bad value on each stream, in the order of their launches."""
         found: dict[Any, Culprit] = {}
         with self._lock, hooks.unobserved():
+            unfinished = self._unfinished_graphs(death)
             for slot in self.ring.slots if self.ring else ():
+                if isinstance(slot.launch, GraphCall):
+                    copies = None if slot.stream in found else unfinished.pop(slot.launch, None)
+                    if copies is not None and (culprit := slot.launch.culprit(copies, frames)):
+                        found[slot.stream] = culprit
+                    continue
                 launch = Launch(*slot.launch)
                 may_be_first = slot.stream not in found and death.code in _CAN_CAUSE[launch.rule.asserts]
                 if may_be_first and self.ring and self.ring.is_filled(slot) and self._is_suspect(slot):
                     found[slot.stream] = culprit_in(launch, Copy(*slot.note), self._read(slot), frames)
         return list(found.values())
+
+    def unknown_indices(self, death: Sticky) -> list[tuple[str, Site]]:
+        """Each function in compiled code that may have failed on an index that is not known, and its site."""
+        with self._lock, hooks.unobserved():
+            calls = self._unfinished_graphs(death).items()
+            return [
+                (one.function, call.site_of(one)) for call, copies in calls for one in call.interpret(copies).unknown
+            ]
+
+    def _unfinished_graphs(self, death: Sticky) -> dict[GraphCall, Copies]:
+        """The calls of compiled graphs that were the last thing to arrive on their streams. Any other has passed."""
+        if not (self.ring and death.code in _CAN_CAUSE[True]):
+            return {}
+        arrived = list(filter(self.ring.is_filled, self.ring.slots))
+        newest = {slot.stream: slot.launch for slot in arrived if slot.is_queued}
+        return {
+            call: [
+                (slot.note, self._memory.view(slot.start, slot.note.dtype, slot.note.compact_shape).clone())
+                for slot in arrived
+                if slot.launch is call and slot.note
+            ]
+            for call in newest.values()
+            if isinstance(call, GraphCall)
+        }
 
     def newest_suspect(self) -> object | None:
         """The launch that was the last to arrive on its stream, if that had a bad value. It makes no CUDA call."""
@@ -186,8 +256,13 @@ class Recorder:
             self._lock.release()
 
     def _is_suspect(self, slot: Slot) -> bool:
-        """Whether a filled slot shows an illegal value that went into a kernel."""
-        return slot.note is not None and is_suspect(Launch(*slot.launch), Copy(*slot.note), self._read(slot))
+        """Whether a filled slot shows an illegal value that went into a kernel. A graph's input alone never does."""
+        if slot.note is None or isinstance(slot.launch, GraphCall):
+            return False
+        return is_suspect(Launch(*slot.launch), Copy(*slot.note), self._read(slot))
+
+    def _is_harmless(self, slot: Slot) -> bool:
+        return not (isinstance(slot.launch, GraphCall) or self._is_suspect(slot))
 
     def _read(self, slot: Slot) -> Tensor:
         copy = Copy(*slot.note)

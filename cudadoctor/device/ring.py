@@ -24,7 +24,7 @@ class Slot:
         self.launch = launch
         self.note = note
         self.is_queued = is_queued
-        """False for a copy that the host makes itself, whose arrival says nothing about the stream."""
+        """False for a copy whose arrival says nothing about earlier launches, such as one that the host makes."""
 
 
 class Ring:

@@ -95,7 +95,13 @@ _SENTENCES: dict[Topic, str | Callable[[Remark], str]] = {
     Topic.ASSERT_POINTS_TO: "The GPU's own message points to {family}.",
     Topic.RECORDER_FAILED: "cudadoctor could not look for the value, because of an error of its own: {error}",
     Topic.RECORDER_WAS_OFF: "The recorder was not running at the time, so the bad value is not known.",
-    Topic.NO_VALUE_SEEN: "cudadoctor saw no bad value. It cannot see inside compiled code or custom CUDA code.",
+    Topic.NO_VALUE_SEEN: "cudadoctor saw no bad value. It cannot see inside custom CUDA code. In compiled code it "
+    "sees only indices, and only if it was loaded before that code first ran.",
+    Topic.COMPILED_INDEX_UNKNOWN: lambda remark: (
+        f"The bad value may be in code under `torch.compile`. cudadoctor could not check "
+        f"{counted(remark['count'], 'lookup')} there, starting at `{remark['line']}`. This happens when an index is "
+        "computed from floats or random numbers, or is very large. A replay on the CPU can look for the value."
+    ),
     Topic.CHECKS_SKIPPED: lambda remark: (
         f"The recorder had no room for {counted(remark['count'], 'check')}, so it may have missed an earlier bad value."
     ),
