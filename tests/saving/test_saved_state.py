@@ -163,7 +163,7 @@ def test_a_failed_save_is_said_and_does_not_restart(new_kernel):
     assert "Your variables are not saved" in card.text and "kernelmenu:restart" not in card.html
     assert "was not restarted" in kernel.must("%cudadoctor restart").text
     time.sleep(3)
-    assert kernel.value("len(large)") and not list(kernel.state_folder.iterdir())
+    assert kernel.value("len(large)") and [path.suffix for path in kernel.state_folder.iterdir()] == [".report"]
 
 
 @gpu
