@@ -110,6 +110,29 @@ def one_op(modes):
         row(name, f"{statistics.median(times[PLAIN]) * 1e6:.0f} µs", *figures)
 
 
+def compiled_call(modes):
+    """The backend runs nothing, so this times Dynamo's guards and wrappers, and what the recorder adds to them."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def backend(graph, _):
+        (outputs,) = graph.graph.output_node().args
+        results = [torch.zeros(()) for _ in outputs]
+        return lambda *_: results
+
+    config = LlamaConfig(vocab_size=99, hidden_size=8, intermediate_size=8, num_hidden_layers=12, num_attention_heads=2)
+    llama = LlamaForCausalLM(config).cuda()
+    ids = torch.zeros(16, 128).long().cuda()
+    labels = ids.clone()
+    compiled = torch.compile(lambda: llama(ids, labels=labels, use_cache=False).loss, backend=backend, fullgraph=True)
+    modes = {mode: modes[mode] for mode in (PLAIN, RECORDER)}
+    with modes[RECORDER]():
+        compiled()
+    times = seconds_by_turn(modes, compiled, rounds=100, calls=100)
+    table("Host time", "Plain", "Added by the recorder", "Ratio, and its quartiles")
+    plain = f"{statistics.median(times[PLAIN]) * 1e6:.0f} µs"
+    row("A compiled Llama of 12 layers", plain, f"{added(times, RECORDER):.0f} µs", ratio(times, RECORDER))
+
+
 class Stopwatch:
     """The host's time inside some functions."""
 
@@ -175,7 +198,7 @@ def main():
     with released() as folder:
         in_new_process(folder, steps if has_hardware() else counts, generation)
         # Without its stand-in kernels the simulator runs torch's own code up to each launch, as hardware does.
-        in_new_process(folder, one_op, noting, GPUSIM_KERNELS="0")
+        in_new_process(folder, one_op, compiled_call, noting, GPUSIM_KERNELS="0")
     if has_hardware():
         blocking()
 

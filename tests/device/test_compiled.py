@@ -114,6 +114,7 @@ def test_it_finds_the_index(function, name, values, high, dynamic):
         (lambda ids: TABLE[ids + TABLE[0].topk(2).indices], 1),
         (lambda ids: TABLE[torch.randint(50, 60, (2,))], 1),
         (lambda ids: TABLE[ids + torch.empty_like(ids)], 1),
+        (lambda ids: TABLE[ids.repeat(2**40)[:2]], 1),
         (masked_by_floats, 1),
         (changed_by_a_custom_op, 1),
         (lambda ids: torch.cond(ids[0] > 1, lambda ids: TABLE[ids], lambda ids: TABLE[ids * 0], (ids,)), 1),
@@ -199,6 +200,19 @@ def test_the_first_card_has_the_value_and_the_line(new_kernel):
     assert (report["source"], finding["value"], finding["valid"]) == ("recorder", 77, [0, 9])
     assert (finding["line"], finding["layer"]) == ("hidden = self.words(ids[:, 1:])", "model.words")
     assert finding["variable"] == "bad[1, 2]"
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_only_the_last_graph_that_was_reached_is_blamed(new_kernel):
+    kernel = new_kernel("""
+        import gpusim
+        # This one passes although its index is bad, as one does if the compiler reads only a part of it.
+        careless = torch.compile(lambda table, ids: table[ids], backend=lambda *_: lambda table, ids: [table])
+        table, ids = torch.rand(10).cuda(), torch.tensor([1, 77]).cuda()
+    """)
+    report = report_after(kernel, "careless(table, ids); table[ids * 0]; gpusim.fault()")
+    assert not report["findings"]
 
 
 @pytest.mark.gpu

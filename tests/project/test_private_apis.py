@@ -33,7 +33,8 @@ def words_in(cls):
 
 def exists(owner, name):
     found = pkgutil.resolve_name(owner)
-    return hasattr(found, name) or name in words_in(found)
+    is_declared = any(name in inspect.get_annotations(base) for base in getattr(found, "__mro__", ()))
+    return hasattr(found, name) or is_declared or name in words_in(found)
 
 
 @pytest.mark.libraries

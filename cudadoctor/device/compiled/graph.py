@@ -44,7 +44,7 @@ class Value:
 class Step(NamedTuple):
     """A node that makes, changes or uses an index."""
 
-    name: str
+    result: Value
     function: str
     target: Any
     """A function, or a method's name. None for code that is not torch's own, which is never run."""
@@ -170,7 +170,7 @@ def _step(node: fx.Node, is_lookup: bool, places: dict[fx.Node, int]) -> Step:
     modules = [module_class for _, module_class in node.meta.get("nn_module_stack", {}).values()]
     describe: Any = Value.of
     return Step(
-        name=node.name,
+        result=Value.of(node),
         function=_function(node),
         target=node.target if is_plain else None,
         args=fx.node.map_arg(node.args, describe),

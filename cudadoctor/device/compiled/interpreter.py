@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from ...rules.calls import Call, plain_call
 from ...rules.table import is_composite
 from .graph import IS_STRICT, Graph, Step, Value
 
+_MOST_COMPUTED = 1 << 24  # an attention mask can take gigabytes
 # Inductor counts a negative index from the end, even where CUDA's own kernel asserts. These rules are the exceptions.
 _REFUSE_NEGATIVES = ("scatter", "embedding", "gather", "nll_loss") if IS_STRICT else ("scatter",)
 
@@ -69,8 +71,9 @@ class _Interpreter(TorchDispatchMode):
         if step.target:
             with contextlib.suppress(Exception):  # it needs a value that is not known, or the CPU cannot do it
                 self._arguments: Any = fx.node.map_aggregate((step.args, step.kwargs), self._argument)
+                self._is_large = math.prod(map(self._size, step.result.shape)) > _MOST_COMPUTED
                 with self:
-                    self._results[step.name] = _call(step.target, *self._arguments)
+                    self._results[step.result.name] = _call(step.target, *self._arguments)
                 return self._is_checked
         values: list[Any] = []
         fx.node.map_aggregate((step.args, step.kwargs), values.append)
@@ -104,7 +107,8 @@ class _Interpreter(TorchDispatchMode):
             self._check(op, rule, args, kwargs)
         is_arbitrary = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op._opname
         is_on_cpu = str(kwargs.get("device") or "cpu") == "cpu"
-        if is_on_cpu and not is_arbitrary and all(map(self._is_known, _tensors_in((args, kwargs)))):
+        has_room = op.is_view or not self._is_large
+        if is_on_cpu and has_room and not is_arbitrary and all(map(self._is_known, _tensors_in((args, kwargs)))):
             return op(*args, **kwargs)
         schema = op._schema.arguments
         given = dict(zip((argument.name for argument in schema), args)) | kwargs
