@@ -7,7 +7,7 @@ from typing import Any
 
 from ..moment.copies.blocks import Block
 from ..moment.naming import Name
-from ..moment.training.history import Data, Rows, SavedCell, SavedLoop, Trial, Values
+from ..moment.training.history import Data, FileState, Rows, SavedCell, SavedLoop, Trial, Values
 from ..moment.training.record import SavedModel, SavedOptimizer, SavedScaler, SavedScheduler, Training, WeightState
 from ..moment.weights import Stored
 
@@ -26,6 +26,7 @@ _RECORDS: dict[str, Any] = {
     "data": Data,
     "rows": Rows,
     "trial": Trial,
+    "file": FileState,
 }
 _TAGS = {record: tag for tag, record in _RECORDS.items()}
 

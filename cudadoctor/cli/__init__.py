@@ -60,8 +60,8 @@ def _add_run(commands: Any) -> None:
     either.add_argument(
         "--recorder",
         action="store_true",
-        help="never wait for the GPU, and keep compiled code compiled; it cannot see inside that code, and the "
-        "weights cannot be saved after an error",
+        help="never wait for the GPU, and keep compiled code compiled; in that code it cannot see an index that is "
+        "computed from floats, and the weights cannot be saved after an error",
     )
     either.add_argument("--save", metavar="FOLDER", help="at a bad value, write your models' weights to this folder")
     parser.add_argument("--report", metavar="FILE", help=_REPORT)

@@ -15,6 +15,7 @@ from ..saves import Save, Saved, Store, Which, can_win, save_later_values, save_
 from .data.rows import Feed, rows_of_feed
 from .data.sources import with_rows
 from .history import Cell
+from .loops.files import at_the_failure
 
 _MOST_OF_THE_CARD = 1 / 3  # twice that, and the activations
 
@@ -63,7 +64,7 @@ class Failed:
 
         def read(loop: SavedLoop) -> SavedLoop:
             data = loop.data and with_rows(loop.data, known, self._program)
-            return loop._replace(data=data, inner=tuple(map(read, loop.inner)))
+            return loop._replace(data=data, files=at_the_failure(loop), inner=tuple(map(read, loop.inner)))
 
         self._history = [cell._replace(loops=tuple(map(read, cell.loops))) for cell in self._history]
         if self._history and self._feed and self.frozen.step:

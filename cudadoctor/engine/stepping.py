@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..device.training import graphs, loaders, optimizers
+from ..device.training import graphs, loaders, optimizers, saving
 from ..device.training.boundaries import Boundaries
 from .copying import Copying, Moment
 from .data.rows import Feed
@@ -22,9 +22,11 @@ class Stepping:
         """Whether this cell has taken a step outside any loop of ours."""
         self._copying = copying
         self._boundaries = Boundaries(lambda _: self._take_checkpoint(Moment.WHEN_DUE))
+        self._turned_to: set[int] = set()  # the datasets that a loader has begun since a step
         self._is_unseen = False  # the loop of the last step
 
     def switch(self, on: bool) -> None:
+        saving.start()
         optimizers.listen(self, on)
         loaders.listen(self._on_loader if on else None)
         graphs.listen(self._copying.note_graph_replay if on else None)
@@ -36,6 +38,7 @@ class Stepping:
         self.follower = follower
         self.feed = None
         self.has_other_steps = self._is_unseen = False
+        self._turned_to.clear()
         self._boundaries.reset()
 
     def before_step(self, optimizer: Any) -> None:
@@ -74,8 +77,11 @@ class Stepping:
 
     def _on_loader(self, dataset: Any) -> None:
         """A dataset that first comes after some steps is most often for an evaluation, where many jobs fail."""
-        if self.follower and id(dataset) not in self.follower.datasets:
+        if self.follower:
             self.follower.datasets.add(id(dataset))
+        is_for_training = self.feed and self.feed.dataset is dataset
+        if self._is_unseen and not is_for_training and id(dataset) not in self._turned_to:
+            self._turned_to.add(id(dataset))
             self._take_checkpoint(Moment.TURNING)
 
     def _take_checkpoint(self, moment: Moment) -> None:

@@ -101,10 +101,12 @@ class FirstForward:
         failed = self._resuming.failed_cell
         if self._resuming.is_anyway or not failed:
             return
-        iterator = loaders.newest_iterator()
-        feed = None if iterator is None else Feed.of(iterator)
-        verdict = has_the_rows(feed, failed.rows) if feed and failed.rows else None
-        if verdict is False:
+        feeds = list(map(Feed.of, loaders.living_iterators()))  # a trainer may keep its validation's beside them
+        verdicts = []
+        for feed in feeds if failed.rows else ():
+            verdicts.append(failed.rows and has_the_rows(feed, failed.rows))
+            if verdicts[-1]:
+                return
+        if verdicts and verdicts[0] is False:
             raise other_rows("your training data")
-        if not verdict:
-            raise cannot_tell("it is a stream" if feed and feed.is_stream else "its rows could not be read")
+        raise cannot_tell("it is a stream" if feeds and feeds[0].is_stream else "its rows could not be read")

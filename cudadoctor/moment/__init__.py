@@ -10,7 +10,7 @@ from .reach import ALL, Reach, assigned_by, edited_by, reach_of, reach_of_code
 from .roots import Root, own_name
 from .state import State
 from .training.frames import has_readable_locals, is_function, local_models, locals_of, set_locals
-from .training.history import BROKE, RAN_OUT, Data, Path, Rows, SavedCell, SavedLoop, Trial, Values
+from .training.history import BROKE, RAN_OUT, Data, FileState, Path, Rows, SavedCell, SavedLoop, Trial, Values
 from .training.living import Living
 from .training.loops import is_assigned_in_a_loop, position_in
 from .training.pace import Pace
@@ -29,6 +29,7 @@ __all__ = [
     "Checkpoint",
     "Checkpoints",
     "Data",
+    "FileState",
     "Frozen",
     "InsideCell",
     "Key",

@@ -164,3 +164,98 @@ def test_a_healthy_run_is_what_it_would_be_without_us(story):
     plain = story["result"]
     story.run("%load_ext cudadoctor")
     assert followed == plain and len(plain[3]) == 1 and not plain[5]
+
+
+def test_following_keeps_no_model_alive_and_moves_no_error(story):
+    cell = """
+        import gc, traceback, weakref
+        gc.disable()
+        for _ in range(2): train(model, optimizer, range(2))
+        alive = weakref.ref(model); del model, optimizer; is_freed = alive() is None
+        gc.enable()
+        try:
+            (torch.ones(2)
+                .view(3))
+        except RuntimeError: line = traceback.extract_tb(sys.exc_info()[2])[0].line
+    """
+    story.run(FIXED, MODEL, OPTIMIZER, cell)
+    assert story["[is_freed, line]"] == [True, ".view(3))"]
+
+
+def test_an_inner_loop_that_never_trains_is_left_alone_and_the_outer_one_goes_on(story):
+    cell = """
+        total = 0
+        for at in range(8):
+            for _ in range(300):
+                for one in range(2): total += np.abs(one)
+            train(model, optimizer, [at])
+        idle = len(__cudadoctor__.idle)
+    """
+    story.fail(BAD, MODEL, OPTIMIZER, cell)
+    story.run(RESUME, FIXED, MODEL, OPTIMIZER, cell)
+    assert story["[int(total), same(model, by_hand(8))]"] == [2400, True] and story.taken == 3
+    story.run(cell)
+    assert story["idle"] == 1
+
+
+HIDDEN = {
+    "frame": ("import pandas; log = pandas.DataFrame(columns=['at'])", "log.loc[at] = at", "len(log)"),
+    "class": ("class Settings: count = 0", "Settings.count += 1", "Settings.count"),
+    "layer": ("model[1].scale = 0.0", "model[1].scale += 1", "model[1].scale"),
+    "closure": (
+        "def counter():\n  count = 0\n  def add(more):\n    nonlocal count; count += more; return count\n  return add\n"
+        "count_up = counter()",
+        "count_up(1)",
+        "count_up(0)",
+    ),
+}
+
+
+@pytest.mark.parametrize(("setup", "change", "count"), HIDDEN.values(), ids=HIDDEN)
+def test_what_a_loop_changes_inside_other_things_comes_back(story, setup, change, count):
+    cells = MODEL, OPTIMIZER, setup, f"for at in range(8): train(model, optimizer, [at]); {change}"
+    story.fail(BAD, *cells)
+    story.run(RESUME, FIXED, *cells)
+    assert story[count] == 8 and story.taken == 3
+
+
+def test_a_loop_whose_inner_loop_zips_an_older_iterator_starts_again(story):
+    cell = """
+        import itertools; others = itertools.cycle(range(3))
+        for epoch in range(2):
+            for at, _ in zip(range(4 * epoch, 4 * epoch + 4), others): train(model, optimizer, [at])
+    """
+    story.fail(BAD, MODEL, OPTIMIZER, cell)
+    assert "takes its batches from `others`" in story.run(RESUME, FIXED, MODEL, OPTIMIZER, cell)
+
+
+SAVES_THE_BEST = "for at in range(8):\n    train(model, optimizer, [at])\n    if at == 1: torch.save(model.state_dict(), f'{folder}/best.pt')"
+APPENDS = (
+    "for at in range(8):\n    train(model, optimizer, [at])\n    with open('log.txt', 'a') as log: log.write(f'{at}')"
+)
+SAVES_FIRST = "torch.save(model.state_dict(), f'{folder}/best.pt')"
+
+
+@pytest.mark.parametrize(
+    ("above", "loop", "file"),
+    [
+        (f"folder = '.'; {SAVES_FIRST}", SAVES_THE_BEST, "best.pt"),
+        (f"import tempfile; folder = tempfile.mkdtemp(dir='.'); {SAVES_FIRST}", SAVES_THE_BEST, "best.pt"),
+        ("open('log.txt', 'w').close()", APPENDS, "log.txt"),
+    ],
+    ids=["replaced", "elsewhere", "emptied"],
+)
+@pytest.mark.long
+def test_a_loop_stops_if_the_code_above_it_has_replaced_its_file(story, above, loop, file):
+    story.fail(BAD, MODEL, OPTIMIZER, above, loop)
+    assert f"{file}`. That file is gone, or" in story.stop(RESUME, FIXED, MODEL, OPTIMIZER, above, loop)
+    story.run(f"{RESUME} --anyway", MODEL, OPTIMIZER, above, loop)
+    assert story.taken == 3
+
+
+def test_a_loop_goes_on_if_its_files_are_as_they_were_or_have_grown(story):
+    cells = MODEL, OPTIMIZER, "folder = '.'; print(end='-', file=open('log.txt', 'a'))"
+    loop = SAVES_THE_BEST + "\n    with open('log.txt', 'a') as log: log.write(f'{at}')"
+    story.fail("open('log.txt', 'w').close()", BAD, *cells, loop)
+    story.run(RESUME, FIXED, *cells, loop)
+    assert story["open('log.txt').read()"] == "-01234-567" and story.taken == 3

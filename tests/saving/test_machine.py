@@ -83,7 +83,7 @@ def a_disk_with_room_for_one_copy(start):
         notebook.run("w = nn.Parameter(torch.zeros(1 << 20).cuda()); sgd = torch.optim.SGD([w], 1)")
         notebook.run("w.grad = -torch.ones_like(w); sgd.step(); sgd.zero_grad()")
         frozen = notebook.freeze("w.grad = -torch.ones_like(w); sgd.step()")
-    assert used() == size and notebook.progress.why_unprotected is Lack.NO_DISK
+    assert used() // size == 1 and notebook.progress.why_unprotected is Lack.NO_DISK
     notebook.save(frozen)
     assert notebook.restored()["w[0].item()"] == 1
 

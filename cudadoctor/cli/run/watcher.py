@@ -29,6 +29,7 @@ from ...remarks import Topic
 from ...render import terminal
 from ...render.wording import Teller, short_news
 from ...replay.fetching import name_sample
+from ...replay.pasting import offer_to_check
 from ...replay.system import may_fetch_samples
 from ...report import Finding, Report
 from ...rules.sites import traceback_frames
@@ -163,6 +164,7 @@ class Reporter:
         if self._mailbox.is_reachable:
             self._post(report, seen_at)
         else:
+            Teller(report).note(offer_to_check(None))
             terminal.show(report, sys.stderr)
 
 

@@ -19,6 +19,7 @@ from .race import MODES, race
 PASSED, FAILED, LIMIT, NOT_RUN = "passed", "FAILED", "known limit", "not run"
 _NO_GPU = 3
 _SECONDS_IN_ALL, _SECONDS_FOR_A_CHECK, _SECONDS_OF_TIMING = 170, 40, 12
+_COMPILED = "compiled_model_is_diagnosed"  # it comes last, and has all the time that is left
 
 # Each is a function in checks.py.
 CHECKS = {
@@ -30,6 +31,7 @@ CHECKS = {
     "pinned_batch_can_be_freed": "Freeing a pinned batch after the fault is safe",
     "guard_stops_the_value": "The guard stops a bad value, and the GPU lives",
     "copy_is_exact": "A tensor's copy is exact",
+    _COMPILED: "The recorder names the value inside a compiled model",
 }
 # Each is a function in stories.py.
 STORIES = {
@@ -62,7 +64,7 @@ def main() -> int:
     statuses = []
     _heading("Check", "Result", "Details")
     with tempfile.TemporaryDirectory(prefix="cudadoctor-selftest-", ignore_cleanup_errors=True) as folder:
-        for name, title in (CHECKS | STORIES).items():
+        for name, title in sorted((CHECKS | STORIES).items(), key=lambda check: check[0] == _COMPILED):
             result = _run(name, deadline, folder)
             _row(title, *result)
             statuses.append(result.status)
@@ -76,7 +78,7 @@ def main() -> int:
 
 def _run(name: str, deadline: float, folder: str = "") -> CheckResult:
     """The check prints results as it goes, so the last one stands if its process is then killed."""
-    seconds = min(deadline - time.monotonic(), _SECONDS_FOR_A_CHECK)
+    seconds = min(deadline - time.monotonic(), _SECONDS_IN_ALL if name == _COMPILED else _SECONDS_FOR_A_CHECK)
     blocking = "1" if name == "assert_text_arrives" else "0"
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
         try:
@@ -88,15 +90,22 @@ def _run(name: str, deadline: float, folder: str = "") -> CheckResult:
                 env={**os.environ, "CUDA_LAUNCH_BLOCKING": blocking},
                 timeout=seconds,
             )
-        except subprocess.TimeoutExpired:
+        except subprocess.TimeoutExpired as expired:
+            result = _last_result(expired.stdout or b"")
+            if result and result.status == NOT_RUN:
+                return result
             return CheckResult(FAILED, f"It did not finish in {max(seconds, 0):.0f} s.")
-        results = [line for line in done.stdout.splitlines() if line.startswith(b'["')]
-        if results:
-            return CheckResult(*json.loads(results[-1]))
+        if result := _last_result(done.stdout):
+            return result
         errors.seek(0)
         last_words = errors.read().strip().rpartition("\n")[2][:200]
     ending = signal.Signals(-done.returncode).name if done.returncode < 0 else f"exit code {done.returncode}"
     return CheckResult(FAILED, f"Its process ended with {ending}. {last_words}")
+
+
+def _last_result(output: bytes) -> CheckResult | None:
+    results = [line for line in output.splitlines() if line.startswith(b'["')]
+    return CheckResult(*json.loads(results[-1])) if results else None
 
 
 def _time_loops(deadline: float) -> bool:

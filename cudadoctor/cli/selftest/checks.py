@@ -20,7 +20,7 @@ from ...device.probe import ASSERT, Sticky, probe
 from ...device.recorder import Recorder
 from ...moment import Limits, Mirror, Rank, Sighting, Thing
 from ...program import Program
-from . import FAILED, PASSED, CheckResult
+from . import FAILED, NOT_RUN, PASSED, CheckResult
 
 _ROWS, _BAD = 10, 77
 _PIPE_BYTES = 64 << 10
@@ -80,6 +80,24 @@ def recorder_names_the_value() -> Iterator[CheckResult]:
     found = [(finding.value, finding.position) for finding, _ in recorder.culprits(_death())]
     require(found == [(_BAD, [2, 5])], f"It named {found or 'nothing'} instead of {_BAD} at [2, 5].")
     yield CheckResult(PASSED, f"{launches:,} launches ahead")
+
+
+def compiled_model_is_diagnosed() -> Iterator[CheckResult]:
+    recorder = _recording()
+    table, good, bad = _table_and_ids()
+    model = torch.compile(lambda ids: F.embedding(ids + 1, table).sum())
+    yield CheckResult(NOT_RUN, "`torch.compile` did not finish in time.")
+    try:
+        model(good).item()
+    except RuntimeError as error:
+        yield CheckResult(NOT_RUN, f"`torch.compile` does not work here: {str(error).partition(chr(10))[0][:120]}")
+        return
+    yield CheckResult(FAILED, "Its process ended at the bad index.")
+    with contextlib.suppress(RuntimeError):
+        model(bad).item()
+    found = [(finding.value, finding.position) for finding, _ in recorder.culprits(_death())]
+    require(found == [(_BAD + 1, [2, 5])], f"It named {found or 'nothing'} instead of {_BAD + 1} at [2, 5].")
+    yield CheckResult(PASSED, "an index that the graph computes")
 
 
 def late_copies_never_land() -> Iterator[CheckResult]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -138,7 +139,8 @@ def _run_the_training(folder: Path, *options: str) -> None:
     script.write_text(f"folder = {str(folder)!r}{_SETUP}{_TRAINING}", encoding="utf-8")
     report.unlink(missing_ok=True)
     command = [sys.executable, "-m", "cudadoctor", "run", *options, "--report", report, sys.executable, script]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    own_cache = os.environ | dict.fromkeys(["XDG_CACHE_HOME", "LOCALAPPDATA"], str(folder))  # for its diagnosis
+    done = subprocess.run(list(map(str, command)), env=own_cache, capture_output=True, text=True, errors="replace")
     findings = json.loads(report.read_bytes())["findings"] if report.exists() else []
     found = [(finding["value"], "cross_entropy" in (finding["line"] or "")) for finding in findings]
     require(found == [(_BAD_LABEL, True)], f"It ended with: {' '.join(done.stderr[-200:].split())}")

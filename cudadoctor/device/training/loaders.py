@@ -28,8 +28,12 @@ def begun() -> int:
 
 def newest_iterator(since: int = 0) -> Any:
     """The iterator that began last among those that are alive, if that was after `begun` gave `since`."""
-    number, iterator = max(((number, one) for one, number in _numbers.items()), default=(0, None))
-    return iterator if number > since else None
+    return next((one for one in living_iterators() if _numbers[one] > since), None)
+
+
+def living_iterators() -> list[Any]:
+    """Newest first."""
+    return sorted(_numbers, key=_numbers.__getitem__, reverse=True)
 
 
 @functools.cache

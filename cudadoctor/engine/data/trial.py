@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ...device import hooks
+from ...device.training import loaders
 from ...rules import Rule
 
 Ids = dict[str, list[Any]]
@@ -38,7 +39,12 @@ class Recording:
         self.has_data = False
         """Whether the batch is more than a position."""
         self._ids: dict[str, list[torch.Tensor]] = {rule: [] for rule in _RULES.values()}
+        self._loaders_begun = loaders.begun()
         hooks.listen(self._on_op)
+
+    @property
+    def has_begun_a_loader(self) -> bool:
+        return loaders.begun() > self._loaders_begun
 
     def note_batch(self, batch: Any) -> Any:
         """Copies the loop's item, and returns it."""

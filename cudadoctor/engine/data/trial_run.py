@@ -36,6 +36,7 @@ class TrialRun:
         self._trial = trial
         self._program = outermost.variables.program
         self.callee = follower.callee
+        self.idle = follower.idle
         self._running = [outermost]
         self._tried: Loop | None = None
         self._mode = WithoutTheGpu(_copies_of_ids(outermost.variables))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import collections
 import functools
 import itertools
 import math
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from .going_on import GoingOn
 
 _MOST_STEPS_IN_A_PASS = 8  # any more come from a loop that we cannot see
-_MOST_IDLE_CALLS = 1_000  # after which a function that has no training loop runs as it is
+_MOST_IDLE_CALLS = 1_000  # after which a function or an inner loop that has not trained runs as it is
 _MOST_TRIALS = 4
 _FREE_NOTES = 16
 _SHARE_FOR_NOTES = 0.01
@@ -58,6 +59,9 @@ class Follower:
         """Whether passes without a step have accumulated some."""
         self.datasets: set[int] = set()
         """The ids of those that a loader has begun to read in this cell."""
+        self.idle: set[int] = set()
+        """The statements of the inner loops that are no longer followed."""
+        self._runs: collections.Counter[int] = collections.Counter()
         self._program = program
         self._copying = copying
         self._functions: dict[int, _Rewritten] = {}
@@ -180,6 +184,10 @@ class Follower:
                 self._end_trial(loop, is_whole=not error)
             if loop.call:
                 self._finish(loop, error)
+            elif loop.number not in self._trained:
+                self._runs[loop.number] += 1
+                if self._runs[loop.number] == _MOST_IDLE_CALLS:
+                    self.idle.add(loop.number)
         finally:
             self.running.pop()
 
@@ -210,7 +218,7 @@ class Follower:
 
     def note_training(self) -> None:
         """Makes training loops of those that are running, as a step or saved training shows them to be."""
-        frames = list(stack(sys._getframe()))
+        frames = list(stack(sys._getframe(1)))  # with its own frame it would be a cycle, and keep the model alive
         for depth, loop in enumerate(self.running):
             loop.is_outer |= loop is not self.running[-1]
             if loop.call:
@@ -355,6 +363,7 @@ class Follower:
         with self._copying.harmless():
             # A later run tries the first pass of the outer loops, where a bare position may stand for other rows.
             is_comparable = recording.has_data or not any(one.index for one in self.running[:-1])
+            is_comparable &= not recording.has_begun_a_loader  # whose shuffle a fork cannot repeat
             if (
                 is_whole
                 and loop.call

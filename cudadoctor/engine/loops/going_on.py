@@ -16,11 +16,13 @@ from typing import TYPE_CHECKING, Any
 from ...archive import Unreadable
 from ...device.training.forwards import ForwardHook, holds_any
 from ...moment import RAN_OUT, Path, SavedLoop, Training, settings, undisturbed
+from ...program import short_path
 from ...saves import Outcome, Schedule
 from ...words import listed
 from ..data.sources import cannot_tell, require_the_same
 from ..data.trial_run import TrialRun
 from ..stops import Stop
+from .files import first_replaced
 from .loop import Loop
 from .values import GRADIENTS, Change, load, put_back, unpickled
 from .variables import Variables, name_of
@@ -106,7 +108,13 @@ class GoingOn:
             self._start_again(loop, saved, obstacle, is_outermost)
         elif is_outermost and loop.needs_remaining:
             self._resuming.stop_unless_to_train_again(_in_a_file(saved))
+        elif (file := first_replaced(saved.files or {})) and is_outermost and saved.ending is not None:
+            self._resuming.stop_unless_to_train_again(f"{_replaced(file)} So the loop cannot be skipped.")
         else:
+            if file:
+                self._resuming.require_anyway(
+                    _replaced(file), anyway="go on without what the finished passes had written into that file"
+                )
             self._go_on(loop, saved, training, iterators)
         return None
 
@@ -301,6 +309,13 @@ _TOP_OF_THE_PASS = (
     "The lines above the inner loop ran again, with the weights from the middle of that pass. What they printed or "
     "wrote to a file is of those weights."
 )
+
+
+def _replaced(file: str) -> str:
+    return (
+        f"This training loop had written `{short_path(file)}`. "
+        "That file is gone, or other code has written it since, such as a line above the loop."
+    )
 
 
 def _in_a_file(saved: SavedLoop) -> str:

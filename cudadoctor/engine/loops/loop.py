@@ -23,9 +23,10 @@ from ...moment import (
 )
 from ...objects import Form
 from ...program import Program, is_users_file, short_path
+from .files import written_since
 from .rewriting import STATEMENTS, Statement
 from .values import Change, Draft, block_of, changes_at, gradients_at, quick_pickles, quick_values
-from .variables import Mark, Variables, length_of, name_of
+from .variables import GLOBAL, Mark, Variables, length_of, name_of
 
 
 class Listener(Protocol):
@@ -94,6 +95,7 @@ class Loop:
     variables: Variables | None = None
     """None if it has not been noted, and so can have no checkpoint."""
     began_at = 0.0
+    began_by_the_clock = 0.0
     loaders_begun = 0
     obstacle = ""
     data: Data | None = None
@@ -165,12 +167,23 @@ class Loop:
                 path for path, value in values.items() if value is not iterable and _is_iterator(value, variables)
             ]
         self.began_at = time.monotonic()
+        self.began_by_the_clock = time.time()
         self.extent = _extent_of(iterable)
         self.is_generated = type(iterable) is GeneratorType
         if not has_readable_locals(self.frame):
             self.obstacle = "its function calls `locals()` or `vars()`"
-        elif iterators and (self.statement.has_call("next") or variables.calls_next):
-            self.obstacle = f"it takes its batches from `{name_of(iterators[0])}`, whose place cannot be saved"
+        elif used := [path for path in iterators if self._draws_from(path)]:
+            self.obstacle = f"it takes its batches from `{name_of(used[0])}`, whose place cannot be saved"
+
+    def _draws_from(self, iterator: Path) -> bool:
+        """Whether a pass may advance an iterator that was made before the loop."""
+        assert self.variables
+        statement = self.statement
+        if statement.has_call("next") or self.variables.calls_next:
+            return True
+        scope, name, *inside = iterator
+        is_for_a_function = scope == GLOBAL and name not in statement.names
+        return not inside and name not in statement.assigned and (name in statement.in_body or is_for_a_function)
 
     def note_pass(self) -> None:
         assert self.variables
@@ -217,6 +230,7 @@ class Loop:
         if self.needs_remaining and self.statement.with_remaining:
             place = f"{short_path(self.frame.f_code.co_filename)}, line {self.statement.line}"
             edit = place, self.statement.with_remaining
+        named = [*variables.values().values(), *variables.texts, *self.statement.texts]
         return record._replace(
             is_outer=self.is_outer,
             code=self.code,
@@ -230,6 +244,7 @@ class Loop:
             trial=self.trial,
             obstacle=self.obstacle,
             edit=edit,
+            files=written_since(self.began_by_the_clock, named, (self.saved and self.saved.files) or ()),
         )
 
     def _changes(self) -> tuple[dict[Path, Mark], dict[Path, Change]]:

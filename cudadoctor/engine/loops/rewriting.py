@@ -49,7 +49,9 @@ class Statement(NamedTuple):
     """As in "for epoch"."""
     line: int
     names: frozenset[str]
+    in_body: frozenset[str]
     assigned: frozenset[str]
+    texts: frozenset[str]
     compared: frozenset[str]
     """The names and attributes in its comparisons, among which is the limit of a `while` or a `break`."""
     calls: tuple[Call, ...]
@@ -110,6 +112,7 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if _may_train(node):
             self.calls += 1
+            _start_at_the_method(node)
             node.func = _ours("callee", node.func, at=node.func)
         return node
 
@@ -123,8 +126,11 @@ class _Rewriter(ast.NodeTransformer):
     def visit_For(self, node: ast.For | ast.While) -> ast.stmt:
         if self._depth == _DEEPEST or not any(map(_may_train, _nodes_in(node.body))):
             return node
+        number = ast.Constant(len(STATEMENTS))
         STATEMENTS.append(_statement(node))
-        entry = _ours("loop", ast.Constant(len(STATEMENTS) - 1), at=node)
+        can_stand_twice = not any(isinstance(one, (ast.Global, ast.Nonlocal)) for one in _nodes_in([node]))
+        original = copy.deepcopy(node) if self._depth and can_stand_twice else None
+        entry = _ours("loop", number, at=node)
         returns = [copy.deepcopy(one) for one in _nodes_in(node.body) if isinstance(one, ast.Return)]
         self._depth += 1
         self.generic_visit(node)
@@ -141,7 +147,12 @@ class _Rewriter(ast.NodeTransformer):
         else:
             start.append(ast.Expr(_ours("begin", at=node)))
             node.test = ast.BoolOp(ast.And(), [_ours("turn", at=node.test), node.test])
-        return ast.copy_location(ast.With([ast.withitem(entry)], [*start, node, *endings]), node)
+        followed = ast.copy_location(ast.With([ast.withitem(entry)], [*start, node, *endings]), node)
+        if not original:
+            return followed
+        # Entering a followed loop takes microseconds, which a short inner loop would feel.
+        idle = ast.Attribute(ast.Name(FOLLOWER, ast.Load()), "idle", ast.Load())
+        return ast.copy_location(ast.If(ast.Compare(number, [ast.In()], [idle]), [original], [followed]), node)
 
     visit_While = visit_For
 
@@ -149,6 +160,15 @@ class _Rewriter(ast.NodeTransformer):
 def _ours(method: str, *arguments: ast.expr, at: ast.expr | ast.stmt) -> ast.expr:
     function = ast.Attribute(ast.Name(FOLLOWER, ast.Load()), method, ast.Load())
     return ast.copy_location(ast.Call(function, list(arguments), []), at)
+
+
+def _start_at_the_method(call: ast.Call) -> None:
+    """Python blames the method's own line in a chain over several lines, but only for a call that it sees as one."""
+    method = call.func
+    is_unpacking = any(isinstance(one, ast.Starred) for one in call.args) or not all(one.arg for one in call.keywords)
+    if isinstance(method, ast.Attribute) and method.lineno != method.end_lineno and not is_unpacking:
+        call.lineno = method.end_lineno or method.lineno
+        call.col_offset = max((method.end_col_offset or 0) - len(method.attr), 0)
 
 
 def _may_train(node: ast.AST) -> bool:
@@ -188,7 +208,9 @@ def _statement(loop: ast.For | ast.While) -> Statement:
         title,
         loop.lineno,
         frozenset(name.id for name in names),
+        frozenset(node.id for part in loop.body for node in ast.walk(part) if isinstance(node, ast.Name)),
         frozenset(name.id for name in names if isinstance(name.ctx, ast.Store)),
+        frozenset(node.value for node in ast.walk(loop) if isinstance(node, ast.Constant) and type(node.value) is str),
         frozenset(filter(None, map(_identifier, (one for node in comparisons for one in ast.walk(node))))),
         tuple(Call(_name_of(call), range(call.lineno, (call.end_lineno or 0) + 1)) for call in calls),
         _checksum(loop.body if isinstance(loop, ast.For) else [loop]),

@@ -11,6 +11,7 @@ import contextlib
 import io
 import pickle
 import sys
+import weakref
 from collections.abc import Collection, Iterable
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from ...moment import Block, Mirror, Path, Stored, Values, key_of, parameters_of
 from ...objects import Form
 from ...program import MAIN, is_library
 from ...saves import tensor_of
-from .variables import DATASET, GENERATORS, LOADER, Mark, Variables, length_of, tensors_in
+from .variables import DATASET, FRAME, GENERATORS, LOADER, Mark, Variables, length_of, tensors_in
 
 _MOST_QUICK_BYTES = 4 << 20
 _LARGEST_OUTPUT = 16 << 20
@@ -185,7 +186,7 @@ def _has_refilled(variables: Variables, path: Path, value: Any) -> bool:
         own.set_state(value.get_state())
     elif "numpy.Generator" in kind.lineage:
         own.bit_generator.state = value.bit_generator.state
-    elif kind.lineage & GENERATORS:
+    elif kind.lineage & {*GENERATORS, FRAME}:
         own.__setstate__(value.__getstate__())
     elif kind.lineage & {TENSOR, ARRAY} and length_of(own, kind) == length_of(value, kind) and own.shape == value.shape:
         own[...] = value
@@ -207,7 +208,8 @@ def _stored(tensor: Any, mirror: Mirror) -> Stored | None:
 
 def _pickled(changes: dict[Path, Change], variables: Variables, tensors: list[Any] | None, most: int) -> bytes:
     file = _LimitedFile(most)
-    _Pickler(file, variables, tensors).dump({path: tuple(change) for path, change in changes.items()})
+    refilled = {id(one.value) for one in changes.values() if one.how == "refill"}
+    _Pickler(file, variables, tensors, refilled).dump({path: tuple(change) for path, change in changes.items()})
     return file.getvalue()
 
 
@@ -231,19 +233,20 @@ def from_outside(*reference: Any) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    """With no list of `tensors`, it refuses GPU data and models."""
+    """With no list of `tensors`, it refuses GPU data and models. The objects to be `refilled` go in whole."""
 
-    def __init__(self, file: _LimitedFile, variables: Variables, tensors: list[Any] | None) -> None:
+    def __init__(self, file: _LimitedFile, variables: Variables, tensors: list[Any] | None, refilled: set[int]) -> None:
         super().__init__(file, 5)
         self._file = file
         self._variables = variables
         self._tensors = tensors
+        self._refilled = refilled
         self._weights: dict[int, tuple[Any, Path, int]] | None = None
 
     def reducer_override(self, item: Any) -> Any:
         variables = self._variables
         kind = variables.kind_of(type(item))
-        if (known := variables.objects.get(id(item))) and known[0]() is item:
+        if (known := variables.objects.get(id(item))) and known[0]() is item and id(item) not in self._refilled:
             return from_outside, ("object", known[1])
         if kind.form is Form.CLASS or kind.cls is FunctionType:
             is_users = (module_of(item) if kind.form is Form.CLASS else item.__module__) == MAIN
@@ -254,6 +257,8 @@ class _Pickler(pickle.Pickler):
             return self._tensor(item)
         methods = (kind.methods.get(name) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
         runs_users_code = any(type(one) is FunctionType and not is_library(one.__code__.co_filename) for one in methods)
+        if kind.cls is weakref.ref and id(item()) in variables.objects:
+            return weakref.ref, (item(),)
         if kind.form is Form.BOUNDARY or "__next__" in kind.methods or kind.lineage & {LOADER, DATASET}:
             raise _MadeAgain
         if runs_users_code or (kind.lineage & {MODEL, OPTIMIZER} and self._tensors is None):

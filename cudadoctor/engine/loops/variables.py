@@ -15,7 +15,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from ...libraries import ARRAY, MODEL, OPTIMIZER, SCALER, SCHEDULER, TENSOR, class_field, module_of
@@ -75,6 +75,8 @@ class Variables:
         """Those of the numbers that look typed."""
         self.lengths: dict[Path, int] = {}
         self.calls_next = False
+        self.texts: set[str] = set()
+        """The literals in the user's functions that the loop can call."""
         self._code: dict[bool, set[int]] = {False: set(), True: set()}  # by whether it is inside a loader or a dataset
         self._loading: set[Path] = set()
         self.objects: dict[int, tuple[weakref.ref[Any], Path]] = {}
@@ -134,6 +136,13 @@ class Variables:
         elif (kind := self.kind_of(type(parent := self.get(path[:-1])))).is_container:
             if kind.base is not tuple:
                 kind.base.__setitem__(parent, key, value)
+        elif kind.cls is FunctionType:
+            _cells_of(parent)[key].cell_contents = value
+        elif kind.form is Form.CLASS:
+            type.__setattr__(parent, key, value)
+        elif MODEL in kind.lineage and "." in key:
+            layer, _, attribute = key.rpartition(".")
+            vars(dict(_layers_of(parent))[layer])[attribute] = value
         elif key == _MODES and MODEL in kind.lineage:
             _set_modes(parent, value)
         elif key == _WORKERS and LOADER in kind.lineage:
@@ -204,6 +213,7 @@ class Variables:
     def _meet_function(self, function: Any, is_loading: bool) -> None:
         if is_users_code(function.__code__.co_filename):
             self._code[is_loading].add(_checksum_of_code(function.__code__))
+            self.texts.update(one for one in function.__code__.co_consts if type(one) is str)
             self.calls_next |= "next" in function.__code__.co_names
             if function.__globals__ is self._namespace and not is_loading:
                 self._globals |= reach_of_code(function.__code__).names
@@ -218,6 +228,11 @@ class Variables:
     def _parts_of(self, value: Any) -> dict[Any, Any]:
         """What has a path of its own inside a value. Anything else in it changes the value as a whole."""
         kind = self.kind_of(type(value))
+        if kind.cls is FunctionType:
+            return _closure_of(value) if is_users_code(value.__code__.co_filename) else {}
+        if kind.form is Form.CLASS and _is_users_class(value):
+            members = class_field(value, "__dict__").items()
+            return {key: one for key, one in members if key[:1] != "_" and not hasattr(type(one), "__get__")}
         if kind.form is not Form.PLAIN or kind.lineage & _NOT_ENTERED:
             return {}
         if kind.is_dict:
@@ -232,7 +247,7 @@ class Variables:
             parts = {key: one for key, one in parts.items() if key[:1] != "_" and key not in _GOES_IN_WITH_THE_TRAINING}
         if LOADER in kind.lineage:  # ahead of its generator, from which starting the workers draws
             return {_WORKERS: kind.attributes_of(value).get(_WORKERS) is not None} | parts
-        return parts | {_MODES: _modes_of(value)} if MODEL in kind.lineage else parts
+        return parts | _numbers_in_layers(value) | {_MODES: _modes_of(value)} if MODEL in kind.lineage else parts
 
     def _identity(self, value: Any) -> int:
         """A new object may get the id of a freed one, so a weak reference stands for one that takes it."""
@@ -269,7 +284,7 @@ class Variables:
 
 def name_of(path: Path) -> str:
     """A path, near enough as the user would write it."""
-    keys = (f".{key}" if type(key) is str and key.isidentifier() else f"[{key!r}]" for key in path[2:])
+    keys = (f".{key}" if type(key) is str and ("." in key or key.isidentifier()) else f"[{key!r}]" for key in path[2:])
     return path[1] + "".join(keys)
 
 
@@ -294,16 +309,40 @@ def _is_users_class(cls: type) -> bool:
     return module_of(cls) == MAIN or (type(file) is str and is_users_code(file))
 
 
+def _cells_of(function: Any) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+
+def _closure_of(function: Any) -> dict[str, Any]:
+    empty = CellType()
+    return {name: cell.cell_contents for name, cell in _cells_of(function).items() if empty != cell}
+
+
+def _layers_of(model: Any, prefix: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+    """Each layer once, by its name in `named_modules`."""
+    seen = {id(model)} if seen is None else seen
+    children = object.__getattribute__(model, "__dict__").get("_modules", {})
+    for name, layer in children.items():
+        if layer is not None and id(layer) not in seen:
+            seen.add(id(layer))
+            yield prefix + name, layer
+            yield from _layers_of(layer, f"{prefix}{name}.", seen)
+
+
+def _numbers_in_layers(model: Any) -> dict[str, Any]:
+    """Such as a temperature that the loop lowers. The integers of a library's layers are their sizes."""
+    numbers = {}
+    for name, layer in _layers_of(model):
+        types = (float, int, bool) if _is_users_class(type(layer)) else (float,)
+        for key, value in object.__getattribute__(layer, "__dict__").items():
+            if type(value) in types and key[:1] != "_" and key != "training":
+                numbers[f"{name}.{key}"] = value
+    return numbers
+
+
 def modules_in(model: Any) -> Iterator[Any]:
     """A model and its layers, each once."""
-    waiting = [model]
-    seen = {id(model)}
-    while waiting:
-        yield (module := waiting.pop())
-        children = object.__getattribute__(module, "__dict__").get("_modules", {}).values()
-        new = {id(one): one for one in children if one is not None and id(one) not in seen}
-        seen.update(new)
-        waiting += new.values()
+    return itertools.chain([model], (layer for _, layer in _layers_of(model)))
 
 
 def tensors_in(model: Any) -> list[Any]:

@@ -63,6 +63,15 @@ class Trial(NamedTuple):
     """By operation, for each call."""
 
 
+class FileState(NamedTuple):
+    """What tells whether a file has been replaced."""
+
+    size: int
+    modified_at: int
+    tail: int
+    """A checksum of its last bytes."""
+
+
 class SavedLoop(NamedTuple):
     """One run of a `for` or `while` statement during which an optimizer stepped."""
 
@@ -105,6 +114,8 @@ class SavedLoop(NamedTuple):
     """Why it cannot go on, as a clause."""
     edit: tuple[str, str] | None = None
     """For a loop in a `.py` file: its place, and its first line with `cudadoctor.remaining`."""
+    files: dict[str, FileState | None] | None = None
+    """Those that it had written, by absolute path."""
 
     @property
     def innermost(self) -> SavedLoop:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ...libraries import is_instance
 from ...program import stack
 from .. import hostdata
 from ..checkpoint import Checkpoint, Checkpoints, sightings_of
@@ -144,13 +145,16 @@ class InsideCell:
         with undisturbed():
             walk = self._walk(optimizer)
             sightings = sightings_of(walk)
-            trained = frozenset(keys_of(parameters_of(optimizer)) if optimizer is not None else ())
+            own = parameters_of(optimizer) if optimizer is not None else self._last_trained_in(walk)
+            trained = frozenset(keys_of(own))
             mirror = self.mirror.fork()
             mirror.drop(key for key, copy in self.mirror.copies.items() if copy.thing.rank is Rank.GRADIENTS)
             if not can_afford(lambda: mirror.estimate(sightings, limits)):
                 return None
             weights = [weight for one in self._checkpoints.steps.recent_optimizers() for weight in parameters_of(one)]
-            self.has_diverged = self._finiteness.has_diverged(weights, walk.met)
+            weights += own if optimizer is None else []
+            if weights:  # with no step since the last attempt, its verdict holds
+                self.has_diverged = self._finiteness.has_diverged(weights, walk.met)
             if self.has_diverged:
                 return None
             others = other_tensors()
@@ -172,6 +176,12 @@ class InsideCell:
             self.mirror = mirror
             self._on_commit(self.newest)
             return self.newest
+
+    def _last_trained_in(self, walk: Walk) -> list[Any]:
+        """The weights that have outlived the last optimizer, as when that was a local of the function that trained."""
+        keys = set(self._checkpoints.steps.newest_keys())
+        weights = (one for one in walk.met if is_instance(one, "torch.nn.Parameter"))
+        return [one for one in weights if not keys.isdisjoint(keys_of([one]))]
 
     def _walk(self, optimizer: Any) -> Walk:
         return walk_of_training(self._program, self._reach.names, BEFORE_A_CELL, optimizer=optimizer)

@@ -29,6 +29,7 @@ class Steps:
         self.taken = 0
         """By all optimizers."""
         self._runs: dict[int, _Run] = {}
+        self._newest: _Run | None = None
         self._totals: dict[Key, int] = {}
         self._credits: dict[Key, int] = {}
         self._stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -41,6 +42,7 @@ class Steps:
             keys = keys_of(parameters_of(optimizer))
             is_on_gpu = any(storage.is_cuda for key in keys if (storage := key()) is not None)
             run = self._runs[id(optimizer)] = _Run(weakref.ref(optimizer), keys, is_on_gpu)
+        self._newest = run
         run.steps += 1
         self.taken += 1
         return run.is_on_gpu
@@ -60,6 +62,11 @@ class Steps:
         """The steps by each weight's storage. The dict never changes afterwards."""
         self._settle()
         return self._totals
+
+    def newest_keys(self) -> list[Key]:
+        """The weights of the optimizer that stepped last, which may be gone."""
+        self._settle()
+        return self._newest.keys if self._newest else []
 
     def recent_optimizers(self) -> list[Any]:
         """The optimizers that have stepped since the last call."""

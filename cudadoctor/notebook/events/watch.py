@@ -197,6 +197,8 @@ class Watch:
         if is_cuda_error(error) and devices_in_use():
             Outlet(markup.notice(f"{_passing_error(error)} The GPU still works, so no restart is needed."))
         is_bad_value = self._notebook.config.autosave and isinstance(getattr(error, "report", None), Report)
+        if is_bad_value:
+            self._notebook.findings.note(error.report)
         with self._notebook.copying_line.allowed():
             saved = self._engine.after_cell(error or (result and result.error_before_exec), is_bad_value=is_bad_value)
         if saved and saved.file and is_bad_value:
@@ -271,7 +273,7 @@ class Watch:
             line.show(markup.NOTHING)
 
     def _show(self, incident: Incident, lead: Lead | None, frames: list[FrameType]) -> Prompt:
-        prompt = Prompt(self._notebook, incident, is_saving=False)
+        prompt = Prompt(self._notebook, incident)
         if self._notebook.config.name_samples and lead:
             with contextlib.suppress(KeyboardInterrupt):
                 incident.shortcut = name_sample(incident.report, lead, frames)

@@ -23,23 +23,17 @@ from .showing import ReplayButton
 class Prompt:
     """The outputs under the cell that failed."""
 
-    def __init__(self, notebook: Notebook, incident: Incident, is_saving: bool) -> None:
-        self._notebook, self._incident, self._front_end = notebook, incident, notebook.front_end
-        self._card = Outlet(
-            self._card_with(markup.sentence("Saving your variables…") if is_saving else self._next_step())
-        )
-
-    def redraw(self) -> None:
-        if self._front_end.can_update:
-            self._card.show(self._card_with(self._next_step()))
-        else:
-            Outlet(self._next_step())
+    def __init__(self, notebook: Notebook, incident: Incident) -> None:
+        self._notebook = notebook
+        self._incident = incident
+        self._front_end = notebook.front_end
+        self._outlet = Outlet(self._card())
 
     def add_sample(self) -> None:
         """Shows the sample, if it has been found since the card was drawn."""
         note = naming_news(self._incident.report)
         if note and self._front_end.can_update:
-            self.redraw()
+            self._outlet.show(self._card())
         elif note:
             Outlet(markup.sentence(note))
 
@@ -64,7 +58,7 @@ class Prompt:
             if replay_button:
                 replay_button.place(panel, above=next(iter(self._incident.report.findings), None))
 
-    def _card_with(self, next_step: Markup) -> Markup:
+    def _card(self) -> Markup:
         return markup.box(
             markup.BAD,
             self._answer(),
@@ -73,7 +67,7 @@ class Prompt:
                 "You must restart the kernel to use the GPU again. The traceback above may show the wrong line.",
                 lead="The CUDA context is corrupted.",
             ),
-            next_step,
+            self._next_step(),
             cards.to_share(self._incident.report),
         )
 
