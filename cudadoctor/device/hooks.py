@@ -6,6 +6,7 @@ matters: a failed kernel prints its assert lines while the host waits, into a pi
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -48,10 +49,11 @@ _is_installed = False
 
 
 class _Nesting(threading.local):
-    inside = False  # `embedding` calls `index_select`. Only the outer call is the user's, and only it is watched.
-
-    def __init__(self) -> None:
+    @functools.cached_property
+    def inside(self) -> bool:
+        """`embedding` calls `index_select`. Only the outer call is the user's, and only it is watched."""
         native_exits.watch_this_thread()  # at its first op, which is our only chance on autograd's threads
+        return False
 
 
 _thread = _Nesting()

@@ -81,9 +81,10 @@ def test_only_a_native_exit_on_a_dead_context_is_told_of_and_each_process_ends_a
 
 
 @pytest.mark.simulated
-def test_run_reports_a_script_that_a_library_ends(tmp_path):
+def test_run_reports_a_script_that_a_library_ends_though_another_thread_started_cuda(tmp_path):
     script = """
-        import ctypes, torch
+        import ctypes, threading, torch
+        (starter := threading.Thread(target=torch.cuda.init)).start(); starter.join()
         loss = torch.nn.functional.cross_entropy(torch.ones(1, 3).cuda(), torch.tensor([7]).cuda())
         runtime = ctypes.CDLL(None)
         runtime.exit(1 if runtime.cudaDeviceSynchronize() else 0)
@@ -91,4 +92,4 @@ def test_run_reports_a_script_that_a_library_ends(tmp_path):
     terminal = Terminal(tmp_path, {"train.py": script})
     done = terminal.run("run", "--recorder", "--report", "report.json", sys.executable, "train.py", gpu=True)
     assert done.returncode == 1, done.stderr
-    assert [(one["value"], one["lineno"]) for one in terminal.report["findings"]] == [(7, 2)]
+    assert [(one["value"], one["lineno"]) for one in terminal.report["findings"]] == [(7, 3)]

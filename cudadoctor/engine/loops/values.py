@@ -25,6 +25,7 @@ from .variables import DATASET, FRAME, GENERATORS, LOADER, Mark, Variables, leng
 
 _MOST_QUICK_BYTES = 4 << 20
 _LARGEST_OUTPUT = 16 << 20
+_OF_ONE_PASS = frozenset({LOADER, DATASET, "torch.Stream", "torch.cuda.Stream", "torch.cuda.Event"})
 GRADIENTS = "_gradients"
 """The key of an optimizer's accumulated gradients, as if they were an attribute."""
 
@@ -81,7 +82,7 @@ class Draft:
 
 
 class _MadeAgain(pickle.PicklingError):
-    """The value holds what each pass makes anew: an iterator, a bar, a lambda, a loader or a large output."""
+    """The value holds what each pass makes anew: an iterator, a bar, a lambda, a loader, a stream or a large output."""
 
 
 def block_of(data: bytes) -> Block:
@@ -259,7 +260,7 @@ class _Pickler(pickle.Pickler):
         runs_users_code = any(type(one) is FunctionType and not is_library(one.__code__.co_filename) for one in methods)
         if kind.cls is weakref.ref and id(item()) in variables.objects:
             return weakref.ref, (item(),)
-        if kind.form is Form.BOUNDARY or "__next__" in kind.methods or kind.lineage & {LOADER, DATASET}:
+        if kind.form is Form.BOUNDARY or "__next__" in kind.methods or kind.lineage & _OF_ONE_PASS:
             raise _MadeAgain
         if runs_users_code or (kind.lineage & {MODEL, OPTIMIZER} and self._tensors is None):
             raise pickle.PicklingError("it cannot be copied now")
