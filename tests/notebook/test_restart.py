@@ -96,7 +96,7 @@ def test_a_batch_run_does_not_exit_and_the_next_one_finds_its_save(tmp_path):
 
     cells = "import torch; from torch import nn", TABLE, LOOKUP, "%cudadoctor restart", "import time; time.sleep(3)"
     assert "run the notebook again" in run("a", *cells)
-    assert "waiting" in run("a") and "waiting" not in run("b")
+    assert "came back" in run("a") and "came back" not in run("b")
 
 
 @pytest.mark.long
@@ -119,5 +119,5 @@ def test_terminal_ipython(tmp_path):
     )
     assert "The CUDA context is corrupted" in card and "are saved" in card and "<div" not in card
     assert "[1, 1]    77     0 to 9" in replay and "quit IPython" in restart
-    waiting, _, value = session(LOAD, "%cudadoctor restore", "ids.tolist()")
-    assert "waiting" in waiting and "[4, 77, 5]" in value
+    greeting, _, value = session(LOAD, "%cudadoctor restore", "ids.tolist()")
+    assert "came back" in greeting and "[4, 77, 5]" in value
