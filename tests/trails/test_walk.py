@@ -71,6 +71,14 @@ def test_every_element_leads_back_to_its_own_place(seed):
     assert found.tolist() == result.reshape(-1).tolist()
 
 
+def test_a_collection_of_garbage_does_not_lose_a_write_in_place():
+    start = torch.arange(20).reshape(4, 5)
+    with recording():
+        result = written(start, 0, start[-1])
+    gc.collect()
+    assert all(route.hops[-1].elements.view.storage is start.untyped_storage() for route in routes(result))
+
+
 def test_arithmetic_has_its_operands_as_they_were():
     x, offsets = torch.tensor([[3, 90]]), torch.tensor([0, 60])
     with recording():

@@ -25,6 +25,8 @@ from . import sizes
 from .kinds import Kind, filling_of, kind_of
 from .regions import Region
 
+# Python's collector then empties the `__dict__` of a storage that is in a cycle, even while a tensor uses it.
+_CYCLES_LOSE_MARKS = torch.__version__ < "2.11"
 _MOST_BYTES = 128 << 20
 _LEAST_COST = 4 << 10
 _LEAST_COST_IN_PLACE = 32 << 10  # such a write is in a cycle, so it outlives its tensor
@@ -119,16 +121,24 @@ class _Budget:
 
     def __init__(self) -> None:
         self._costs: dict[weakref.ref[Write], int] = {}
+        self._held: dict[weakref.ref[Write], torch.UntypedStorage] = {}
         self._bytes = 0
 
-    def add(self, write: Write, cost: int) -> None:
+    def add(self, write: Write, cost: int, target: Tensor | None) -> None:
+        """`target` is what it has changed in place. That is among its arguments, which makes a cycle."""
+        storage = target.untyped_storage() if target is not None and _CYCLES_LOSE_MARKS else None
+        cost += 0 if storage is None else storage.nbytes()
         if self._bytes + cost > _MOST_BYTES:
             self._make_room()
-        self._costs[weakref.ref(write, self._remove)] = cost
+        reference = weakref.ref(write, self._remove)
+        self._costs[reference] = cost
+        if storage is not None:
+            self._held[reference] = storage
         self._bytes += cost
 
     def _remove(self, reference: weakref.ref[Write]) -> None:
         self._bytes -= self._costs.pop(reference, 0)
+        self._held.pop(reference, None)
 
     def _make_room(self) -> None:
         """Has the lines that hold the most let go of their older writes, so that a loop pushes out only its own."""
@@ -261,7 +271,7 @@ class Record:
                     write.kind, past.is_by_the_model = Kind.BY_THE_MODEL, True
                 elif arguments or old is not None:
                     write.arguments, write.old = arguments, old
-                    self._budget.add(write, cost)
+                    self._budget.add(write, cost, tensor if arguments and past in own else None)
                 past.writes.append(write)
 
         return functools.partial(_finish, after)
