@@ -157,7 +157,7 @@ class Incident:
         found = "cudadoctor saw no bad value."
         if finding:
             line = masked(finding.line) if finding.line and not environment.has_secret(finding.line) else None
-            found = f"cudadoctor found {short_news(dataclasses.replace(finding, line=line))}"
+            found = f"cudadoctor found {short_news(dataclasses.replace(finding, line=line, meaning=None))}"
         if not self.saved or (self.saved.lost and not self.saved.file):
             found += " Your variables are not saved."
         elif self.saved.file:

@@ -40,5 +40,7 @@ def test_the_error_has_the_value_the_line_and_the_save_but_no_data(new_kernel):
     is_card = ["context is corrupted" in str(one["content"].get("data")) for one in outputs]
     assert is_error.index(True) < is_card.index(True)
 
-    assert "which takes 0 to 2" in messages_of(kernel, "torch.ones(1).cuda()")[0]["evalue"]
+    kernel.must("__import__('cudadoctor').last_report().findings[0].meaning = 'Ada'")  # as a token's text would be
+    later = messages_of(kernel, "torch.ones(1).cuda()")[0]["evalue"]
+    assert "which takes 0 to 2" in later and "Ada" not in later and "Ada" in kernel.must("pass").text
     assert messages_of(kernel, "{}['key']")[0]["evalue"] == "'key'"
